@@ -1,0 +1,1 @@
+"""psrpc: a parameter server for very large sparse tables."""

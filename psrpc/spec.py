@@ -1,0 +1,146 @@
+"""A table's definition, checked in one place for clients, servers and checkpoints."""
+
+import math
+import re
+from dataclasses import dataclass, field, fields
+from numbers import Integral
+from typing import Any
+
+from psrpc import init as initializers
+from psrpc import optim
+from psrpc.errors import InvalidArgumentError
+from psrpc.v1 import common_pb2 as pb
+
+DTYPES = ("float32", "float64", "int32", "int64")
+CONSISTENCIES = ("async", "bounded", "sync")
+REDUCTIONS = ("sum", "mean")
+MAX_DIM = 2**18
+MAX_TENSOR_SIZE = 2**40
+TENSOR_ROW = 4096
+_NAME = re.compile(r"\w[\w.\-/:]{0,199}", re.ASCII)
+
+
+@dataclass(frozen=True)
+class TableSpec:
+    """What a table is. A tensor is a table with a `shape`, cut into rows of `dim` numbers."""
+
+    name: str
+    dim: int = 1
+    dtype: str = "float32"
+    optimizer: optim.Optimizer | None = None
+    init: initializers.Initializer = field(default_factory=initializers.Zeros)
+    consistency: str = "async"
+    max_staleness: int = 0
+    reduce: str = "sum"
+    shape: tuple[int, ...] | None = None
+
+    def __post_init__(self) -> None:
+        check_name(self.name)
+        check_count("dim", self.dim, 1, MAX_DIM)
+        check_count("max_staleness", self.max_staleness, 0, 2**31)
+        check_choice("dtype", self.dtype, DTYPES)
+        check_choice("consistency", self.consistency, CONSISTENCIES)
+        check_choice("reduce", self.reduce, REDUCTIONS)
+        if self.max_staleness and self.consistency != "bounded":
+            raise InvalidArgumentError('max_staleness needs consistency="bounded"')
+        if self.reduce == "mean" and self.consistency != "sync":
+            raise InvalidArgumentError('reduce="mean" needs consistency="sync"')
+        if self.shape is not None and self.dim != tensor_dim(self.shape):
+            raise InvalidArgumentError(f"a tensor of shape {self.shape} has dim {tensor_dim(self.shape)}")
+        if self.dtype.startswith("int"):
+            if self.optimizer or self.reduce == "mean":
+                raise InvalidArgumentError(f"an {self.dtype} table only adds; use a float dtype")
+            self.init.check_integer(self.dtype)
+
+    @property
+    def row_bytes(self) -> int:
+        return self.dim * int(self.dtype[-2:]) // 8
+
+    @property
+    def clocked(self) -> bool:
+        return self.consistency != "async"
+
+    def to_proto(self) -> pb.TableSpec:
+        return options_to_proto({f.name: getattr(self, f.name) for f in fields(self)})
+
+    @classmethod
+    def from_proto(cls, message: pb.TableSpec) -> "TableSpec":
+        options = options_from_proto(message)
+        if "shape" in options:
+            options.setdefault("dim", tensor_dim(options["shape"]))
+        if options.get("consistency") == "bounded":
+            options.setdefault("max_staleness", 1)
+        return cls(**options)
+
+    def check_matches(self, message: pb.TableSpec) -> None:
+        """Refuse options that contradict this table. Omitted ones match."""
+        options = options_from_proto(message)
+        if self.shape is not None and "shape" not in options:
+            raise InvalidArgumentError(f"{self.name!r} is a tensor of shape {self.shape}; open it with tensor()")
+        for option, asked in options.items():
+            if asked != (existing := getattr(self, option)):
+                raise InvalidArgumentError(
+                    f"table {self.name!r} has {option}={existing!r}, but {option}={asked!r} was asked for; "
+                    "omit the option, use another name, or drop the table"
+                )
+
+
+def tensor_dim(shape: tuple[int, ...]) -> int:
+    check_count("a tensor's number of axes", len(shape), 0, 32)
+    check_count("a tensor's size", size := math.prod(shape), 1, MAX_TENSOR_SIZE)
+    return min(size, TENSOR_ROW)
+
+
+def options_to_proto(options: dict[str, Any]) -> pb.TableSpec:
+    """Encode the options that are not None."""
+    given = {option: value for option, value in options.items() if value is not None}
+    check_name(given.get("name"))
+    for option, low, high in (("dim", 1, MAX_DIM), ("max_staleness", 0, 2**31)):
+        if option in given:
+            check_count(option, given[option], low, high)
+    for option, choices in (("dtype", DTYPES), ("consistency", CONSISTENCIES), ("reduce", REDUCTIONS)):
+        if option in given:
+            check_choice(option, given[option], choices)
+    if (optimizer := given.get("optimizer")) is not None:
+        if not isinstance(optimizer, optim.Optimizer):
+            raise InvalidArgumentError(f"optimizer is {optimizer!r}; pass one such as psrpc.optim.SGD(lr=0.1)")
+        given["optimizer"] = pb.Optimizer(name=optimizer.name, parameters=optimizer.parameters())
+    if (init := given.get("init")) is not None:
+        if not isinstance(init, initializers.Initializer):
+            raise InvalidArgumentError(f"init is {init!r}; pass one such as psrpc.init.Normal(std=0.01)")
+        given["init"] = pb.Initializer(name=init.name, parameters=init.parameters(), seed=init.seed)
+    if "shape" in given:
+        for size in given["shape"]:
+            check_count("each size in shape", size, 1, MAX_TENSOR_SIZE)
+        given["shape"] = pb.Shape(sizes=given["shape"])
+    return pb.TableSpec(**given)
+
+
+def options_from_proto(message: pb.TableSpec) -> dict[str, Any]:
+    options = {"name": message.name} | {option.name: value for option, value in message.ListFields()}
+    if message.HasField("optimizer"):
+        options["optimizer"] = optim.build(message.optimizer.name, dict(message.optimizer.parameters))
+    if message.HasField("init"):
+        init = message.init
+        options["init"] = initializers.build(init.name, dict(init.parameters), init.seed)
+    if message.HasField("shape"):
+        options["shape"] = tuple(message.shape.sizes)
+    return options
+
+
+def check_name(name: object, what: str = "table") -> None:
+    if not isinstance(name, str) or not _NAME.fullmatch(name) or ".." in name:
+        raise InvalidArgumentError(
+            f"{name!r:.80} is not a {what} name; use 1 to 200 letters, digits and _ . - / : "
+            "that start with a letter, digit or _ and hold no '..'"
+        )
+
+
+def check_count(what: str, value: object, low: int, high: int) -> None:
+    if isinstance(value, bool) or not isinstance(value, Integral) or not low <= int(value) <= high:
+        raise InvalidArgumentError(f"{what} must be a whole number from {low} to {high}, not {value!r}")
+
+
+def check_choice(what: str, value: object, choices: tuple[str, ...]) -> None:
+    if value not in choices:
+        raise InvalidArgumentError(f"{what} must be one of {', '.join(choices)}, not {value!r}")
