@@ -1,0 +1,160 @@
+"""What was decided about the training files, and how every later file is read."""
+
+import json
+from dataclasses import asdict, dataclass
+from typing import Literal
+
+from psrpc.errors import InvalidArgumentError
+
+# Saved models depend on hashing and scaling staying the same. Raise this whenever either changes.
+VERSION = 1
+
+Task = Literal["binary", "multiclass", "regression"]
+Role = Literal["label", "numeric", "categorical", "text", "date", "ignored", "user", "item"]
+
+
+@dataclass(frozen=True)
+class Column:
+    """One column of a table.
+
+    Attributes:
+        name: As in the header; the position, counted from 1, if there is none.
+        reason: Why it is ignored.
+        log: Numbers pass through sign(x) * log(1 + |x|) first.
+        center: Subtracted next.
+        scale: Divided by last.
+        step: The width, after `log`, of the ranges that each get a key of their own; 0 for none.
+    """
+
+    name: str
+    role: Role
+    reason: str = ""
+    log: bool = False
+    center: float = 0.0
+    scale: float = 1.0
+    step: float = 0.0
+
+
+@dataclass(frozen=True)
+class Scaling:
+    """How the values of a LIBSVM or libffm file are scaled.
+
+    Attributes:
+        counts: Values are word counts: take logarithms, then give each row length 1.
+        scale: Divides every feature that is not in `keys`.
+        keys: Features with a scale of their own, ascending. `centers` and `scales` run beside them.
+    """
+
+    counts: bool = False
+    scale: float = 1.0
+    keys: tuple[int, ...] = ()
+    centers: tuple[float, ...] = ()
+    scales: tuple[float, ...] = ()
+
+
+@dataclass(frozen=True)
+class Schema:
+    """Everything needed to turn a file into examples, decided from the training files alone.
+
+    Attributes:
+        format: "table" covers CSV, TSV, `::` and Parquet files, which can stand in for each other.
+        classes: As spelled in the training files; (negative, positive) if binary, empty for regression.
+        class_shares: The fraction of the sampled rows in each class.
+        label: The label column's name; None for LIBSVM and libffm.
+        named: The columns have names, rather than only positions.
+        ratings: Every example is exactly (user, item), both with value 1.
+        label_mean: With `label_std`, `label_min` and `label_max`: of `Examples.labels` in the sample.
+        estimated_rows: In all training files. Exact unless `sampled`.
+        features_per_row: The mean number of keys in an example.
+        row_norm: The root mean square length of a scaled example. Good learning rates vary inversely with it.
+    """
+
+    format: Literal["libsvm", "libffm", "table"]
+    task: Task
+    classes: tuple[str, ...] = ()
+    class_shares: tuple[float, ...] = ()
+    label: str | None = None
+    columns: tuple[Column, ...] = ()
+    named: bool = False
+    ratings: bool = False
+    scaling: Scaling = Scaling()
+    label_mean: float = 0.0
+    label_std: float = 0.0
+    label_min: float = 0.0
+    label_max: float = 0.0
+    estimated_rows: int = 0
+    sampled: bool = False
+    features_per_row: float = 0.0
+    row_norm: float = 1.0
+
+    def to_json(self) -> str:
+        return json.dumps({"version": VERSION, **asdict(self)}, allow_nan=False)
+
+    @staticmethod
+    def from_json(text: str | bytes) -> "Schema":
+        try:
+            fields = {k: tuple(v) if isinstance(v, list) else v for k, v in json.loads(text).items()}
+            version = fields.pop("version")
+            if version == VERSION:
+                scaling = {k: tuple(v) if isinstance(v, list) else v for k, v in fields["scaling"].items()}
+                columns = tuple(Column(**column) for column in fields["columns"])
+                return Schema(**{**fields, "scaling": Scaling(**scaling), "columns": columns})
+        except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+            raise InvalidArgumentError(f"the feature settings are damaged ({error!r}); train again") from None
+        raise InvalidArgumentError(
+            f"the feature settings have version {version!r} and this psrpc reads version {VERSION}; "
+            "use the psrpc release that wrote them"
+        )
+
+    def describe(self) -> list[str]:
+        """Say what was decided and which flag changes it. The lines hold users' text: print them as is."""
+        kind = {"libsvm": "LIBSVM", "libffm": "libffm", "table": f"{len(self.columns)} columns"}[self.format]
+        if self.columns and not self.named:
+            kind += " with no header, named by position"
+        rows = f"{'about ' if self.sampled else ''}{self.estimated_rows:,} rows"
+        lines = [f"Data: {rows}, {kind}, {self.features_per_row:.0f} features a row"]
+        if self.label is not None:
+            lines.append(f"Label: column {self.label} (change with --label)")
+        lines.append(f"Task: {self._describe_task()}")
+        return lines + (self._describe_columns() if self.columns else [f"Values: {self._describe_scaling()}"])
+
+    def _describe_task(self) -> str:
+        if self.task == "regression":
+            span = f"{self.label_min:g} to {self.label_max:g}, mean {self.label_mean:.4g}"
+            return f"regression, labels {span}" + ("" if self.ratings else " (change with --task)")
+        if self.task == "binary":
+            share = f" ({100 * self.class_shares[1]:.3g}% of rows)" if self.class_shares else ""
+            return f"binary, {self.classes[1]}{share} against {self.classes[0]} (change with --positive)"
+        return f"{len(self.classes)} classes: {listing(self.classes)} (change with --task)"
+
+    def _describe_columns(self) -> list[str]:
+        headings = {
+            "user": "User: {} (change with --categorical USER,ITEM)",
+            "item": "Item: {}",
+            "numeric": "Numeric, scaled: {} (change with --categorical or --ignore)",
+            "categorical": "Categorical, hashed: {} (change with --numeric or --ignore)",
+            "text": "Text, hashed word by word: {} (change with --categorical or --ignore)",
+            "date": "Dates, as trend, month, weekday and hour: {} (change with --categorical or --ignore)",
+            "ignored": "Ignored: {}" + ("" if self.ratings else " (use with --categorical or --numeric)"),
+        }
+        lines = []
+        for role, heading in headings.items():
+            names = [c.name + (f" ({c.reason})" if c.reason else "") for c in self.columns if c.role == role]
+            if names:
+                lines.append(heading.format(listing(names, most=40)))
+        return lines
+
+    def _describe_scaling(self) -> str:
+        if self.scaling.counts:
+            return "word counts; logarithms are taken and each row is scaled to length 1"
+        rest = "used as they are" if self.scaling.scale == 1 else f"divided by {self.scaling.scale:.4g}"
+        if self.scaling.keys:
+            return f"{len(self.scaling.keys):,} features are scaled one by one; any others are {rest}"
+        return rest
+
+
+def listing(names: list[str] | tuple[str, ...], most: int = 20) -> str:
+    """Join users' words for a message, in bounded length."""
+    shown = [name if len(name) <= 60 else name[:57] + "..." for name in names[:most]]
+    text = ", ".join(name if name.isprintable() else repr(name) for name in shown)
+    return text + (f" and {len(names) - most:,} more" if len(names) > most else "")
