@@ -1,0 +1,45 @@
+from psrpc.v1 import job_pb2 as _job_pb2
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from collections.abc import Mapping as _Mapping
+from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class WorkRequest(_message.Message):
+    __slots__ = ("assignment", "task")
+    ASSIGNMENT_FIELD_NUMBER: _ClassVar[int]
+    TASK_FIELD_NUMBER: _ClassVar[int]
+    assignment: Assignment
+    task: _job_pb2.Task
+    def __init__(self, assignment: _Optional[_Union[Assignment, _Mapping]] = ..., task: _Optional[_Union[_job_pb2.Task, _Mapping]] = ...) -> None: ...
+
+class Assignment(_message.Message):
+    __slots__ = ("job", "plan", "group", "rank", "workers")
+    JOB_FIELD_NUMBER: _ClassVar[int]
+    PLAN_FIELD_NUMBER: _ClassVar[int]
+    GROUP_FIELD_NUMBER: _ClassVar[int]
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    WORKERS_FIELD_NUMBER: _ClassVar[int]
+    job: str
+    plan: bytes
+    group: str
+    rank: int
+    workers: int
+    def __init__(self, job: _Optional[str] = ..., plan: _Optional[bytes] = ..., group: _Optional[str] = ..., rank: _Optional[int] = ..., workers: _Optional[int] = ...) -> None: ...
+
+class WorkResponse(_message.Message):
+    __slots__ = ("report", "failure")
+    REPORT_FIELD_NUMBER: _ClassVar[int]
+    FAILURE_FIELD_NUMBER: _ClassVar[int]
+    report: _job_pb2.Report
+    failure: WorkFailure
+    def __init__(self, report: _Optional[_Union[_job_pb2.Report, _Mapping]] = ..., failure: _Optional[_Union[WorkFailure, _Mapping]] = ...) -> None: ...
+
+class WorkFailure(_message.Message):
+    __slots__ = ("error", "message")
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    error: str
+    message: str
+    def __init__(self, error: _Optional[str] = ..., message: _Optional[str] = ...) -> None: ...
