@@ -107,8 +107,9 @@ def build(name: str, parameters: Mapping[str, float], seed: int = 0) -> Initiali
         raise InvalidArgumentError(f"there is no initializer {name!r:.80}; use one of {', '.join(_KINDS)}")
     defaults = {f.name: f.default for f in fields(_KINDS[name]) if f.name != "seed"}
     if unknown := sorted(parameters.keys() - defaults.keys()):
+        known = ", ".join(defaults) or "none"
         raise InvalidArgumentError(
-            f"initializer {name} has no parameter {unknown[0]!r:.80}; it takes {', '.join(defaults) or 'none'}"
+            f"initializer {name} has no parameter {unknown[0]!r:.80}; it takes {known}"
         )
     for parameter, default in defaults.items():
         if default is MISSING and parameter not in parameters:
@@ -117,7 +118,7 @@ def build(name: str, parameters: Mapping[str, float], seed: int = 0) -> Initiali
 
 
 def _number(what: str, value: object) -> float:
-    if isinstance(value, bool) or not isinstance(value, Real) or not abs(value) <= _LARGEST:
+    if isinstance(value, bool) or not isinstance(value, Real) or not abs(float(value)) <= _LARGEST:
         raise InvalidArgumentError(
             f"{what} must be a number from {-_LARGEST} to {_LARGEST}, not {value!r:.80}"
         )

@@ -1,0 +1,1 @@
+"""Rows in flat memory, and the compiled kernels that find, read and update them."""

@@ -1,0 +1,39 @@
+"""The columns of a record, which is a row followed by its optimizer's state. Needs no kernels."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from psrpc import init, optim
+from psrpc.spec import TableSpec
+
+
+def record_dtype(spec: TableSpec) -> np.dtype[np.void]:
+    """A record as a structured dtype: "values", then the state. Every column has the table's dtype."""
+    row, one = (spec.dim,), ()
+    state: dict[str, tuple[int, ...]] = {}
+    match spec.optimizer:
+        case optim.SGD(momentum=momentum) if momentum:
+            state = {"momentum": row}
+        case optim.Adagrad():
+            state = {"sum": row}
+        case optim.RowwiseAdagrad():
+            state = {"sum": one}
+        case optim.RMSProp(momentum=momentum):
+            state = {"square_avg": row} | ({"momentum": row} if momentum else {})
+        case optim.Adam():
+            state = {"exp_avg": row, "exp_avg_sq": row, "step": one}
+        case optim.FTRL():
+            state = {"sum": row, "z": row}
+    return np.dtype([(name, spec.dtype, shape) for name, shape in ({"values": row} | state).items()])
+
+
+def blank_record(spec: TableSpec) -> NDArray[Any]:
+    """A new record as a flat array of the table's dtype. A random initializer has yet to draw its values."""
+    record = np.zeros(1, record_dtype(spec))
+    if isinstance(spec.init, init.Constant):
+        record["values"] = spec.init.value
+    if isinstance(spec.optimizer, optim.Adagrad | optim.RowwiseAdagrad):
+        record["sum"] = spec.optimizer.initial_accumulator_value
+    return record.view(spec.dtype)

@@ -1,0 +1,68 @@
+"""Kernels that read, write and update the records at places that the index has found."""
+
+import inspect
+from functools import cache
+from typing import Any
+
+import numba
+import numpy as np
+
+from psrpc.store.jit import INT, Array, Kernel, kernel, reads, writes
+from psrpc.store.memory import address_of, copy, prefetch_span, view
+from psrpc.store.steps import Step
+
+_AHEAD = 24  # Records between asking for one and using it.
+_PLACES = reads(np.int64)
+
+
+@cache
+def gather(dtype: str) -> Kernel:
+    @kernel(_PLACES, reads(dtype), writes(dtype, 2), variant=dtype)
+    def gather(places: Array, blank: Array, out: Array) -> None:
+        """Fill each row of `out` from the start of its record, or of `blank` if it has no place."""
+        size = out.shape[1] * out.itemsize
+        for i in range(len(out)):
+            if i + _AHEAD < len(out) and places[i + _AHEAD]:
+                prefetch_span(places[i + _AHEAD], size)
+            copy(address_of(out) + i * size, places[i] if places[i] else address_of(blank), size)
+
+    return gather
+
+
+@cache
+def scatter(dtype: str) -> Kernel:
+    @kernel(_PLACES, reads(dtype, 2), variant=dtype)
+    def scatter(places: Array, rows: Array) -> None:
+        """Copy each row to the start of its record."""
+        size = rows.shape[1] * rows.itemsize
+        for i in range(len(rows)):
+            if i + _AHEAD < len(rows):
+                prefetch_span(places[i + _AHEAD], size)
+            copy(places[i], address_of(rows) + i * size, size)
+
+    return scatter
+
+
+def parameter_names(step: Step) -> list[str]:
+    """What a step takes after the row, the state, the gradient and the rate."""
+    return list(inspect.signature(step).parameters)[4:]
+
+
+@cache
+def update(step: Step, dtype: str, scalar: bool) -> Kernel:
+    """The kernel that runs `step` on each record in turn. A `scalar` one is for dim 1, and has no inner loop."""
+    number = np.dtype(dtype).type
+    parameters = numba.typeof((0.0,) * len(parameter_names(step)))
+    arguments = _PLACES, reads(np.uint16), reads(dtype, 2), reads(np.float64), INT, parameters
+
+    @kernel(*arguments, variant=f"{step.__name__}_{dtype}_{'scalar' if scalar else 'row'}")
+    def update(places: Array, shards: Array, grads: Array, rates: Array, width: int, parameters: Any) -> None:
+        dim = 1 if scalar else grads.shape[1]
+        for i in range(len(grads)):
+            if i + _AHEAD < len(grads):
+                prefetch_span(places[i + _AHEAD], width * grads.itemsize)
+            row = view(places[i], dim, number)
+            state = view(places[i] + dim * grads.itemsize, width - dim, number)
+            step(row, state, grads[i], rates[shards[i]], *parameters)
+
+    return update

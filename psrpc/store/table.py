@@ -1,0 +1,141 @@
+"""One table's rows on one server."""
+
+import numpy as np
+
+from psrpc.spec import TableSpec
+from psrpc.store import directory, draws, records
+from psrpc.store.index import Index
+from psrpc.store.jit import Array
+from psrpc.store.layout import blank_record
+from psrpc.store.lookups import Lookup, Lookups, begins_with
+from psrpc.store.memory import row_addresses
+from psrpc.store.steps import step_for
+
+
+def prepare(spec: TableSpec) -> None:
+    """Compile or load every kernel that a TableStore of `spec` needs. Safe in any thread."""
+    for kernel in (*directory.KERNELS, begins_with):
+        kernel.prepare()
+    TableStore(spec, shards=1)
+
+
+class TableStore:
+    """Rows by key, with their optimizer state. For one thread at a time.
+
+    Keys are uint64[n], values are [n, dim] of the table's dtype, and `chosen` is bool[shards]. All are
+    C-contiguous and may be read-only, and none is kept after the call.
+
+    Attributes:
+        rates: float64[shards]. The learning rate of each shard, which the caller may write.
+        record_bytes: The size of a row with its state, as `layout.record_dtype` names it.
+    """
+
+    def __init__(self, spec: TableSpec, shards: int) -> None:
+        self.spec = spec
+        self._lr = spec.optimizer.lr if spec.optimizer else 0.0
+        self.rates = np.full(shards, self._lr)
+        self._blank = blank_record(spec)
+        self.record_bytes = self._blank.nbytes
+        self._index = Index(shards, self._blank.view(np.uint8))
+        self._lookups = Lookups(self._index)
+
+        step = step_for(spec.optimizer)
+        parameters = spec.optimizer.parameters() if spec.optimizer else {}
+        self._parameters = tuple(parameters[name] for name in records.parameter_names(step))
+        self._update = records.update(step, spec.dtype, spec.dim == 1).run
+        self._gather = records.gather(spec.dtype).run
+        self._scatter = records.scatter(spec.dtype).run
+        self._draw = draws.drawer(spec)
+
+    def pull(self, keys: Array, out: Array | None = None) -> Array:
+        """The keys' rows. An unknown key gets its initial value, and is not stored."""
+        if out is None:
+            out = np.empty((len(keys), self.spec.dim), self._blank.dtype)
+        else:
+            self._check(keys, out, self.spec.dim)
+        lookup = self._lookups.find(keys, True)
+        self._gather(lookup.places, self._blank, out)
+        if lookup.missing and self._draw:
+            absent = lookup.absent()
+            self._draw(keys[absent], row_addresses(out, absent))
+        return out
+
+    def push(self, keys: Array, values: Array) -> None:
+        """Take one optimizer step, or add, for each entry in order. A repeated key steps again."""
+        self._check(keys, values, self.spec.dim)
+        lookup = self._place(keys, True)
+        self._update(lookup.places, lookup.shards, values, self.rates, len(self._blank), self._parameters)
+
+    def assign(self, keys: Array, values: Array) -> None:
+        """Overwrite rows, and keep their optimizer state. Of a repeated key, the last value stays."""
+        self._check(keys, values, self.spec.dim)
+        self._scatter(self._place(keys, False).places, values)
+
+    def delete(self, keys: Array) -> None:
+        """Forget rows and their state. Later rows reuse the memory."""
+        self._index.remove(keys)
+
+    def size(self, chosen: Array | None = None) -> int:
+        """The number of rows stored, in all shards or the chosen ones."""
+        return int((self._index.sizes if chosen is None else self._index.sizes[chosen]).sum())
+
+    @property
+    def nbytes(self) -> int:
+        """The memory held."""
+        return self._index.nbytes + self._lookups.nbytes + self.rates.nbytes
+
+    def growth_bytes(self, keys: Array) -> int:
+        """0 if every key is stored. Otherwise about what storing them would add to `nbytes`, and at least 1."""
+        missing = self._lookups.find(keys, True).missing
+        return max(self._index.growth_bytes(missing), 1) if missing else 0
+
+    def shard_keys(self, shard: int) -> Array:
+        """A shard's keys, in no set order."""
+        return self._index.keys(shard)
+
+    def export(self, keys: Array) -> tuple[Array, Array]:
+        """Those of the keys that are stored, and their records as uint8[n, record_bytes]."""
+        places = self._lookups.find(keys, False).places[: len(keys)]
+        found = places != 0
+        places = places[found]
+        out = np.empty((len(places), len(self._blank)), self._blank.dtype)
+        self._gather(places, self._blank, out)
+        return keys[found], out.view(np.uint8)
+
+    def load(self, keys: Array, records: Array) -> None:
+        """Insert or overwrite records that `export` gave."""
+        if records.dtype != np.uint8 or records.shape != (len(keys), self.record_bytes):
+            raise ValueError(
+                f"expected uint8{[len(keys), self.record_bytes]}, not {records.dtype}{list(records.shape)}"
+            )
+        numbers = np.require(records.view(self._blank.dtype), requirements="CA")
+        self._scatter(self._place(keys, False).places, numbers)
+
+    def drop(self, chosen: Array) -> None:
+        """Forget the chosen shards: free their memory and reset their rates."""
+        self.rates[chosen] = self._lr
+        self._index.drop(chosen)
+        self._lookups.forget()
+
+    def _check(self, keys: Array, values: Array, dim: int) -> None:
+        # Kernels check no bounds, and by the time one refused a type the keys would have been inserted.
+        if (
+            values.shape != (len(keys), dim)
+            or values.dtype != self._blank.dtype
+            or not values.flags.c_contiguous
+        ):
+            raise ValueError(
+                f"expected contiguous {self.spec.dtype}{[len(keys), dim]}, not {values.dtype}{list(values.shape)}"
+            )
+
+    def _place(self, keys: Array, initialize: bool) -> Lookup:
+        """Look keys up, first storing those that are missing."""
+        lookup = self._lookups.find(keys, False)
+        while lookup.missing:  # Once, unless another process rewrites the keys in shared memory.
+            absent = lookup.absent()
+            new = keys[absent]
+            self._index.insert(new)
+            lookup = self._lookups.find(keys, False)
+            if initialize and self._draw:
+                self._draw(new, lookup.places[absent])
+        return lookup
