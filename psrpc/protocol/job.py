@@ -1,7 +1,11 @@
-"""Which worker gets which task of a pass."""
+"""Which worker gets which task of a pass, and how a pass fails."""
 
 from collections import Counter, deque
 from collections.abc import Iterable
+
+from psrpc.errors import Error
+from psrpc.protocol.failures import code_of, kind_of
+from psrpc.v1.job_pb2 import PassFailure
 
 # One task to compute and one to read meanwhile.
 HAND = 2
@@ -82,3 +86,11 @@ class Dealer:
 
     def hopeless(self, task: int) -> bool:
         return self._losses[task] >= MAX_LOSSES
+
+
+def to_failure(error: Error) -> PassFailure:
+    return PassFailure(code=code_of(error), message=str(error))
+
+
+def from_failure(failure: PassFailure, suffix: str = "") -> Error:
+    return (kind_of(failure.code) or Error)(failure.message + suffix)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import grpc
 
 from psrpc import errors
-from psrpc.protocol.job import MAX_LOSSES, Dealer
+from psrpc.protocol.job import MAX_LOSSES, Dealer, from_failure, to_failure
 from psrpc.v1 import job_pb2 as pb
 from psrpc.v1 import worker_pb2, worker_pb2_grpc
 
@@ -54,12 +54,15 @@ class Pass:
 
     async def run(self) -> None:
         needed = max(self._request.min_workers, 1)
-        while True:
-            await self._wait_for_workers(needed)
-            await self._run_shift(self._available())
-            if self._dealer.done:
-                return
-            needed = 1
+        try:
+            while True:
+                await self._wait_for_workers(needed)
+                await self._run_shift(self._available())
+                if self._dealer.done:
+                    return
+                needed = 1
+        except errors.Error as error:
+            await self._emit(pb.TrainResponse(failure=to_failure(error)))
 
     def _available(self) -> list[Worker]:
         return [worker for worker in self._live() if worker not in self._lost]
@@ -136,7 +139,7 @@ class Pass:
         try:
             async for response in call:
                 if response.HasField("failure"):
-                    raise _failure(worker, response.failure)
+                    raise from_failure(response.failure, f" (reported by {worker.name})")
                 report = response.report
                 report.worker = worker.name
                 if report.task not in dealer.hand(rank):
@@ -162,8 +165,3 @@ class Pass:
                 f"{MAX_LOSSES} workers were lost on the same task, the last being {worker.name} ({reason}); "
                 "check their logs and their memory"
             )
-
-
-def _failure(worker: Worker, failure: worker_pb2.WorkFailure) -> errors.Error:
-    kinds = {kind.__name__: kind for kind in errors.Error.__subclasses__()}
-    return kinds.get(failure.error, errors.Error)(f"{failure.message} (reported by {worker.name})")

@@ -82,10 +82,8 @@ class Jobs:
                 if not event.cancel():
                     yield event.result()
             if task.cancelled():
-                raise UnavailableError("the scheduler is stopping")
+                await abort(context, UnavailableError("the scheduler is stopping"))
             task.result()
-        except Error as error:
-            await abort(context, error)
         finally:
             del self._passes[running]
             task.cancel()

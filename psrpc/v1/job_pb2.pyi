@@ -51,14 +51,16 @@ class TrainRequest(_message.Message):
     def __init__(self, job: _Optional[str] = ..., plan: _Optional[bytes] = ..., tasks: _Optional[_Iterable[_Union[Task, _Mapping]]] = ..., min_workers: _Optional[int] = ..., wait_s: _Optional[float] = ..., grouped: _Optional[bool] = ..., by_turns: _Optional[bool] = ...) -> None: ...
 
 class TrainResponse(_message.Message):
-    __slots__ = ("shift", "report", "lost")
+    __slots__ = ("shift", "report", "lost", "failure")
     SHIFT_FIELD_NUMBER: _ClassVar[int]
     REPORT_FIELD_NUMBER: _ClassVar[int]
     LOST_FIELD_NUMBER: _ClassVar[int]
+    FAILURE_FIELD_NUMBER: _ClassVar[int]
     shift: Shift
     report: Report
     lost: LostWorker
-    def __init__(self, shift: _Optional[_Union[Shift, _Mapping]] = ..., report: _Optional[_Union[Report, _Mapping]] = ..., lost: _Optional[_Union[LostWorker, _Mapping]] = ...) -> None: ...
+    failure: PassFailure
+    def __init__(self, shift: _Optional[_Union[Shift, _Mapping]] = ..., report: _Optional[_Union[Report, _Mapping]] = ..., lost: _Optional[_Union[LostWorker, _Mapping]] = ..., failure: _Optional[_Union[PassFailure, _Mapping]] = ...) -> None: ...
 
 class Task(_message.Message):
     __slots__ = ("id", "splits", "part", "parts")
@@ -117,3 +119,11 @@ class LostWorker(_message.Message):
     reason: str
     tasks: _containers.RepeatedScalarFieldContainer[int]
     def __init__(self, worker: _Optional[str] = ..., reason: _Optional[str] = ..., tasks: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class PassFailure(_message.Message):
+    __slots__ = ("code", "message")
+    CODE_FIELD_NUMBER: _ClassVar[int]
+    MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    code: int
+    message: str
+    def __init__(self, code: _Optional[int] = ..., message: _Optional[str] = ...) -> None: ...

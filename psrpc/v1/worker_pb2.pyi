@@ -33,13 +33,5 @@ class WorkResponse(_message.Message):
     REPORT_FIELD_NUMBER: _ClassVar[int]
     FAILURE_FIELD_NUMBER: _ClassVar[int]
     report: _job_pb2.Report
-    failure: WorkFailure
-    def __init__(self, report: _Optional[_Union[_job_pb2.Report, _Mapping]] = ..., failure: _Optional[_Union[WorkFailure, _Mapping]] = ...) -> None: ...
-
-class WorkFailure(_message.Message):
-    __slots__ = ("error", "message")
-    ERROR_FIELD_NUMBER: _ClassVar[int]
-    MESSAGE_FIELD_NUMBER: _ClassVar[int]
-    error: str
-    message: str
-    def __init__(self, error: _Optional[str] = ..., message: _Optional[str] = ...) -> None: ...
+    failure: _job_pb2.PassFailure
+    def __init__(self, report: _Optional[_Union[_job_pb2.Report, _Mapping]] = ..., failure: _Optional[_Union[_job_pb2.PassFailure, _Mapping]] = ...) -> None: ...
