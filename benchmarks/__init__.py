@@ -1,0 +1,1 @@
+"""Comparisons of psrpc with its peers and its targets. See docs/performance.md."""

@@ -1,0 +1,34 @@
+"""What one launch of a contender measures. This runs in the contender's own environment."""
+
+import importlib
+from contextlib import AbstractContextManager
+from dataclasses import asdict, replace
+
+import psutil
+
+from benchmarks.contenders import CONTENDERS, Server, workloads
+
+MEMORY_ROWS = 10_000_000
+
+
+def _launch(name: str) -> AbstractContextManager[Server]:
+    contender = CONTENDERS[name]
+    return importlib.import_module(f"benchmarks.contenders.{contender.module}").launch(*contender.arguments)
+
+
+def speed(contender: str, names: list[str], seconds: float, shrink: int) -> dict[str, dict[str, float]]:
+    with _launch(contender) as server:
+        loads = (workloads.Load(workloads.WORKLOADS[name].shrunk(shrink)) for name in names)
+        return {load.workload.name: asdict(server.driver(load).measure(seconds)) for load in loads}
+
+
+def bytes_per_row(contender: str, name: str, shrink: int) -> float:
+    """Return how much a filled table adds to the server's resident memory."""
+    workload = replace(workloads.WORKLOADS[name], rows=MEMORY_ROWS, batch_count=2).shrunk(shrink)
+    with _launch(contender) as server:
+        # A first, small table makes the server load its code and buffers, which are no cost of rows.
+        server.driver(workloads.Load(replace(workload, rows=workloads.FILL_ROWS))).measure(0)
+        process = psutil.Process(server.pid)
+        before = process.memory_info().rss
+        server.driver(workloads.Load(workload)).measure(0)
+        return (process.memory_info().rss - before) / workload.rows

@@ -1,0 +1,223 @@
+"""The targets, and each section's results as Markdown, for the terminal and the docs alike."""
+
+from collections.abc import Callable, Iterable
+from statistics import median
+from typing import Any
+
+from benchmarks.contenders import CONTENDERS, LANES
+
+# Steps per second over PyTorch RPC's.
+SPEED_TARGETS = {
+    "shm": {"embedding": 6, "scalar": 1.1, "dense": 2, "tiny": 2, "pipelined": 10},
+    "tcp": {"embedding": 4, "scalar": 1, "dense": 1.25, "tiny": 3, "pipelined": 10},
+    "grpc": {"embedding": 2, "scalar": 0.7, "dense": 0.6, "tiny": 1.2, "pipelined": 5},
+}
+BASELINES = {"shm": "torch", "tcp": "torch-tcp", "grpc": "torch-tcp"}
+MAX_BYTES_PER_ROW = {"embedding": 96, "scalar": 28}
+MAX_GROWTH_COST = 1.5
+MAX_GROWTH_WAIT_MS = 100
+MIN_RATE_UNDER_LOSS = 0.8
+MIN_RATE_WITH_TWO_REPLICAS = 0.5
+MIN_RATE_WITH_MOST_CLIENTS = 0.5
+MAX_IDLE_PERCENT = 2
+MAX_PAUSES_S = {
+    "kill": ("`kill -9` of a server", 1),
+    "freeze": ("A server freezes (SIGSTOP)", 5),
+    "add": ("A server joins", 0.5),
+    "drain": ("A server drains (SIGTERM)", 0.5),
+}
+
+Rounds = list[dict[str, float]]
+
+
+def number(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def rate(rounds: Rounds) -> float:
+    return median(timing["steps_per_s"] for timing in rounds)
+
+
+def rate_and_spread(rounds: Rounds) -> str:
+    rates = [timing["steps_per_s"] for timing in rounds]
+    spread = f" ±{(max(rates) - min(rates)) / 2 / rate(rounds):.0%}" if len(rates) > 1 else ""
+    return number(rate(rounds)) + spread
+
+
+def p99(rounds: Rounds) -> str:
+    return number(median(timing["p99_ms"] for timing in rounds))
+
+
+def at_least(value: float, target: float, unit: str = "") -> str:
+    return f"{number(value)}{unit} (≥ {target:g}: {'met' if value >= target else '**missed**'})"
+
+
+def at_most(value: float, target: float, unit: str = "") -> str:
+    return f"{number(value)}{unit} (≤ {target:g}: {'met' if value <= target else '**missed**'})"
+
+
+def table(header: list[str], rows: Iterable[list[str]]) -> str:
+    """Return a table padded to read well as plain text, or nothing if it has no rows."""
+    if not (body := list(rows)):
+        return ""
+    widths = [max(map(len, column)) for column in zip(header, *body, strict=True)]
+    lines = [header, ["-" * width for width in widths], *body]
+    return "\n".join("| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in lines)
+
+
+def paragraphs(*parts: str) -> str:
+    return "\n\n".join(filter(None, parts))
+
+
+def peer_wins(timings: dict[str, dict[str, Rounds]]) -> list[str]:
+    """List each cell where the best peer is faster. Only `shm` is held to peers that share memory."""
+    wins = []
+    for lane in (lane for lane in LANES if lane in timings):
+        rivals = [n for n in timings if CONTENDERS[n].package and (lane == "shm" or n != "torch")]
+        for workload, rounds in timings[lane].items():
+            best, name = max(((rate(timings[n][workload]), n) for n in rivals), default=(0, ""))
+            if best > rate(rounds):
+                lead = number(best / rate(rounds))
+                wins.append(f"- {workload} on `{lane}`: {CONTENDERS[name].label} is {lead}x as fast.")
+    return wins
+
+
+def peers(data: dict[str, Any]) -> str:
+    timings = data["timings"]
+    names = sorted(timings, key=lambda name: name not in LANES)
+    workloads = list(timings[names[0]]) if names else []
+
+    def grid(title: str, cell: Callable[[Rounds], str]) -> str:
+        rows = ([CONTENDERS[n].label, *(cell(timings[n][w]) for w in workloads)] for n in names)
+        return table([title, *workloads], rows)
+
+    def ratio(lane: str, workload: str) -> str:
+        ours, theirs = timings[lane][workload], timings[BASELINES[lane]][workload]
+        return at_least(rate(ours) / rate(theirs), SPEED_TARGETS[lane][workload], "x")
+
+    compared = [lane for lane in LANES if lane in timings and BASELINES[lane] in timings]
+    wins = "\n".join(peer_wins(timings)) or "- Nowhere in this run."
+    return paragraphs(
+        grid("Steps per second", rate_and_spread),
+        table(["Over PyTorch RPC", *workloads], ([n, *(ratio(n, w) for w in workloads)] for n in compared)),
+        grid("p99 of a step, ms", p99),
+        f"Where a peer still wins:\n\n{wins}" if compared else "",
+        *(f"{CONTENDERS[name].label} could not be installed, and was skipped." for name in data["skipped"]),
+    )
+
+
+def memory(data: dict[str, dict[str, float]]) -> str:
+    rows = [
+        ["psrpc", *(at_most(size, MAX_BYTES_PER_ROW[w]) for w, size in sizes.items())]
+        if name in LANES
+        else [CONTENDERS[name].label, *map(number, sizes.values())]
+        for name, sizes in data.items()
+    ]
+    titles = {"embedding": "16 floats", "scalar": "1 float"}
+    return table(["Bytes per row", *(titles[w] for w in next(iter(data.values()), []))], rows)
+
+
+def growth(data: dict[str, Any]) -> str:
+    timings = data["timings"]
+    costs = {
+        "small": "1x",
+        "large": at_most(rate(timings["small"]) / rate(timings["large"]), MAX_GROWTH_COST, "x"),
+    }
+    return table(
+        ["Rows", "Steps per second", "Cost of a step", "Longest push while growing"],
+        (
+            [
+                number(rows),
+                rate_and_spread(timings[size]),
+                costs[size],
+                at_most(data["longest_fill_ms"][size], MAX_GROWTH_WAIT_MS, " ms"),
+            ]
+            for size, rows in data["rows"].items()
+        ),
+    )
+
+
+def _pairs(timings: dict[str, Rounds], first: str, second: str) -> list[tuple[str, Rounds, Rounds]]:
+    return [
+        (n, timings[f"{n} {first}"], timings[f"{n} {second}"]) for n in LANES if f"{n} {first}" in timings
+    ]
+
+
+def loss(data: dict[str, Rounds]) -> str:
+    return table(
+        ["Lane", "Steps per second, no loss", "1% loss", "Rate kept", "p99 at 1% loss, ms"],
+        (
+            [
+                lane,
+                rate_and_spread(clean),
+                rate_and_spread(lossy),
+                at_least(rate(lossy) / rate(clean), MIN_RATE_UNDER_LOSS),
+                p99(lossy),
+            ]
+            for lane, clean, lossy in _pairs(data, "0", "1")
+        ),
+    )
+
+
+def zipf(data: dict[str, Any]) -> str:
+    return table(
+        ["Lane", "Steps per second, distinct keys", f"Zipf ({data['distinct']:.0%} distinct)", "Ratio"],
+        (
+            [lane, rate_and_spread(even), rate_and_spread(skewed), f"{number(rate(skewed) / rate(even))}x"]
+            for lane, even, skewed in _pairs(data["timings"], "uniform", "zipf")
+        ),
+    )
+
+
+def scaling(data: dict[str, dict[str, Rounds]]) -> str:
+    clients = list(next(iter(data.values())))
+    most = max(clients, key=int)
+    return table(
+        [
+            "Servers",
+            *(f"{n} client{'s' * (n != '1')}" for n in clients),
+            f"{most} over the best",
+            f"p99 with {most}, ms",
+        ],
+        (
+            [
+                servers,
+                *map(rate_and_spread, cells.values()),
+                at_least(rate(cells[most]) / max(map(rate, cells.values())), MIN_RATE_WITH_MOST_CLIENTS),
+                p99(cells[most]),
+            ]
+            for servers, cells in data.items()
+        ),
+    )
+
+
+def idle(data: dict[str, float]) -> str:
+    rows = ([name, at_most(percent, MAX_IDLE_PERCENT, "%")] for name, percent in data.items())
+    return table(["Idle process", "Share of one core"], rows)
+
+
+def failover(data: dict[str, Any]) -> str:
+    one, two, saturation = data["replicas"]["1"], data["replicas"]["2"], data["saturation"]
+    return paragraphs(
+        table(
+            ["Event", "Times", "Longest step"],
+            (
+                [label, str(len(data["pauses"][event])), at_most(max(data["pauses"][event]), limit_s, " s")]
+                for event, (label, limit_s) in MAX_PAUSES_S.items()
+            ),
+        ),
+        table(
+            ["Replicas", "Steps per second", "Rate kept"],
+            [
+                ["1", rate_and_spread(one), "1"],
+                ["2", rate_and_spread(two), at_least(rate(two) / rate(one), MIN_RATE_WITH_TWO_REPLICAS)],
+            ],
+        ),
+        f"Servers declared dead in {saturation['seconds']:g} s with every core oversubscribed: "
+        f"{at_most(saturation['declared_dead'], 0)}.",
+    )
+
+
+REPORTS: dict[str, Callable[[Any], str]] = {
+    report.__name__: report for report in (peers, memory, growth, loss, zipf, scaling, idle, failover)
+}

@@ -1,0 +1,117 @@
+"""The benchmark's sections: which jobs each one runs. Each returns plain data for `report`."""
+
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from benchmarks.contenders import CONTENDERS, LANES
+from benchmarks.environments import peer_python
+from benchmarks.jobs import run_job
+from psrpc.bench.workloads import WORKLOADS
+
+SETUP_TIMEOUT_S = 300
+IDLE_SECONDS = 5
+SATURATED_SECONDS = 10
+
+
+@dataclass(frozen=True)
+class Settings:
+    workloads: tuple[str, ...] = tuple(WORKLOADS)
+    contenders: tuple[str, ...] = tuple(CONTENDERS)
+    servers: tuple[int, ...] = (1, 2, 4)
+    clients: tuple[int, ...] = (1, 2, 8, 32)
+    transport: str = "auto"
+    rounds: int = 3
+    seconds: float = 1.0
+    shrink: int = 1
+
+    @property
+    def lanes(self) -> list[str]:
+        return [name for name in self.contenders if name in LANES]
+
+    def job(self, function: str, *shared: str, **arguments: Any) -> Any:
+        """Run a job with `arguments`, and with the settings that `shared` names."""
+        arguments |= {name: getattr(self, name) for name in shared}
+        timeout_s = SETUP_TIMEOUT_S + 30 * self.rounds * self.seconds
+        return run_job(f"benchmarks.{function}", timeout_s=timeout_s, shrink=self.shrink, **arguments)
+
+
+def _pythons(names: list[str]) -> dict[str, Path | str]:
+    """Return the interpreter of each contender that can run here."""
+    packages = {name: CONTENDERS[name].package for name in names}
+    pythons = {
+        name: peer_python(package) if package else sys.executable for name, package in packages.items()
+    }
+    return {name: python for name, python in pythons.items() if python}
+
+
+def peers(settings: Settings) -> dict[str, Any]:
+    pythons = _pythons(list(settings.contenders))
+    timings = {name: {workload: [] for workload in settings.workloads} for name in pythons}
+    for index in range(settings.rounds):
+        # Every other round runs backwards, so that no contender always follows the same one.
+        for name in reversed(pythons) if index % 2 else pythons:
+            launch = settings.job(
+                "contenders.measure:speed",
+                "seconds",
+                python=pythons[name],
+                contender=name,
+                names=settings.workloads,
+            )
+            for workload, timing in launch.items():
+                timings[name][workload].append(timing)
+            rates = ", ".join(f"{w} {timing['steps_per_s']:,.0f}" for w, timing in launch.items())
+            print(f"  round {index + 1}, {name}: {rates}", file=sys.stderr)
+    return {"timings": timings, "skipped": [name for name in settings.contenders if name not in pythons]}
+
+
+def memory(settings: Settings) -> dict[str, dict[str, float]]:
+    # Lanes share one store, and so do PyTorch's channels.
+    names = settings.lanes[-1:] + [name for name in ("torch", "mxnet") if name in settings.contenders]
+    return {
+        name: {
+            workload: settings.job(
+                "contenders.measure:bytes_per_row", python=python, contender=name, name=workload
+            )
+            for workload in ("embedding", "scalar")
+            if workload in settings.workloads
+        }
+        for name, python in _pythons(names).items()
+    }
+
+
+def growth(settings: Settings) -> Any:
+    return settings.job("scenarios:growth", "transport", "rounds", "seconds")
+
+
+def loss(settings: Settings) -> Any:
+    return settings.job("scenarios:loss", "lanes", "rounds", "seconds")
+
+
+def zipf(settings: Settings) -> Any:
+    return settings.job("scenarios:zipf", "lanes", "rounds", "seconds")
+
+
+def scaling(settings: Settings) -> Any:
+    return settings.job("scaling:scaling", "servers", "clients", "transport", "rounds", "seconds")
+
+
+def idle(settings: Settings) -> Any:
+    return settings.job("scenarios:idle", "transport", seconds=IDLE_SECONDS * settings.seconds)
+
+
+def failover(settings: Settings) -> dict[str, Any]:
+    return {
+        "pauses": settings.job("faults:pauses", "transport", rounds=(settings.rounds + 2) // 3),
+        "saturation": settings.job(
+            "faults:saturation", "transport", seconds=SATURATED_SECONDS * settings.seconds
+        ),
+        "replicas": settings.job("scenarios:replicas", "transport", "rounds", "seconds"),
+    }
+
+
+SECTIONS: dict[str, Callable[[Settings], Any]] = {
+    section.__name__: section for section in (peers, memory, growth, loss, zipf, scaling, idle, failover)
+}

@@ -1,0 +1,1 @@
+"""The workloads behind `psrpc bench` and `make bench`. Internal."""
