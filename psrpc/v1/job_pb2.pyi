@@ -57,10 +57,10 @@ class TrainResponse(_message.Message):
     LOST_FIELD_NUMBER: _ClassVar[int]
     FAILURE_FIELD_NUMBER: _ClassVar[int]
     shift: Shift
-    report: Report
+    report: TaskReport
     lost: LostWorker
     failure: PassFailure
-    def __init__(self, shift: _Optional[_Union[Shift, _Mapping]] = ..., report: _Optional[_Union[Report, _Mapping]] = ..., lost: _Optional[_Union[LostWorker, _Mapping]] = ..., failure: _Optional[_Union[PassFailure, _Mapping]] = ...) -> None: ...
+    def __init__(self, shift: _Optional[_Union[Shift, _Mapping]] = ..., report: _Optional[_Union[TaskReport, _Mapping]] = ..., lost: _Optional[_Union[LostWorker, _Mapping]] = ..., failure: _Optional[_Union[PassFailure, _Mapping]] = ...) -> None: ...
 
 class Task(_message.Message):
     __slots__ = ("id", "splits", "part", "parts")
@@ -80,7 +80,7 @@ class Shift(_message.Message):
     workers: _containers.RepeatedScalarFieldContainer[str]
     def __init__(self, workers: _Optional[_Iterable[str]] = ...) -> None: ...
 
-class Report(_message.Message):
+class TaskReport(_message.Message):
     __slots__ = ("worker", "task", "examples", "loss", "finished", "tally", "timing")
     WORKER_FIELD_NUMBER: _ClassVar[int]
     TASK_FIELD_NUMBER: _ClassVar[int]

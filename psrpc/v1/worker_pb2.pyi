@@ -32,6 +32,6 @@ class WorkResponse(_message.Message):
     __slots__ = ("report", "failure")
     REPORT_FIELD_NUMBER: _ClassVar[int]
     FAILURE_FIELD_NUMBER: _ClassVar[int]
-    report: _job_pb2.Report
+    report: _job_pb2.TaskReport
     failure: _job_pb2.PassFailure
-    def __init__(self, report: _Optional[_Union[_job_pb2.Report, _Mapping]] = ..., failure: _Optional[_Union[_job_pb2.PassFailure, _Mapping]] = ...) -> None: ...
+    def __init__(self, report: _Optional[_Union[_job_pb2.TaskReport, _Mapping]] = ..., failure: _Optional[_Union[_job_pb2.PassFailure, _Mapping]] = ...) -> None: ...
