@@ -135,7 +135,7 @@ class Pass:
                 yield order
 
         send(dealer.hand(rank) + dealer.deal(rank))
-        call = worker_pb2_grpc.WorkerServiceStub(worker.channel).Work(requests())
+        call = worker_pb2_grpc.WorkerStub(worker.channel).Work(requests())
         try:
             async for response in call:
                 if response.HasField("failure"):

@@ -25,7 +25,7 @@ if _version_not_supported:
     )
 
 
-class WorkerServiceStub:
+class WorkerStub:
     """Reads data, pulls, computes and pushes. It holds nothing that a job cannot do without.
     """
 
@@ -36,13 +36,13 @@ class WorkerServiceStub:
             channel: A grpc.Channel.
         """
         self.Work = channel.stream_stream(
-                '/psrpc.v1.WorkerService/Work',
+                '/psrpc.v1.Worker/Work',
                 request_serializer=psrpc_dot_v1_dot_worker__pb2.WorkRequest.SerializeToString,
                 response_deserializer=psrpc_dot_v1_dot_worker__pb2.WorkResponse.FromString,
                 _registered_method=True)
 
 
-class WorkerServiceServicer:
+class WorkerServicer:
     """Reads data, pulls, computes and pushes. It holds nothing that a job cannot do without.
     """
 
@@ -57,7 +57,7 @@ class WorkerServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
 
-def add_WorkerServiceServicer_to_server(servicer, server):
+def add_WorkerServicer_to_server(servicer, server):
     rpc_method_handlers = {
             'Work': grpc.stream_stream_rpc_method_handler(
                     servicer.Work,
@@ -66,13 +66,13 @@ def add_WorkerServiceServicer_to_server(servicer, server):
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
-            'psrpc.v1.WorkerService', rpc_method_handlers)
+            'psrpc.v1.Worker', rpc_method_handlers)
     server.add_generic_rpc_handlers((generic_handler,))
-    server.add_registered_method_handlers('psrpc.v1.WorkerService', rpc_method_handlers)
+    server.add_registered_method_handlers('psrpc.v1.Worker', rpc_method_handlers)
 
 
  # This class is part of an EXPERIMENTAL API.
-class WorkerService:
+class Worker:
     """Reads data, pulls, computes and pushes. It holds nothing that a job cannot do without.
     """
 
@@ -90,7 +90,7 @@ class WorkerService:
         return grpc.experimental.stream_stream(
             request_iterator,
             target,
-            '/psrpc.v1.WorkerService/Work',
+            '/psrpc.v1.Worker/Work',
             psrpc_dot_v1_dot_worker__pb2.WorkRequest.SerializeToString,
             psrpc_dot_v1_dot_worker__pb2.WorkResponse.FromString,
             options,
