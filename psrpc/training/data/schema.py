@@ -1,6 +1,7 @@
 """What was decided about the training files, and how every later file is read."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Literal
 
@@ -14,25 +15,30 @@ Role = Literal["label", "numeric", "categorical", "text", "date", "ignored", "us
 
 
 @dataclass(frozen=True)
+class Scale:
+    """Maps x to (x - center) / spread. With a `log_unit`, x first becomes sign(x) log(1 + |x| / log_unit)."""
+
+    log_unit: float = 0.0
+    center: float = 0.0
+    spread: float = 1.0
+
+
+@dataclass(frozen=True)
 class Column:
     """One column of a table.
 
     Attributes:
         name: As in the header; the position, counted from 1, if there is none.
-        reason: Why it is ignored.
-        log: Numbers pass through sign(x) * log(1 + |x|) first.
-        center: Subtracted next.
-        scale: Divided by last.
-        step: The width, after `log`, of the ranges that each get a key of their own; 0 for none.
+        reason: Why it has this role, where that may surprise.
+        scale: For numbers and dates, and for categories whose size may also matter.
+        ranges: Each unit of the scaled value is cut into this many ranges, each with a key of its own.
     """
 
     name: str
     role: Role
     reason: str = ""
-    log: bool = False
-    center: float = 0.0
-    scale: float = 1.0
-    step: float = 0.0
+    scale: Scale | None = None
+    ranges: int = 0
 
 
 @dataclass(frozen=True)
@@ -41,15 +47,14 @@ class Scaling:
 
     Attributes:
         counts: Values are word counts: take logarithms, then give each row length 1.
-        scale: Divides every feature that is not in `keys`.
-        keys: Features with a scale of their own, ascending. `centers` and `scales` run beside them.
+        spread: Divides every feature that is not in `keys`.
+        keys: Features with a scale of their own, which is beside them in `scales`.
     """
 
     counts: bool = False
-    scale: float = 1.0
+    spread: float = 1.0
     keys: tuple[int, ...] = ()
-    centers: tuple[float, ...] = ()
-    scales: tuple[float, ...] = ()
+    scales: tuple[Scale, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -96,8 +101,13 @@ class Schema:
             fields = {k: tuple(v) if isinstance(v, list) else v for k, v in json.loads(text).items()}
             version = fields.pop("version")
             if version == VERSION:
-                scaling = {k: tuple(v) if isinstance(v, list) else v for k, v in fields["scaling"].items()}
-                columns = tuple(Column(**column) for column in fields["columns"])
+                scaling = fields["scaling"]
+                scaling.update(
+                    keys=tuple(scaling["keys"]), scales=tuple(Scale(**s) for s in scaling["scales"])
+                )
+                columns = tuple(
+                    Column(**{**c, "scale": c["scale"] and Scale(**c["scale"])}) for c in fields["columns"]
+                )
                 return Schema(**{**fields, "scaling": Scaling(**scaling), "columns": columns})
         except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
             raise InvalidArgumentError(f"the feature settings are damaged ({error!r}); train again") from None
@@ -147,13 +157,13 @@ class Schema:
     def _describe_scaling(self) -> str:
         if self.scaling.counts:
             return "word counts; logarithms are taken and each row is scaled to length 1"
-        rest = "used as they are" if self.scaling.scale == 1 else f"divided by {self.scaling.scale:.4g}"
+        rest = "used as they are" if self.scaling.spread == 1 else f"divided by {self.scaling.spread:.4g}"
         if self.scaling.keys:
             return f"{len(self.scaling.keys):,} features are scaled one by one; any others are {rest}"
         return rest
 
 
-def listing(names: list[str] | tuple[str, ...], most: int = 20) -> str:
+def listing(names: Sequence[str], most: int = 20) -> str:
     """Join users' words for a message, in bounded length."""
     shown = [name if len(name) <= 60 else name[:57] + "..." for name in names[:most]]
     text = ", ".join(name if name.isprintable() else repr(name) for name in shown)
