@@ -158,26 +158,30 @@ class Chain(_message.Message):
     def __init__(self, shards: _Optional[bytes] = ..., servers: _Optional[_Iterable[int]] = ..., joining: _Optional[int] = ..., paused: _Optional[bool] = ..., since: _Optional[int] = ..., target: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Table(_message.Message):
-    __slots__ = ("id", "spec", "group", "ceiling")
+    __slots__ = ("id", "spec", "group", "ceiling", "claimed")
     ID_FIELD_NUMBER: _ClassVar[int]
     SPEC_FIELD_NUMBER: _ClassVar[int]
     GROUP_FIELD_NUMBER: _ClassVar[int]
     CEILING_FIELD_NUMBER: _ClassVar[int]
+    CLAIMED_FIELD_NUMBER: _ClassVar[int]
     id: int
     spec: TableSpec
     group: int
     ceiling: Clock
-    def __init__(self, id: _Optional[int] = ..., spec: _Optional[_Union[TableSpec, _Mapping]] = ..., group: _Optional[int] = ..., ceiling: _Optional[_Union[Clock, _Mapping]] = ...) -> None: ...
+    claimed: int
+    def __init__(self, id: _Optional[int] = ..., spec: _Optional[_Union[TableSpec, _Mapping]] = ..., group: _Optional[int] = ..., ceiling: _Optional[_Union[Clock, _Mapping]] = ..., claimed: _Optional[int] = ...) -> None: ...
 
 class Session(_message.Message):
-    __slots__ = ("id", "group", "rank")
+    __slots__ = ("id", "group", "rank", "lease_s")
     ID_FIELD_NUMBER: _ClassVar[int]
     GROUP_FIELD_NUMBER: _ClassVar[int]
     RANK_FIELD_NUMBER: _ClassVar[int]
+    LEASE_S_FIELD_NUMBER: _ClassVar[int]
     id: int
     group: int
     rank: int
-    def __init__(self, id: _Optional[int] = ..., group: _Optional[int] = ..., rank: _Optional[int] = ...) -> None: ...
+    lease_s: float
+    def __init__(self, id: _Optional[int] = ..., group: _Optional[int] = ..., rank: _Optional[int] = ..., lease_s: _Optional[float] = ...) -> None: ...
 
 class Group(_message.Message):
     __slots__ = ("id", "name", "generation", "ranks")

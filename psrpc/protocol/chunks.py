@@ -1,0 +1,207 @@
+"""Cutting a call of any size into operations of bounded size, and putting pulled rows where they belong."""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from psrpc.protocol.operation import NO_KEYS, PULL, PUSH, Array, Operation
+from psrpc.spec import TableSpec
+from psrpc.store.keys import add_rows, partition, put_rows, take_rows, unique
+from psrpc.v1 import server_pb2 as pb
+
+SLAB_BYTES = 2**24
+"""The most keys and rows in which repeats are sought at once."""
+
+Receive = Callable[[pb.Result, memoryview, Array | None], None]
+"""Takes one server's result, its data, and the positions of that server's keys in the chunk (None: all)."""
+Chunk = tuple[Operation, Receive | None]
+
+
+class Distinct(NamedTuple):
+    """`keys[inverse]` gives the keys of a call. With no repeats there is no `inverse`."""
+
+    keys: Array
+    inverse: Array | None
+
+
+class Step:
+    """What a call does to one table. This one is a single operation with no keys."""
+
+    def __init__(self, table: int, kind: "pb.OperationKind.ValueType", **fields: float) -> None:
+        self.table = table
+        self.kind = kind
+        self.nbytes = 0
+        self.results: list[tuple[pb.Result, bytes]] = []
+        self._fields = fields
+
+    def chunks(self, chunk_bytes: int) -> Iterator[Chunk]:
+        yield self._operation(), lambda result, data, _: self.results.append((result, bytes(data)))
+
+    def detach(self) -> None:
+        """Stop using the caller's arrays."""
+
+    def _operation(self, keys: Array = NO_KEYS, values: Array | None = None) -> Operation:
+        header = pb.Operation(**self._fields)  # type: ignore[arg-type]
+        header.kind, header.table = self.kind, self.table
+        return Operation(header, keys, values)
+
+
+class Write(Step):
+    """Keys and their rows, sent as they are. `values` may have any layout, and is cast chunk by chunk."""
+
+    def __init__(
+        self,
+        table: int,
+        kind: "pb.OperationKind.ValueType",
+        keys: Array,
+        values: Array | None,
+        dtype: np.dtype,
+    ) -> None:
+        super().__init__(table, kind)
+        self.keys, self.values, self.dtype = keys, values, dtype
+        self.entry_bytes = 8 + (0 if values is None else values.shape[1] * dtype.itemsize)
+        self.nbytes = len(keys) * self.entry_bytes
+
+    def chunks(self, chunk_bytes: int) -> Iterator[Chunk]:
+        for cut in cuts(len(self.keys), self.entry_bytes, chunk_bytes):
+            yield self._operation(self.keys[cut], None if self.values is None else self._rows(cut)), None
+
+    def detach(self) -> None:
+        self.keys = self.keys.copy()
+        self.values = None if self.values is None else self.values.astype(self.dtype, order="C")
+
+    def _rows(self, selection: slice | Array) -> Array:
+        assert self.values is not None
+        return np.require(self.values[selection], self.dtype, "CA")
+
+
+class SummedPush(Write):
+    """A push whose repeated keys are summed, so that each key steps once however the push is cut."""
+
+    def __init__(
+        self, table: int, keys: Array, values: Array, dtype: np.dtype, distinct: Distinct | None
+    ) -> None:
+        super().__init__(table, PUSH, keys, values, dtype)
+        self._distinct = distinct
+        self._slabs = None if distinct else partition(keys, self.nbytes // SLAB_BYTES + 1)
+
+    def chunks(self, chunk_bytes: int) -> Iterator[Chunk]:
+        for keys, total in self._sums():
+            for cut in cuts(len(keys), self.entry_bytes, chunk_bytes):
+                yield self._operation(keys[cut], total[cut]), None
+
+    def _sums(self) -> Iterator[tuple[Array, Array]]:
+        if self._distinct:
+            yield self._sum(self._distinct, np.arange(len(self.keys), dtype=np.uint32))
+        elif self._slabs:
+            order, bounds = self._slabs
+            for positions in np.split(order, bounds[1:-1]):
+                yield self._sum(Distinct(*unique(take_rows(self.keys, positions))), positions)
+
+    def _sum(self, distinct: Distinct, positions: Array) -> tuple[Array, Array]:
+        assert self.values is not None
+        if distinct.inverse is None:
+            return distinct.keys, self._rows(positions)
+        total = np.zeros((len(distinct.keys), self.values.shape[1]), self.dtype)
+        whole = len(positions) == len(self.keys)
+        for cut in cuts(len(positions), self.entry_bytes, SLAB_BYTES):
+            add_rows(total, distinct.inverse[cut], self._rows(cut if whole else positions[cut]))
+        return distinct.keys, total
+
+
+class Pull(Step):
+    """Rows for `keys`, in `out`."""
+
+    def __init__(self, table: int, spec: TableSpec, distinct: Distinct, out: Array) -> None:
+        super().__init__(table, PULL)
+        self.keys, self._inverse = distinct
+        self.nbytes = self.keys.nbytes
+        self.out = out
+        self._spec = spec
+        self._distinct_rows = (
+            None if self._inverse is None else np.empty((len(self.keys), spec.dim), out.dtype)
+        )
+
+    def chunks(self, chunk_bytes: int) -> Iterator[Chunk]:
+        for cut in cuts(len(self.keys), 8 + self._spec.row_bytes, chunk_bytes):
+            yield self._operation(self.keys[cut]), self._receiver(cut)
+
+    def detach(self) -> None:
+        self.keys = self.keys.copy()
+
+    def abandon_out(self) -> None:
+        """The call has raised, so later rows go to an array of our own."""
+        self.out = self.out.copy()
+
+    def finish(self) -> Array:
+        if self._distinct_rows is not None and self._inverse is not None:
+            np.take(self._distinct_rows, self._inverse, axis=0, out=self.out, mode="clip")
+        return self.out
+
+    def _receiver(self, cut: slice) -> Receive:
+        def receive(_: pb.Result, data: memoryview, positions: Array | None) -> None:
+            count = cut.stop - cut.start if positions is None else len(positions)
+            self._put(cut, positions, np.frombuffer(data, self.out.dtype).reshape(count, self._spec.dim))
+
+        return receive
+
+    def _put(self, cut: slice, positions: Array | None, rows: Array) -> None:
+        target = (self.out if self._distinct_rows is None else self._distinct_rows)[cut]
+        if positions is None:
+            target[...] = rows
+        elif target.flags.c_contiguous:
+            put_rows(target, positions, rows)
+        else:
+            target[positions] = rows
+
+
+class TensorWrite(Write):
+    """A whole tensor, as rows 0, 1, ... with the last one padded."""
+
+    def __init__(
+        self, table: int, kind: "pb.OperationKind.ValueType", spec: TableSpec, values: Array
+    ) -> None:
+        super().__init__(table, kind, tensor_keys(values.size, spec.dim), None, np.dtype(spec.dtype))
+        self.values, self._dim = values, spec.dim
+        self.entry_bytes += spec.row_bytes
+        self.nbytes = len(self.keys) * self.entry_bytes
+
+    def _rows(self, selection: slice | Array) -> Array:
+        assert self.values is not None and isinstance(selection, slice)
+        numbers = flat(self.values)[selection.start * self._dim : selection.stop * self._dim]
+        numbers = np.require(numbers, self.dtype, "CA")
+        if short := -len(numbers) % self._dim:
+            numbers = np.concatenate([numbers, np.zeros(short, self.dtype)])
+        return numbers.reshape(-1, self._dim)
+
+
+class TensorPull(Pull):
+    def __init__(self, table: int, spec: TableSpec, out: Array) -> None:
+        super().__init__(table, spec, Distinct(tensor_keys(out.size, spec.dim), None), out)
+
+    def _put(self, cut: slice, positions: Array | None, rows: Array) -> None:
+        numbers, dim, size = flat(self.out), self._spec.dim, self.out.size
+        if positions is None:
+            start, stop = cut.start * dim, min(cut.stop * dim, size)
+            numbers[start:stop] = rows.reshape(-1)[: stop - start]
+            return
+        for position, row in zip(positions.tolist(), rows, strict=True):  # Rows are wide, so they are few.
+            start = (cut.start + position) * dim
+            numbers[start : start + dim] = row[: size - start]
+
+
+def tensor_keys(size: int, dim: int) -> Array:
+    return np.arange(-(-size // dim), dtype=np.uint64)
+
+
+def flat(array: Array) -> "Array | np.flatiter[Array]":
+    """Something to slice in C order, without copying the whole array."""
+    return array.reshape(-1) if array.flags.c_contiguous else array.flat
+
+
+def cuts(count: int, entry_bytes: int, chunk_bytes: int) -> Iterator[slice]:
+    """Cut `count` entries into equal runs of about `chunk_bytes` at most."""
+    pieces = -(-count * entry_bytes // chunk_bytes) or 1
+    step = -(-count // pieces) or 1
+    return (slice(start, min(start + step, count)) for start in range(0, count, step))

@@ -1,0 +1,68 @@
+"""The scheduler's decisions as a whole. All that must survive a restart is in one `View`."""
+
+from psrpc.errors import ResourceExhaustedError
+from psrpc.protocol.membership import Membership
+from psrpc.protocol.roster import Roster
+from psrpc.spec import TableSpec
+from psrpc.v1 import common_pb2 as pb
+
+MAX_TABLES = 4096
+
+
+class Cluster:
+    def __init__(self, view: pb.View, first_servers: int, timeout_s: float, now_s: float) -> None:
+        self.view = view
+        self.servers = Membership(view, first_servers, timeout_s, now_s)
+        self.clients = Roster(view, timeout_s, now_s)
+        self._timeout_s = timeout_s
+        self._ticked_s = now_s
+
+    def tick(self, now_s: float) -> None:
+        """Call several times a second."""
+        if (pause_s := now_s - self._ticked_s) > max(self._timeout_s / 4, 0.25):
+            self.servers.forgive(pause_s)
+            self.clients.forgive(pause_s)
+        self._ticked_s = now_s
+        self.servers.tick(now_s)
+        self.clients.tick(now_s)
+
+    def open_table(self, asked: pb.TableSpec, session_id: int = 0) -> pb.Table:
+        group = self.clients.session(session_id).group if session_id else 0
+        table = next((table for table in self.view.tables if table.spec.name == asked.name), None)
+        spec = TableSpec.from_proto(asked if table is None else table.spec)
+        if table is not None:
+            spec.check_matches(asked)
+        elif len(self.view.tables) >= MAX_TABLES:
+            raise ResourceExhaustedError(f"a cluster has at most {MAX_TABLES} tables; drop some")
+        else:
+            self.view.version += 1
+            table = self.view.tables.add(id=self.view.version, spec=spec.to_proto())
+        if spec.clocked and group and not table.group:
+            self._claim(table, group)
+        return table
+
+    def drop_table(self, name: str, now_s: float) -> None:
+        for table in self.view.tables:
+            if table.spec.name == name:
+                self.view.tables.remove(table)
+                self.view.version += 1
+                self.servers.settle(now_s)
+                return
+
+    def _claim(self, table: pb.Table, group: int) -> None:
+        self.view.version += 1
+        table.group = group
+        table.claimed = self.view.version
+
+
+def for_clients(view: pb.View) -> pb.View:
+    """What a client routes by."""
+    return pb.View(
+        cluster_id=view.cluster_id,
+        version=view.version,
+        epoch=view.epoch,
+        shards=view.shards,
+        replicas=view.replicas,
+        servers=view.servers,
+        chains=view.chains,
+    )

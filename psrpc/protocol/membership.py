@@ -1,0 +1,204 @@
+"""The scheduler's decisions about servers: who is live, and how the shard map follows from that."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from psrpc.errors import InvalidArgumentError, ResourceExhaustedError, UnavailableError
+from psrpc.protocol import placement
+from psrpc.protocol.placement import Chain, Layout
+from psrpc.protocol.shard_map import describe, holders
+from psrpc.protocol.shards import every_shard, from_bitmap
+from psrpc.spec import check_name
+from psrpc.v1 import common_pb2 as pb
+
+LIVE, SILENT, GONE = pb.MEMBER_STATE_LIVE, pb.MEMBER_STATE_SILENT, pb.MEMBER_STATE_GONE
+MAX_SERVERS = 1024
+REATTACH_S = 0.3
+"""A stream breaks only when a process or a connection has ended, so this wait can be short."""
+RESTART_GRACE_S = 5.0
+
+
+class Membership:
+    """Changes `view` in place, raising its version each time."""
+
+    def __init__(self, view: pb.View, first_servers: int, timeout_s: float, now_s: float) -> None:
+        self.view = view
+        self.first_servers = first_servers
+        self._timeout_s = timeout_s
+        self._streams: dict[str, int] = {}  # Open streams, by incarnation.
+        self._heard_s: dict[int, float] = {}
+        self._deadlines_s = {member.id: now_s + timeout_s + RESTART_GRACE_S for member in view.servers}
+        self._planned_for: list[int] = []
+
+    def find(self, incarnation: str) -> pb.Member | None:
+        return next((member for member in self.view.servers if member.incarnation == incarnation), None)
+
+    def attach(self, server: pb.Member, now_s: float) -> None:
+        check_name(server.name, "server")
+        if not server.incarnation or not server.address:
+            raise InvalidArgumentError("a server needs an address and an incarnation")
+        if self.find(server.incarnation) is None:
+            self._admit(server)
+        self._streams[server.incarnation] = self._streams.get(server.incarnation, 0) + 1
+        self.heartbeat(server.incarnation, [], now_s)
+
+    def detach(self, incarnation: str, now_s: float) -> None:
+        self._streams[incarnation] -= 1
+        if not self._streams[incarnation]:
+            del self._streams[incarnation]
+            if member := self.find(incarnation):
+                self._deadlines_s[member.id] = min(self._deadlines_s[member.id], now_s + REATTACH_S)
+
+    def detached(self) -> list[pb.Member]:
+        """Servers that may have ended, and are worth a knock."""
+        return [m for m in self.view.servers if m.state != GONE and m.incarnation not in self._streams]
+
+    def found_gone(self, incarnation: str, now_s: float) -> None:
+        if (member := self.find(incarnation)) and incarnation not in self._streams:
+            self._set_state(member, GONE)
+            self.settle(now_s)
+
+    def heartbeat(self, incarnation: str, finished: Iterable[pb.Chain], now_s: float) -> None:
+        member = self.find(incarnation)
+        if member is None or incarnation not in self._streams:
+            return
+        self._heard_s[member.id] = now_s
+        self._deadlines_s[member.id] = now_s + self._timeout_s
+        done = {(chain.since, from_bitmap(chain.shards)) for chain in finished}
+        if member.state == LIVE and not done and member.id in self._planned_for:
+            return
+        self._set_state(member, LIVE)
+        pieces = [
+            (
+                placement.finish(chain)
+                if (chain.since, shards) in done and chain.servers[0] == member.id
+                else chain,
+                shards,
+            )
+            for chain, shards in placement.layout_of(self.view).items()
+        ]
+        self.settle(now_s, placement.merge(pieces))
+
+    def drain(self, name: str, stopping: bool, now_s: float) -> pb.Member:
+        member = next((m for m in self.view.servers if m.name == name and m.state == LIVE), None)
+        if member is None:
+            names = ", ".join(m.name for m in self.view.servers if m.state == LIVE) or "none"
+            raise InvalidArgumentError(f"no live server is named {name!r}; the live ones are: {names}")
+        if not member.draining:
+            if not stopping and self.eligible() == [member.id]:
+                raise InvalidArgumentError(f"no other server can take the shards of {name}; start one first")
+            member.draining = True
+            self.view.version += 1
+            self.settle(now_s)
+        return member
+
+    def tick(self, now_s: float) -> None:
+        for member in self.view.servers:
+            if member.state == LIVE and self._deadlines_s[member.id] <= now_s:
+                self._set_state(member, SILENT)
+        if any(member.state != LIVE for member in self.view.servers):
+            self.settle(now_s)
+
+    def forgive(self, pause_s: float) -> None:
+        """The scheduler itself stood still, so the silence is not the servers'."""
+        self._deadlines_s = {member: deadline_s + pause_s for member, deadline_s in self._deadlines_s.items()}
+
+    def eligible(self) -> list[int]:
+        return [member.id for member in self.view.servers if member.state == LIVE and not member.draining]
+
+    def holds_shards(self, member: int) -> bool:
+        return any(member in holders(chain) for chain in self.view.chains)
+
+    def problems(self) -> list[str]:
+        view, members = self.view, {member.id: member for member in self.view.servers}
+        if not view.epoch:
+            return [f"{len(self.eligible())} of the first {self.first_servers} servers have joined"]
+        counts: dict[str, int] = {}
+        for chain, shards in placement.layout_of(view).items():
+            head = members[chain.servers[0]]
+            if head.state != LIVE:
+                problem = f"{'are lost with' if head.state == GONE else 'wait for'} {describe(head)}"
+            elif chain.since or (chain.servers != chain.target and self.eligible()):
+                problem = "are moving"
+            elif sum(members[server].state == LIVE for server in chain.servers) < view.replicas:
+                problem = f"have fewer than {view.replicas} replicas"
+            else:
+                continue
+            counts[problem] = counts.get(problem, 0) + shards.bit_count()
+        return [f"{count} shards {problem}" for problem, count in counts.items()]
+
+    def settle(self, now_s: float, layout: Layout | None = None) -> None:
+        """Bring the shard map one step nearer to what the servers' states call for."""
+        view, eligible = self.view, self.eligible()
+        before = placement.layout_of(view)
+        if view.epoch or len(eligible) >= self.first_servers:
+            layout = layout or before or {Chain(): every_shard(view.shards)}
+            layout = placement.merge([(self._without_failed(c, now_s), s) for c, s in layout.items()])
+            if eligible and (eligible != self._planned_for or any(not chain.target for chain in layout)):
+                layout = placement.retarget(layout, eligible, view.replicas)
+            self._planned_for = eligible
+            layout = placement.merge([(self._advanced(c, eligible), s) for c, s in layout.items()])
+            if layout != before:
+                del view.chains[:]
+                view.chains.extend(placement.to_protos(layout))
+                self._new_epoch()
+        for index, member in reversed(list(enumerate(view.servers))):
+            if (
+                member.state != LIVE
+                and member.incarnation not in self._streams
+                and not self.holds_shards(member.id)
+            ):
+                self._heard_s.pop(member.id, None)
+                del self._deadlines_s[member.id], view.servers[index]
+                view.version += 1
+
+    def _admit(self, server: pb.Member) -> None:
+        if len(self.view.servers) >= MAX_SERVERS:
+            raise ResourceExhaustedError(f"a cluster has at most {MAX_SERVERS} servers")
+        for old in self.view.servers:
+            if old.name == server.name and old.address != server.address and old.incarnation in self._streams:
+                raise UnavailableError(f"{describe(old)} has that name; stop it, or choose another --name")
+        for old in self.view.servers:
+            if old.name == server.name or old.address == server.address:
+                self._set_state(old, GONE)
+        self.view.version += 1
+        member = self.view.servers.add()
+        member.CopyFrom(server)
+        member.id, member.state = self.view.version, LIVE
+
+    def _set_state(self, member: pb.Member, state: "pb.MemberState.ValueType") -> None:
+        if member.state != state:
+            is_loss = GONE in (member.state, state) and any(
+                c.servers[0] == member.id for c in self.view.chains
+            )
+            member.state = state
+            self.view.version += 1
+            if is_loss:  # Routes leave out what is lost, so they have changed.
+                self._new_epoch()
+
+    def _new_epoch(self) -> None:
+        self.view.version += 1
+        self.view.epoch = self.view.version
+
+    def _without_failed(self, chain: Chain, now_s: float) -> Chain:
+        states = {member.id: member.state for member in self.view.servers}
+        live = tuple(server for server in chain.servers if states[server] == LIVE)
+        if not self.view.tables and self.eligible():
+            if not live:
+                return Chain()  # There are no rows to lose.
+        # A survivor must have been heard lately, or it may only be the slower of two to time out.
+        elif not any(
+            now_s - self._heard_s.get(server, -self._timeout_s) < self._timeout_s / 2 for server in live
+        ):
+            live = tuple(server for server in chain.servers if states[server] != GONE) or chain.servers
+        if live != chain.servers or (chain.joining and states[chain.joining] != LIVE):
+            return chain.at_rest(live)
+        return chain
+
+    def _advanced(self, chain: Chain, eligible: list[int]) -> Chain:
+        if not chain.servers:
+            return replace(chain, servers=chain.target)
+        live = {member.id for member in self.view.servers if member.state == LIVE}
+        if chain.since or not eligible or not live.issuperset(chain.servers):
+            return chain
+        return placement.step(chain, self.view.version + 1)

@@ -1,0 +1,77 @@
+"""A head's part in changing a chain: give a joining server its copy, or come to rest for a reordering.
+
+A copy travels down the chain as ordinary entries, between the live ones. The joining server applies both,
+so each row is right from the moment that its copy arrives, and no write waits for the move.
+"""
+
+from collections.abc import Callable, Iterator
+
+from psrpc.protocol.operation import LOAD, Operation
+from psrpc.protocol.replica import Entry, Replica
+from psrpc.protocol.shards import Shards, each_shard, from_bitmap
+from psrpc.v1 import common_pb2, server_pb2
+
+PIECE_BYTES = 2**19
+PIECES_IN_FLIGHT = 2  # Live writes queue behind these.
+
+
+class Move:
+    def __init__(
+        self,
+        chain: common_pb2.Chain,
+        replica: Replica,
+        order: Callable[[Entry, float, int], None],
+        now_s: float,
+    ) -> None:
+        self.chain = chain
+        self._shards = from_bitmap(chain.shards)
+        self._order = order
+        self._in_flight = 0
+        self._pieces: Iterator[tuple[Shards, Operation]] | None = None
+        if not chain.joining:
+            self._send(self._shards, [], now_s)  # Once this is committed, so is all before it.
+            return
+        self._send(self._shards, [replica.export(self._shards)], now_s)
+        for table in replica.tables.values():
+            for shards, held in table.held_operations(self._shards):
+                self._send(shards, [held], now_s)
+        self._pieces = _row_pieces(replica, self._shards)
+
+    @property
+    def is_finished(self) -> bool:
+        return self._pieces is None and not self._in_flight
+
+    def advance(self, now_s: float) -> None:
+        while self._pieces is not None and self._in_flight < PIECES_IN_FLIGHT:
+            # Rows are read as they are sent, so that no write falls between the two.
+            shards, operations, size = 0, [], 0
+            for shard, operation in self._pieces:
+                shards |= shard
+                operations.append(operation)
+                if (size := size + operation.nbytes + 512) >= PIECE_BYTES:
+                    break
+            else:
+                self._pieces = None
+            if operations:
+                self._send(shards, operations, now_s)
+
+    def _send(self, shards: Shards, operations: list[Operation], now_s: float) -> None:
+        entry = Entry(shards, operations)
+        entry.on_commit = self._committed
+        self._in_flight += 1
+        self._order(entry, now_s, self.chain.joining)
+
+    def _committed(self) -> None:
+        self._in_flight -= 1
+
+
+def _row_pieces(replica: Replica, shards: Shards) -> Iterator[tuple[Shards, Operation]]:
+    for table_id, table in list(replica.tables.items()):
+        step = max(PIECE_BYTES // (8 + table.store.record_bytes), 1)
+        for shard in each_shard(shards):
+            keys = table.store.shard_keys(shard)
+            for start in range(0, len(keys), step):
+                if table_id not in replica.tables:
+                    break
+                header = server_pb2.Operation(kind=LOAD, table=table_id)
+                yield 1 << shard, Operation(header, *table.store.export(keys[start : start + step]))

@@ -1,0 +1,97 @@
+"""Which servers should hold which shards, and the next safe step towards that."""
+
+from collections import defaultdict
+from dataclasses import dataclass, replace
+from itertools import islice
+
+from psrpc.protocol.shards import Shards, each_shard, from_bitmap, to_bitmap
+from psrpc.v1 import common_pb2 as pb
+
+Servers = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Chain:
+    """A `pb.Chain` without its shards, so that shards in the same state fall together."""
+
+    servers: Servers = ()
+    target: Servers = ()
+    joining: int = 0
+    paused: bool = False
+    since: int = 0
+
+    def at_rest(self, servers: Servers | None = None) -> "Chain":
+        return Chain(self.servers if servers is None else servers, self.target)
+
+
+Layout = dict[Chain, Shards]
+
+
+def layout_of(view: pb.View) -> Layout:
+    return {
+        Chain(
+            tuple(chain.servers), tuple(chain.target), chain.joining, chain.paused, chain.since
+        ): from_bitmap(chain.shards)
+        for chain in view.chains
+    }
+
+
+def to_protos(layout: Layout) -> list[pb.Chain]:
+    return [pb.Chain(shards=to_bitmap(shards), **vars(chain)) for chain, shards in layout.items()]
+
+
+def merge(pieces: list[tuple[Chain, Shards]]) -> Layout:
+    layout: Layout = defaultdict(int)
+    for chain, shards in pieces:
+        layout[chain] |= shards
+    return {chain: shards for chain, shards in layout.items() if shards}
+
+
+def retarget(layout: Layout, servers: list[int], replicas: int) -> Layout:
+    """Share the shards evenly among `servers`, leaving as many as possible where they are.
+
+    The servers form a ring, and a target is a head with its next neighbours. So each server heads one chain
+    and forwards to one successor.
+    """
+    length = min(replicas, len(servers))
+    targets = [tuple((servers * 2)[start : start + length]) for start in range(len(servers))]
+    pairs = sorted(((chain, target) for chain in layout for target in targets), key=lambda pair: _cost(*pair))
+    left, load = dict(layout), dict.fromkeys(targets, 0)
+    even = sum(shards.bit_count() for shards in layout.values()) // len(servers)
+    pieces = []
+    for quota in (even, even + 1):
+        for chain, target in pairs:
+            if left[chain] and load[target] < quota:
+                taken = sum(1 << shard for shard in islice(each_shard(left[chain]), quota - load[target]))
+                left[chain] &= ~taken
+                load[target] += taken.bit_count()
+                is_kept = target == chain.target
+                pieces.append((chain if is_kept else Chain(chain.servers, target), taken))
+    return merge(pieces)
+
+
+def _cost(chain: Chain, target: Servers) -> tuple[int, bool, bool]:
+    copies = sum(server not in chain.servers for server in target)
+    return copies, chain.servers[:1] != target[:1], chain.target != target
+
+
+def step(chain: Chain, version: int) -> Chain:
+    """Begin the next move of a chain that is at rest."""
+    if missing := [server for server in chain.target if server not in chain.servers]:
+        return replace(chain, joining=missing[0], since=version)
+    servers = tuple(server for server in chain.servers if server in chain.target)
+    if servers == chain.target:
+        return chain.at_rest(servers)
+    # Each server lags the one before it, so only a chain at rest may be put in another order.
+    return Chain(servers, chain.target, paused=True, since=version)
+
+
+def finish(chain: Chain) -> Chain:
+    """The head has reported that the chain's copy or pause is complete."""
+    if chain.paused:
+        return chain.at_rest(chain.target)
+    servers = [*chain.servers, chain.joining]
+    surplus = [server for server in servers if server not in chain.target]
+    if surplus and len(servers) > len(chain.target):
+        servers.remove(surplus[0])
+    return chain.at_rest(tuple(servers))

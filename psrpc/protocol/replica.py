@@ -1,0 +1,87 @@
+"""All that a server knows of its shards. Only entries change it, in the order that their head gave them."""
+
+from collections.abc import Callable
+
+from psrpc.protocol.marks import Marks
+from psrpc.protocol.operation import INSTALL, REFUSE, Operation
+from psrpc.protocol.outbox import Request
+from psrpc.protocol.shards import Shards, ShardValues
+from psrpc.protocol.table_replica import TableReplica
+from psrpc.spec import TableSpec
+from psrpc.v1 import common_pb2, server_pb2
+
+
+class Entry(Request):
+    """A change that a head has ordered. It is committed once the rest of the chain has acknowledged it."""
+
+    on_commit: Callable[[], None] | None = None
+
+    def on_done(self, now_s: float) -> None:
+        if self.on_commit:
+            self.on_commit()
+
+
+class Replica:
+    def __init__(self) -> None:
+        self.tables: dict[int, TableReplica] = {}
+        self.marks = Marks()
+        self.sessions: dict[int, common_pb2.Session] = {}
+        self._stamps: ShardValues[tuple[int, int]] = ShardValues((0, 0))
+        self._shard_count = 0
+
+    @property
+    def nbytes(self) -> int:
+        return sum(table.store.nbytes for table in self.tables.values())
+
+    def set_view(self, view: common_pb2.View) -> None:
+        self._shard_count = view.shards
+        self.sessions = {session.id: session for session in view.sessions}
+        self.marks.keep_only(self.sessions)
+        self.tables = {
+            table.id: self.tables.get(table.id) or TableReplica(TableSpec.from_proto(table.spec), view.shards)
+            for table in view.tables
+        }
+        groups = {group.id: group for group in view.groups}
+        for table in view.tables:
+            self.tables[table.id].clocks.set_group(groups.get(table.group), table.claimed)
+
+    def apply(self, entry: Entry, member: int) -> None:
+        """Apply `entry` on those of its shards that have not seen it."""
+        shards, operations = entry.shards, entry.operations
+        if (stamp := entry.stamp) is not None:
+            shards = self._stamps.raise_to(shards, (stamp.epoch, stamp.count))
+            if not shards or stamp.target not in (0, member):
+                return
+            if shards != entry.shards:
+                operations = [operation.within(shards, self._shard_count) for operation in operations]
+        if is_live := entry.session in self.sessions:
+            self.marks.record(entry.session, entry.sequence, shards)
+            self.marks.settle(entry.session, entry.settled)
+        for operation in operations:
+            header = operation.header
+            if header.kind == INSTALL:
+                self._install(shards, header.state)
+            elif header.kind == REFUSE and is_live:
+                self.marks.record_refusal(entry.session, entry.sequence, shards, header.refusal)
+            if table := self.tables.get(header.table):
+                table.apply(operation, shards)
+
+    def forget(self, shards: Shards) -> None:
+        self.marks.forget(shards)
+        for table in self.tables.values():
+            table.forget(shards)
+
+    def export(self, shards: Shards) -> Operation:
+        header = server_pb2.Operation(kind=INSTALL)
+        self.marks.export(shards, header.state)
+        for table_id, table in self.tables.items():
+            table.export(shards, header.state.tables.add(table=table_id))
+        return Operation(header)
+
+    def _install(self, shards: Shards, state: server_pb2.ShardState) -> None:
+        self.forget(shards)
+        self.marks.install(shards, state)
+        self.marks.keep_only(self.sessions)
+        for table_state in state.tables:
+            if table := self.tables.get(table_state.table):
+                table.install(shards, table_state)

@@ -1,0 +1,364 @@
+"""A client's decisions: which call's chunks go next, under which numbers and clocks, and when a call is over."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from psrpc.errors import DataLostError, DeadlineError, Error, UnavailableError
+from psrpc.protocol import clocks, failures
+from psrpc.protocol.call import Call, OpenTable
+from psrpc.protocol.chunks import Chunk, Receive, Step
+from psrpc.protocol.marks import MAX_UNSETTLED
+from psrpc.protocol.operation import MAX_OPERATIONS, PULL, PUSH, WRITES, Operation
+from psrpc.protocol.outbox import Outbox, Part, Request
+from psrpc.protocol.resend import ResendPolicy
+from psrpc.protocol.shard_map import describe, head_routes, last_holders
+from psrpc.protocol.shards import Shards, every_shard, to_flags
+from psrpc.store.keys import all_within
+from psrpc.v1 import common_pb2, server_pb2
+
+_MAX_CHUNK_SERVERS = 8
+
+
+@dataclass(frozen=True)
+class Limits:
+    timeout_s: float = 60.0
+    """How long a call may go without progress."""
+    chunk_bytes: int = 2**20
+    """Per server."""
+    window_chunks: int = 8
+    window_requests: int = 1024
+
+
+class Window:
+    """What is in flight in one direction."""
+
+    def __init__(self) -> None:
+        self.nbytes = 0
+        self.requests: dict[SessionRequest, None] = {}
+
+
+class SessionRequest(Request):
+    def __init__(self, owner: "Session", call: Call, shards: Shards, window: Window) -> None:
+        super().__init__(shards, [])
+        self.owner = owner
+        self.call = call
+        self.window = window
+        self.everywhere = False
+        self.receivers: list[Receive | None] = []
+        self.read_tables: list[OpenTable] = []
+        self.nbytes = 0
+        self.write_number = 0
+
+    def on_ack(self, part: Part, ack: server_pb2.Ack, payload: memoryview) -> None:
+        call, offset, refused = self.call, 0, []
+        for result in ack.results:
+            position, size = result.operation, result.value_bytes
+            if result.HasField("failure"):
+                refused.append(position)
+                call.fail(failures.to_error(result.failure))
+            elif receive := self.receivers[position]:
+                positions = None if part.positions is None else part.positions[position]
+                receive(result, payload[offset : offset + size], positions)
+            offset += size + -size % 8
+        if self.write_number and not call.some_applied:
+            call.some_applied = any(
+                len(operation.keys) and position not in refused and operation.header.kind in WRITES
+                for position, operation in enumerate(part.operations)
+            )
+
+    def on_unrouted(self, shards: Shards) -> None:
+        view = self.owner.view
+        kept = to_flags(every_shard(view.shards) & ~shards, view.shards)
+        for operation in self.operations:
+            is_tick = operation.header.kind == PUSH and not len(operation.keys)
+            if not is_tick and not (len(operation.keys) and all_within(operation.keys, kept)):
+                error = DataLostError(
+                    f"{last_holders(view, shards)} has gone, and with it the last copy of {shards.bit_count()} "
+                    "shards; restore a checkpoint or drop every table, and use --replicas 2 to survive this"
+                )
+                error.applied = "unknown" if self.was_sent and self.write_number else "none"
+                self.call.fail(error)
+                return
+
+    def on_done(self, now_s: float) -> None:
+        self.owner.retire(self, now_s)
+
+
+class Session:
+    def __init__(self, session_id: int, limits: Limits, policy: ResendPolicy) -> None:
+        self.id = session_id
+        self.view = common_pb2.View()
+        self.outbox = Outbox(policy)
+        self.tables: dict[int, OpenTable] = {}
+        self.calls: dict[Call, None] = {}
+        self.queued_bytes = 0
+        self.ended: Error | None = None
+        self.finished: list[Call] = []
+        """Calls that are over. The owner empties this list."""
+        self.overdue: list[tuple[Call, Error]] = []
+        """Calls that go on, but whose waiters have waited long enough. The owner empties this list."""
+        self.pushes = Window()
+        self._pulls = Window()
+        self._limits = limits
+        self._chunk_bytes = limits.chunk_bytes
+        self._sequence = 0
+        self._write_number = 0
+        self._busy_tables: dict[OpenTable, None] = {}
+        self._is_issuing = False
+        self._in_barrier = False
+        self._next_deadline_s = math.inf
+
+    def set_view(self, view: common_pb2.View, now_s: float) -> None:
+        if view.version <= self.view.version or self.ended:
+            return
+        self.view, self.outbox.version = view, view.version
+        if view.epoch != self.outbox.epoch:
+            routes = head_routes(view)
+            self._chunk_bytes = self._limits.chunk_bytes * min(len(routes) or 1, _MAX_CHUNK_SERVERS)
+            self.outbox.reroute(view.epoch, routes, view.shards, now_s)
+
+    def submit(self, call: Call, now_s: float) -> None:
+        if self.ended:
+            call.fail(_like(self.ended, "none"))
+            self.finished.append(call)
+            return
+        self.calls[call] = None
+        self.queued_bytes += call.nbytes
+        call.deadline_s = now_s + self._limits.timeout_s
+        self._next_deadline_s = min(self._next_deadline_s, call.deadline_s)
+        for table in call.tables:
+            table.queue.append(call)
+            self._busy_tables[table] = None
+        self._issue(now_s)
+
+    def enter_barrier(self) -> None:
+        """Rounds now close without this worker, so it must not push to them."""
+        self._in_barrier = True
+
+    def leave_barrier(self, generation: int, now_s: float) -> None:
+        self._in_barrier = False
+        for table in self.tables.values():
+            if table.clock is not None:
+                table.clock = max(table.clock, (generation, 0))
+        self._issue(now_s)
+
+    def tick(self, now_s: float) -> float:
+        """Resend and time out what is due, and return when to call again."""
+        if self._next_deadline_s <= now_s:
+            for call in self.calls:
+                if call.deadline_s <= now_s:
+                    self.overdue.append((call, self.explain_wait(call, now_s)))
+                    self.stop_waiting(call)
+            self._next_deadline_s = min((call.deadline_s for call in self.calls), default=math.inf)
+        return min(self.outbox.tick(now_s), self._next_deadline_s if self.calls else math.inf)
+
+    def stop_waiting(self, call: Call) -> None:
+        """The caller has left. The call goes on, with copies of its arrays."""
+        call.deadline_s = math.inf
+        call.abandon_out()
+        if call.is_lent:
+            call.detach()
+            for _, part in self.outbox.parts():
+                if isinstance(part.request, SessionRequest) and part.request.call is call:
+                    for operation in part.request.operations:
+                        operation.detach()
+
+    def end(self, error: Error) -> None:
+        if self.ended:
+            return
+        self.ended = error
+        self.outbox.clear()
+        for call in self.calls:
+            call.fail(_like(error, "unknown" if call.was_sent and call.writes else "none"))
+            self.finished.append(call)
+        self.calls.clear()
+        self._busy_tables.clear()
+        self.queued_bytes = 0
+
+    def retire(self, request: SessionRequest, now_s: float) -> None:
+        call, window = request.call, request.window
+        del window.requests[request]
+        window.nbytes -= request.nbytes
+        for table in request.read_tables:
+            table.reads_in_flight -= 1
+        call.requests_in_flight -= 1
+        if call.deadline_s != math.inf:
+            call.deadline_s = now_s + self._limits.timeout_s
+        self._finish(call)
+        self._issue(now_s)
+
+    def explain_wait(self, call: Call, now_s: float) -> Error:
+        peers = {peer for peer, part in self.outbox.parts() if getattr(part.request, "call", None) is call}
+        peers = peers or {peer for peer, _ in self.outbox.parts()}  # It is queued behind these.
+        links = [(member, self.outbox.links[member.id]) for member in self.view.servers if member.id in peers]
+        waited = f"for {self._limits.timeout_s:g} s"
+        down = [m for m, link in links if link.send is None or m.state != common_pb2.MEMBER_STATE_LIVE]
+        ranks = sorted({rank for _, link in links for rank in link.awaited_ranks})
+        error: Error
+        if down:
+            error = UnavailableError(f"{_names(down)} could not be reached {waited}; see `psrpc status`")
+        elif ranks:
+            tables = ", ".join(repr(table.spec.name) for table in call.tables)
+            error = DeadlineError(f"waited {waited} for {describe_ranks(ranks)} to push to {tables}")
+        elif links:
+            error = DeadlineError(f"{_names([member for member, _ in links])} did not answer {waited}")
+        else:
+            error = DeadlineError(f"waited {waited} for this worker's barrier to be released")
+        error.applied = call.applied_so_far()
+        return error
+
+    def _issue(self, now_s: float) -> None:
+        """Send what the windows allow. Calls keep their order within each table."""
+        if self._is_issuing:  # A request with nowhere to go has retired at once.
+            return
+        self._is_issuing = True
+        try:
+            while self._busy_tables and any(
+                [self._issue_first(table, now_s) for table in list(self._busy_tables)]
+            ):
+                pass
+        finally:
+            self._is_issuing = False
+
+    def _issue_first(self, table: OpenTable, now_s: float) -> bool:
+        if not table.queue:
+            return False
+        call = table.queue[0]
+        if len(call.tables) > 1 and any(other.queue[0] is not call for other in call.tables):
+            return False
+        if call.chunks is None:
+            if call.writes and self._must_wait(call):
+                return False
+            call.chunks = self._chunks_of(call)
+            call.next_chunk = next(call.chunks, None)
+        if call.next_chunk:
+            window = self.pushes if call.next_chunk[0].header.kind in WRITES else self._pulls
+            if not self._has_room(window, table):
+                return False
+            self._send_request(call, window, now_s)
+        if not call.next_chunk:
+            call.is_issued = True
+            self.queued_bytes -= call.nbytes
+            for other in call.tables:
+                other.queue.popleft()
+                if not other.queue:
+                    del self._busy_tables[other]
+            self._finish(call)
+        return True
+
+    def _must_wait(self, call: Call) -> bool:
+        # A pull that is resent after the push would see the next round.
+        return any(
+            table.clock is not None
+            and (self._in_barrier or (table.reads_in_flight and table.spec.consistency == "sync"))
+            for table in call.tables
+        )
+
+    def _has_room(self, window: Window, table: OpenTable) -> bool:
+        if not window.requests:
+            return True
+        if window is self.pushes:
+            if self._write_number - next(iter(window.requests)).write_number >= MAX_UNSETTLED - 1:
+                return False
+        elif not table.reads_in_flight:  # Pulls that wait in one table must not shut out the others.
+            return True
+        limits = self._limits
+        return (
+            window.nbytes < limits.window_chunks * self._chunk_bytes
+            and len(window.requests) < limits.window_requests
+        )
+
+    def _chunks_of(self, call: Call) -> Iterator[Chunk]:
+        chunk_bytes = 2**40 if call.identity else self._chunk_bytes
+        for step in call.steps:
+            table = self.tables[step.table]
+            clock = call.clock or table.clock
+            if clock is None:
+                yield from step.chunks(chunk_bytes)
+                continue
+            if step.kind == PUSH and not call.clock:
+                clock = table.clock = clock[0], clock[1] + 1
+            for chunk in step.chunks(chunk_bytes):
+                chunk[0].header.clock.CopyFrom(clocks.to_proto(clock))
+                chunk[0].header.partial = True
+                yield chunk
+            if step.kind == PUSH:
+                yield (
+                    Operation(server_pb2.Operation(kind=PUSH, table=table.id, clock=clocks.to_proto(clock))),
+                    None,
+                )
+
+    def _send_request(self, call: Call, window: Window, now_s: float) -> None:
+        assert call.chunks is not None
+        request = SessionRequest(self, call, call.shards or every_shard(self.view.shards), window)
+        while chunk := call.next_chunk:
+            operation, receive = chunk
+            header, nbytes = operation.header, operation.nbytes
+            table = self.tables[header.table]
+            if header.kind == PULL:
+                nbytes += len(operation.keys) * table.spec.row_bytes
+            is_full = (
+                request.nbytes + nbytes > 3 * self._chunk_bytes // 2
+                or len(request.receivers) == MAX_OPERATIONS
+            )
+            if is_full and request.operations and not call.identity:
+                break
+            if header.kind not in WRITES:
+                table.reads_in_flight += 1
+                request.read_tables.append(table)
+            request.everywhere |= not len(operation.keys)
+            request.operations.append(operation)
+            request.receivers.append(receive)
+            request.nbytes += nbytes
+            call.next_chunk = next(call.chunks, None)
+        self._number(request, call)
+        window.requests[request] = None
+        window.nbytes += request.nbytes
+        call.requests_in_flight += 1
+        call.was_sent = True
+        self.outbox.submit(request, now_s)
+
+    def _number(self, request: SessionRequest, call: Call) -> None:
+        self._sequence += 1
+        if request.window is self.pushes:
+            self._write_number += 1
+            request.write_number = self._write_number
+        if call.identity:
+            request.session, request.sequence = call.identity
+            request.settled = request.sequence - 1
+        else:
+            request.session, request.sequence = self.id, self._sequence
+            own = (earlier.sequence for earlier in self.pushes.requests if not earlier.call.identity)
+            request.settled = next(own, self._sequence) - 1
+
+    def _finish(self, call: Call) -> None:
+        if call.is_issued and not call.requests_in_flight:
+            del self.calls[call]
+            self.finished.append(call)
+
+
+def tick_call(table: OpenTable) -> Call:
+    """An empty push."""
+    return Call([table], [_Nothing(table.id, PUSH)])
+
+
+class _Nothing(Step):
+    def chunks(self, chunk_bytes: int) -> Iterator[Chunk]:
+        return iter(())
+
+
+def describe_ranks(ranks: list[int]) -> str:
+    more = f" and {len(ranks) - 16} more" if len(ranks) > 16 else ""
+    return f"{'rank' if len(ranks) == 1 else 'ranks'} {', '.join(map(str, ranks[:16]))}{more}"
+
+
+def _names(members: list[common_pb2.Member]) -> str:
+    return " and ".join(map(describe, members))
+
+
+def _like(error: Error, applied: str) -> Error:
+    """A copy, since each call reports its own `applied`."""
+    copy = type(error)(*error.args)
+    copy.applied = "unknown" if applied == "unknown" else "none"
+    return copy

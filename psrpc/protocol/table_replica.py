@@ -1,0 +1,143 @@
+"""One table on one server: its rows, its clocks, and the writes held for a round."""
+
+from bisect import bisect_right, insort
+from itertools import groupby
+from typing import NamedTuple
+
+import numpy as np
+
+from psrpc.protocol import clocks
+from psrpc.protocol.clocks import Clock, Clocks
+from psrpc.protocol.operation import ASSIGN, CLOSE, DELETE, LOAD, PUSH, REFUSE, SET_LR, Array, Operation
+from psrpc.protocol.shards import Shards, to_flags
+from psrpc.spec import TableSpec
+from psrpc.store.keys import add_rows, unique
+from psrpc.store.table import TableStore
+from psrpc.v1 import server_pb2 as pb
+
+_HELD_OVERHEAD_BYTES = 1024
+
+
+class Held(NamedTuple):
+    """A round's pushes come first, in rank order; then the edits made after it."""
+
+    clock: Clock
+    is_edit: bool
+    rank: int
+    shards: Shards
+    operation: Operation
+
+
+class TableReplica:
+    """Its state depends only on the writes applied and their order, so replicas agree."""
+
+    def __init__(self, spec: TableSpec, shard_count: int) -> None:
+        self.spec = spec
+        self.store = TableStore(spec, shard_count)
+        self.clocks = Clocks()
+        self.held_bytes = 0
+        self.dtype = np.dtype(spec.dtype)
+        self._held: list[Held] = []
+        self._shard_count = shard_count
+
+    def flags(self, shards: Shards) -> Array:
+        return to_flags(shards, self._shard_count)
+
+    def apply(self, operation: Operation, shards: Shards) -> None:
+        """Apply a write that the head has checked. Its arrays are only lent."""
+        header = operation.header
+        if not header.HasField("clock"):
+            self._write(operation, shards)
+            return
+        clock, kind = clocks.from_proto(header.clock), header.kind
+        if kind == CLOSE:
+            self._run_held(self.clocks.closed.raise_to(shards, clock), clock)
+            return
+        if self.spec.consistency != "sync":
+            self._write(operation, shards)
+        elif len(operation.keys) or kind == SET_LR:
+            self._hold(Held(clock, kind != PUSH, header.rank, shards, operation.detach()))
+            if due := shards & ~self.clocks.closed.below(shards, clock):
+                self._run_held(due, clock)
+        if kind in (PUSH, REFUSE) and not header.partial:
+            self.clocks.worker(header.rank).raise_to(shards, clock)
+
+    def held_operations(self, shards: Shards) -> list[tuple[Shards, Operation]]:
+        parts = (self._part(held, shards) for held in self._held if held.shards & shards)
+        return [(part.shards, part.operation) for part in parts]
+
+    def forget(self, shards: Shards) -> None:
+        self.store.drop(self.flags(shards))
+        self.clocks.forget(shards)
+        self._take_held(len(self._held), shards)
+
+    def export(self, shards: Shards, state: pb.TableState) -> None:
+        state.rates.extend(self.store.rates.tolist())
+        self.clocks.export(shards, state)
+
+    def install(self, shards: Shards, state: pb.TableState) -> None:
+        np.copyto(self.store.rates, list(state.rates), where=self.flags(shards))
+        self.clocks.install(shards, state)
+
+    def _write(self, operation: Operation, shards: Shards) -> None:
+        kind, keys, values = operation.header.kind, operation.keys, operation.values
+        if kind == SET_LR:
+            self.store.rates[self.flags(shards)] = operation.header.lr
+        elif kind == DELETE:
+            self.store.delete(keys)
+        elif values is None:
+            return
+        elif kind == PUSH:
+            self.store.push(keys, values.view(self.dtype))
+        elif kind == ASSIGN:
+            self.store.assign(keys, values.view(self.dtype))
+        elif kind == LOAD:
+            self.store.load(keys, values)
+
+    def _hold(self, held: Held) -> None:
+        insort(self._held, held, key=lambda entry: entry[:3])
+        self.held_bytes += _size(held)
+
+    def _part(self, held: Held, shards: Shards) -> Held:
+        if not held.shards & ~shards:
+            return held
+        return held._replace(
+            shards=held.shards & shards, operation=held.operation.within(shards, self._shard_count)
+        )
+
+    def _take_held(self, stop: int, shards: Shards) -> list[Held]:
+        """Remove and return what the first `stop` held writes have in `shards`."""
+        first = self._held[:stop]
+        self._held[:stop] = kept = [
+            self._part(held, held.shards & ~shards) for held in first if held.shards & ~shards
+        ]
+        self.held_bytes += sum(map(_size, kept)) - sum(map(_size, first))
+        return [self._part(held, shards) for held in first if held.shards & shards]
+
+    def _run_held(self, shards: Shards, clock: Clock) -> None:
+        due = self._take_held(bisect_right(self._held, clock, key=lambda held: held.clock), shards)
+        for (_, is_edit), writes in groupby(due, key=lambda held: held[:2]):
+            if is_edit:
+                for held in writes:
+                    self._write(held.operation, held.shards)
+            else:
+                self._step([held.operation for held in writes])
+
+    def _step(self, pushes: list[Operation]) -> None:
+        """Sum a round's pushes in the order given, and step the optimizer once."""
+        keys, inverse = unique(np.concatenate([push.keys for push in pushes]))
+        if inverse is None:
+            inverse = np.arange(len(keys), dtype=np.uint32)
+        total = np.zeros((len(keys), self.spec.dim), self.dtype)
+        start = 0
+        for push in pushes:
+            if push.values is not None:
+                add_rows(total, inverse[start : start + len(push.keys)], push.values.view(self.dtype))
+            start += len(push.keys)
+        if self.spec.reduce == "mean":
+            total /= max(push.header.workers for push in pushes)
+        self.store.push(keys, total)
+
+
+def _size(held: Held) -> int:
+    return held.operation.nbytes + _HELD_OVERHEAD_BYTES

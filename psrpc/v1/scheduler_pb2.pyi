@@ -1,0 +1,209 @@
+from psrpc.v1 import checkpoint_pb2 as _checkpoint_pb2
+from psrpc.v1 import common_pb2 as _common_pb2
+from psrpc.v1 import job_pb2 as _job_pb2
+from google.protobuf.internal import containers as _containers
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from collections.abc import Iterable as _Iterable, Mapping as _Mapping
+from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class OpenSessionRequest(_message.Message):
+    __slots__ = ("group", "workers", "rank", "lease_s", "nonce")
+    GROUP_FIELD_NUMBER: _ClassVar[int]
+    WORKERS_FIELD_NUMBER: _ClassVar[int]
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    LEASE_S_FIELD_NUMBER: _ClassVar[int]
+    NONCE_FIELD_NUMBER: _ClassVar[int]
+    group: str
+    workers: int
+    rank: int
+    lease_s: float
+    nonce: str
+    def __init__(self, group: _Optional[str] = ..., workers: _Optional[int] = ..., rank: _Optional[int] = ..., lease_s: _Optional[float] = ..., nonce: _Optional[str] = ...) -> None: ...
+
+class OpenSessionResponse(_message.Message):
+    __slots__ = ("session", "rank", "group", "generation", "returning", "view")
+    SESSION_FIELD_NUMBER: _ClassVar[int]
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    GROUP_FIELD_NUMBER: _ClassVar[int]
+    GENERATION_FIELD_NUMBER: _ClassVar[int]
+    RETURNING_FIELD_NUMBER: _ClassVar[int]
+    VIEW_FIELD_NUMBER: _ClassVar[int]
+    session: int
+    rank: int
+    group: int
+    generation: int
+    returning: bool
+    view: _common_pb2.View
+    def __init__(self, session: _Optional[int] = ..., rank: _Optional[int] = ..., group: _Optional[int] = ..., generation: _Optional[int] = ..., returning: _Optional[bool] = ..., view: _Optional[_Union[_common_pb2.View, _Mapping]] = ...) -> None: ...
+
+class WatchSessionRequest(_message.Message):
+    __slots__ = ("session", "cluster_id")
+    SESSION_FIELD_NUMBER: _ClassVar[int]
+    CLUSTER_ID_FIELD_NUMBER: _ClassVar[int]
+    session: int
+    cluster_id: str
+    def __init__(self, session: _Optional[int] = ..., cluster_id: _Optional[str] = ...) -> None: ...
+
+class WatchSessionResponse(_message.Message):
+    __slots__ = ("view",)
+    VIEW_FIELD_NUMBER: _ClassVar[int]
+    view: _common_pb2.View
+    def __init__(self, view: _Optional[_Union[_common_pb2.View, _Mapping]] = ...) -> None: ...
+
+class RenewSessionRequest(_message.Message):
+    __slots__ = ("session",)
+    SESSION_FIELD_NUMBER: _ClassVar[int]
+    session: int
+    def __init__(self, session: _Optional[int] = ...) -> None: ...
+
+class RenewSessionResponse(_message.Message):
+    __slots__ = ("view",)
+    VIEW_FIELD_NUMBER: _ClassVar[int]
+    view: _common_pb2.View
+    def __init__(self, view: _Optional[_Union[_common_pb2.View, _Mapping]] = ...) -> None: ...
+
+class CloseSessionRequest(_message.Message):
+    __slots__ = ("session", "cluster_id")
+    SESSION_FIELD_NUMBER: _ClassVar[int]
+    CLUSTER_ID_FIELD_NUMBER: _ClassVar[int]
+    session: int
+    cluster_id: str
+    def __init__(self, session: _Optional[int] = ..., cluster_id: _Optional[str] = ...) -> None: ...
+
+class CloseSessionResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class OpenTableRequest(_message.Message):
+    __slots__ = ("spec", "session")
+    SPEC_FIELD_NUMBER: _ClassVar[int]
+    SESSION_FIELD_NUMBER: _ClassVar[int]
+    spec: _common_pb2.TableSpec
+    session: int
+    def __init__(self, spec: _Optional[_Union[_common_pb2.TableSpec, _Mapping]] = ..., session: _Optional[int] = ...) -> None: ...
+
+class OpenTableResponse(_message.Message):
+    __slots__ = ("table", "view")
+    TABLE_FIELD_NUMBER: _ClassVar[int]
+    VIEW_FIELD_NUMBER: _ClassVar[int]
+    table: _common_pb2.Table
+    view: _common_pb2.View
+    def __init__(self, table: _Optional[_Union[_common_pb2.Table, _Mapping]] = ..., view: _Optional[_Union[_common_pb2.View, _Mapping]] = ...) -> None: ...
+
+class DropTableRequest(_message.Message):
+    __slots__ = ("name",)
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    def __init__(self, name: _Optional[str] = ...) -> None: ...
+
+class DropTableResponse(_message.Message):
+    __slots__ = ("view",)
+    VIEW_FIELD_NUMBER: _ClassVar[int]
+    view: _common_pb2.View
+    def __init__(self, view: _Optional[_Union[_common_pb2.View, _Mapping]] = ...) -> None: ...
+
+class BarrierRequest(_message.Message):
+    __slots__ = ("session", "generation")
+    SESSION_FIELD_NUMBER: _ClassVar[int]
+    GENERATION_FIELD_NUMBER: _ClassVar[int]
+    session: int
+    generation: int
+    def __init__(self, session: _Optional[int] = ..., generation: _Optional[int] = ...) -> None: ...
+
+class BarrierResponse(_message.Message):
+    __slots__ = ("generation", "view")
+    GENERATION_FIELD_NUMBER: _ClassVar[int]
+    VIEW_FIELD_NUMBER: _ClassVar[int]
+    generation: int
+    view: _common_pb2.View
+    def __init__(self, generation: _Optional[int] = ..., view: _Optional[_Union[_common_pb2.View, _Mapping]] = ...) -> None: ...
+
+class GetStatusRequest(_message.Message):
+    __slots__ = ("skip_rows",)
+    SKIP_ROWS_FIELD_NUMBER: _ClassVar[int]
+    skip_rows: bool
+    def __init__(self, skip_rows: _Optional[bool] = ...) -> None: ...
+
+class GetStatusResponse(_message.Message):
+    __slots__ = ("healthy", "problems", "view", "servers", "workers", "table_rows")
+    class TableRowsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    HEALTHY_FIELD_NUMBER: _ClassVar[int]
+    PROBLEMS_FIELD_NUMBER: _ClassVar[int]
+    VIEW_FIELD_NUMBER: _ClassVar[int]
+    SERVERS_FIELD_NUMBER: _ClassVar[int]
+    WORKERS_FIELD_NUMBER: _ClassVar[int]
+    TABLE_ROWS_FIELD_NUMBER: _ClassVar[int]
+    healthy: bool
+    problems: _containers.RepeatedScalarFieldContainer[str]
+    view: _common_pb2.View
+    servers: _containers.RepeatedCompositeFieldContainer[ServerStatus]
+    workers: _containers.RepeatedCompositeFieldContainer[_job_pb2.WorkerStatus]
+    table_rows: _containers.ScalarMap[str, int]
+    def __init__(self, healthy: _Optional[bool] = ..., problems: _Optional[_Iterable[str]] = ..., view: _Optional[_Union[_common_pb2.View, _Mapping]] = ..., servers: _Optional[_Iterable[_Union[ServerStatus, _Mapping]]] = ..., workers: _Optional[_Iterable[_Union[_job_pb2.WorkerStatus, _Mapping]]] = ..., table_rows: _Optional[_Mapping[str, int]] = ...) -> None: ...
+
+class ServerStatus(_message.Message):
+    __slots__ = ("name", "address", "rows", "memory_bytes", "shards", "draining")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    MEMORY_BYTES_FIELD_NUMBER: _ClassVar[int]
+    SHARDS_FIELD_NUMBER: _ClassVar[int]
+    DRAINING_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    address: str
+    rows: int
+    memory_bytes: int
+    shards: int
+    draining: bool
+    def __init__(self, name: _Optional[str] = ..., address: _Optional[str] = ..., rows: _Optional[int] = ..., memory_bytes: _Optional[int] = ..., shards: _Optional[int] = ..., draining: _Optional[bool] = ...) -> None: ...
+
+class DrainRequest(_message.Message):
+    __slots__ = ("name", "stopping")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    STOPPING_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    stopping: bool
+    def __init__(self, name: _Optional[str] = ..., stopping: _Optional[bool] = ...) -> None: ...
+
+class DrainResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class RegisterServerRequest(_message.Message):
+    __slots__ = ("server", "cluster_id")
+    SERVER_FIELD_NUMBER: _ClassVar[int]
+    CLUSTER_ID_FIELD_NUMBER: _ClassVar[int]
+    server: _common_pb2.Member
+    cluster_id: str
+    def __init__(self, server: _Optional[_Union[_common_pb2.Member, _Mapping]] = ..., cluster_id: _Optional[str] = ...) -> None: ...
+
+class RegisterServerResponse(_message.Message):
+    __slots__ = ("view", "heartbeat_interval_s", "checkpoint_roots")
+    VIEW_FIELD_NUMBER: _ClassVar[int]
+    HEARTBEAT_INTERVAL_S_FIELD_NUMBER: _ClassVar[int]
+    CHECKPOINT_ROOTS_FIELD_NUMBER: _ClassVar[int]
+    view: _common_pb2.View
+    heartbeat_interval_s: float
+    checkpoint_roots: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, view: _Optional[_Union[_common_pb2.View, _Mapping]] = ..., heartbeat_interval_s: _Optional[float] = ..., checkpoint_roots: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class HeartbeatRequest(_message.Message):
+    __slots__ = ("incarnation", "finished")
+    INCARNATION_FIELD_NUMBER: _ClassVar[int]
+    FINISHED_FIELD_NUMBER: _ClassVar[int]
+    incarnation: str
+    finished: _containers.RepeatedCompositeFieldContainer[_common_pb2.Chain]
+    def __init__(self, incarnation: _Optional[str] = ..., finished: _Optional[_Iterable[_Union[_common_pb2.Chain, _Mapping]]] = ...) -> None: ...
+
+class HeartbeatResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
