@@ -17,7 +17,7 @@ SLOTS = 5
 PAYLOAD_BYTES = 4
 PAGE_BYTES = 2**14
 BUCKETS = PAGE_BYTES // CACHE_LINE
-PAGE_KEYS = BUCKETS * SLOTS * 84 // 100  # A fuller page would save memory and lengthen searches.
+PAGE_KEYS = BUCKETS * SLOTS * 77 // 100  # A fuller page would save memory and lengthen searches.
 
 # Within a bucket: the payloads' offset in bytes, and the positions of the two uint16 counters.
 _PAYLOADS = 8 * SLOTS
@@ -56,10 +56,10 @@ def payload_at(bucket: int, slot: int) -> int:
 
 
 @helper
-def match(bucket: int, key: Any) -> int:
-    """The key's payload if it is in this bucket, else 0."""
-    found = matches(bucket, key) & ((1 << count(bucket)) - 1)
-    return payload_at(bucket, trailing_zeros(found)) if found else 0
+def slot_of(bucket: int, key: Any) -> Any:
+    """The key's slot in this bucket, or SLOTS. It has no branch to mispredict."""
+    used = (1 << (count(bucket) & 7)) - 1
+    return trailing_zeros(matches(bucket, key) & used | 1 << SLOTS)
 
 
 @helper
@@ -67,12 +67,12 @@ def search(bucket: int, key: Any) -> int:
     """The key's payload if it is in this bucket or went on from it, else 0."""
     start = bucket
     while True:
-        payload = match(bucket, key)
-        if payload or not was_passed(bucket):
-            return payload
-        bucket = following(bucket)
-        if bucket == start:
+        slot = slot_of(bucket, key)
+        if slot < SLOTS:
+            return payload_at(bucket, slot)
+        if not was_passed(bucket) or following(bucket) == start:
             return 0
+        bucket = following(bucket)
 
 
 @helper

@@ -12,12 +12,13 @@ import numba
 import numpy as np
 
 from psrpc.store import buckets, pool
-from psrpc.store.buckets import PAGE_BYTES, PAGE_KEYS, PAYLOAD_BYTES
+from psrpc.store.buckets import PAGE_BYTES, PAGE_KEYS, PAYLOAD_BYTES, SLOTS
 from psrpc.store.hashing import mix, shard_of
-from psrpc.store.jit import INT, KEY, Array, helper, kernel, reads, writes
+from psrpc.store.jit import INT, Array, helper, kernel, reads, writes
 from psrpc.store.memory import CACHE_LINE, address_of, copy, pointer, prefetch
 
-_AHEAD = 32  # Keys between asking for a cache line and reading it.
+_AHEAD = 48  # Keys between asking for a cache line and reading it.
+BLOCK = 1024  # Keys whose cache lines stay close until they are needed again.
 
 
 class Directory(NamedTuple):
@@ -27,22 +28,27 @@ class Directory(NamedTuple):
     fills: Array  # int32: each page's number of keys.
     pages: Array  # The state of the pool of pages.
     records: Array  # The state of the pool of records.
-    salt: np.uint64
+    salt: int
 
 
 _COUNTS = writes(np.int64)
-_DIRECTORY = numba.types.NamedTuple(
-    (writes(np.uint32), _COUNTS, _COUNTS, writes(np.int32), _COUNTS, _COUNTS, KEY), Directory
-)
+_FIELDS = numba.types.Tuple((writes(np.uint32), _COUNTS, _COUNTS, writes(np.int32), _COUNTS, _COUNTS, INT))
+_DIRECTORY = numba.types.NamedTuple(_FIELDS.types, Directory)
 _KEYS = reads(np.uint64)
-_SPARE = writes(np.uint64), writes(np.uint32)  # Room for `buckets.unpack`.
+_SPARE = numba.types.Tuple((writes(np.uint64), writes(np.uint32), writes(np.int64)))
+Spare = tuple[Array, ...]
+
+
+def spare() -> Spare:
+    """Room for one page's keys, payloads and home buckets."""
+    return tuple(np.empty(PAGE_KEYS + SLOTS, dtype) for dtype in (np.uint64, np.uint32, np.int64))
 
 
 @helper
 def _route(d: Directory, key: Any) -> tuple[Any, Any, Any]:
     """A key's shard, entry and home bucket."""
     shard = shard_of(key, len(d.sizes))
-    hashed = mix(key ^ d.salt)
+    hashed = mix(key ^ np.uint64(d.salt))
     # x + x^2/2, scaled to 0..1, sends twice as many keys to a shard's first entry as to its last. Pages
     # then split at different times, and memory follows the number of rows instead of doubling in steps.
     x = np.int64(hashed >> np.uint64(33))
@@ -53,51 +59,64 @@ def _route(d: Directory, key: Any) -> tuple[Any, Any, Any]:
 
 
 @helper
+def _prefetch_home(d: Directory, keys: Array, position: int) -> None:
+    if position < len(keys):
+        prefetch(_route(d, keys[position])[2])
+
+
+@helper
 def _is_inline(d: Directory) -> Any:
     return d.records[pool.ITEM_BYTES] == PAYLOAD_BYTES
 
 
 @helper
-def _record(payload: int) -> Any:
+def _read(payload: int) -> Any:
     return np.int64(pointer(payload, np.uint32)[0])
 
 
-@kernel(_DIRECTORY, _KEYS, writes(np.int64), writes(np.uint16))
-def find(d: Directory, keys: Array, places: Array, shards: Array) -> int:
-    """Write each key's place and shard. Returns how many keys have no place.
+@kernel(_FIELDS, _KEYS, writes(np.int64), writes(np.uint16), writes(np.uint32), writes(np.uint32))
+def find(fields: Any, keys: Array, places: Array, shards: Array, payloads: Array, strays: Array) -> int:
+    """Write each key's place and shard, and its payload if it has one. Returns how many keys have none.
 
-    A key goes through three stages, _AHEAD keys apart, so that none waits for memory. Between them,
-    `places` holds the bucket to read next, negated.
+    `fields` is the directory as a plain tuple, which crosses from Python much faster. `strays` is room
+    for a block. Positions are unsigned, which spares a test for negative ones at every use.
     """
-    inline, missing, total = _is_inline(d), 0, np.uint64(len(keys))
-    lag = np.uint64(min(_AHEAD, len(keys)))
-    for i in range(total + lag + lag):
-        if i < total:
-            shards[i], _, bucket = _route(d, keys[i])
-            prefetch(bucket)
-            places[i] = -bucket
-        j = i - lag  # Unsigned, so it is past `total` until its stage begins.
-        if j < total:
-            bucket = -places[j]
-            payload = buckets.match(bucket, keys[j])
-            if not payload and buckets.was_passed(bucket):
-                bucket = buckets.following(bucket)
-                prefetch(bucket)
-                prefetch(buckets.following(bucket))
-                payload = -bucket
-            places[j] = payload
-        k = j - lag
-        if k < total:
-            payload = places[k]
-            if payload < 0:
-                payload = buckets.search(-payload, keys[k])
-            missing += payload == 0
-            places[k] = payload if inline or not payload else pool.address(d.records, _record(payload))
+    d, total, missing = Directory(*fields), np.uint64(len(keys)), 0
+    for i in range(min(np.uint64(_AHEAD), total)):
+        shards[i], _, places[i] = _route(d, keys[i])
+        prefetch(places[i])
+    for start in range(np.uint64(0), total, np.uint64(BLOCK)):
+        end, count = min(start + np.uint64(BLOCK), total), np.uint64(0)
+        for i in range(start, end):
+            later = i + np.uint64(_AHEAD)
+            if later < total:
+                shards[later], _, places[later] = _route(d, keys[later])
+                prefetch(places[later])
+            # Assume that the key is in its home bucket, as 19 in 20 are, and list it if not.
+            slot = buckets.slot_of(places[i], keys[i])
+            payload = buckets.payload_at(places[i], slot)
+            places[i], payloads[i], strays[count] = payload, _read(payload), i
+            count += np.uint64(slot == SLOTS)
+        for stray in range(count):
+            prefetch(buckets.following(places[strays[stray]] & -CACHE_LINE))
+        for stray in range(count):
+            i = strays[stray]
+            bucket = places[i] & -CACHE_LINE
+            places[i] = (
+                buckets.search(buckets.following(bucket), keys[i]) if buckets.was_passed(bucket) else 0
+            )
+            if places[i]:
+                payloads[i] = _read(places[i])
+            else:
+                missing += 1
+        if not _is_inline(d):
+            for i in range(start, end):
+                places[i] = pool.address(d.records, np.int64(payloads[i])) if places[i] else 0
     return missing
 
 
 @helper
-def _split(d: Directory, entry: int, keys: Array, payloads: Array) -> bool:
+def _split(d: Directory, entry: int, spare: Spare) -> bool:
     """Give half of a page's run to a new page, unless that needs a wider directory or more memory."""
     old = np.int64(d.entries[entry])
     low, high = entry, entry + 1
@@ -107,30 +126,31 @@ def _split(d: Directory, entry: int, keys: Array, payloads: Array) -> bool:
         high += 1
     if high - low == 1 or d.pages[pool.LIVE] == d.pages[pool.CAPACITY]:
         return False
-    new = pool.take(d.pages)
-    for moved in range((low + high) // 2, high):
+    new, middle, kept = pool.take(d.pages), (low + high) // 2, 0
+    for moved in range(middle, high):
         d.entries[moved] = new
+    keys, payloads, homes = spare
     total = buckets.unpack(pool.address(d.pages, old), keys, payloads)
-    for page in (old, new):
-        buckets.clear(pool.address(d.pages, page))
-        d.fills[page] = 0
+    buckets.clear(pool.address(d.pages, old))
+    buckets.clear(pool.address(d.pages, new))
     for i in range(total):
-        _, entry, bucket = _route(d, keys[i])
-        pointer(buckets.add(bucket, keys[i]), np.uint32)[0] = payloads[i]
-        d.fills[d.entries[entry]] += 1
+        _, entry, homes[i] = _route(d, keys[i])
+        kept += entry < middle
+    for i in range(total):
+        pointer(buckets.add(homes[i], keys[i]), np.uint32)[0] = payloads[i]
+    d.fills[old], d.fills[new] = kept, total - kept
     return True
 
 
-@kernel(_DIRECTORY, _KEYS, reads(np.uint8), *_SPARE)
-def insert(
-    d: Directory, keys: Array, blank: Array, spare_keys: Array, spare_payloads: Array
-) -> tuple[int, int]:
+@kernel(_DIRECTORY, _KEYS, reads(np.uint8), _SPARE)
+def insert(d: Directory, keys: Array, blank: Array, spare: Spare) -> tuple[int, int]:
     """Give each new key a copy of `blank`, from records that were reserved.
 
     Returns how many keys were dealt with and, if that is not all, the shard whose page could not split.
     """
     done = 0
     while done < len(keys):
+        _prefetch_home(d, keys, done + _AHEAD // 4)
         key = keys[done]
         shard, entry, bucket = _route(d, key)
         if buckets.search(bucket, key):
@@ -145,27 +165,29 @@ def insert(
             d.fills[d.entries[entry]] += 1
             d.sizes[shard] += 1
             done += 1
-        elif not _split(d, entry, spare_keys, spare_payloads):
+        elif not _split(d, entry, spare):
             return done, np.int64(shard)  # type: ignore[return-value]
     return done, -1
 
 
 @kernel(_DIRECTORY, _KEYS)
 def remove(d: Directory, keys: Array) -> None:
-    for key in keys:
+    for i, key in enumerate(keys):
+        _prefetch_home(d, keys, i + _AHEAD // 4)
         shard, entry, bucket = _route(d, key)
         payload = buckets.search(bucket, key)
         if payload:
             if not _is_inline(d):
-                pool.free(d.records, _record(payload))
+                pool.free(d.records, _read(payload))
             buckets.discard(bucket, payload)
             d.fills[d.entries[entry]] -= 1
             d.sizes[shard] -= 1
 
 
-@kernel(_DIRECTORY, INT, writes(np.uint64), *_SPARE)
-def list_keys(d: Directory, shard: int, out: Array, keys: Array, payloads: Array) -> None:
+@kernel(_DIRECTORY, INT, writes(np.uint64), _SPARE)
+def list_keys(d: Directory, shard: int, out: Array, spare: Spare) -> None:
     """Fill `out`, which has the shard's size, with its keys."""
+    keys, payloads, _ = spare
     total, previous = 0, -1
     for entry in range(d.starts[shard], d.starts[shard + 1]):
         page = np.int64(d.entries[entry])
@@ -196,7 +218,7 @@ def pack_records(d: Directory) -> None:
         for bucket in range(page, page + PAGE_BYTES, CACHE_LINE):
             for slot in range(buckets.count(bucket)):
                 payload = buckets.payload_at(bucket, slot)
-                pointer(payload, np.uint32)[0] = pool.settle(d.records, _record(payload))
+                pointer(payload, np.uint32)[0] = pool.settle(d.records, _read(payload))
 
 
 KERNELS = find, insert, remove, list_keys, pack_pages, pack_records

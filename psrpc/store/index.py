@@ -5,10 +5,10 @@ import secrets
 import numpy as np
 
 from psrpc.store import directory, pool
-from psrpc.store.buckets import PAGE_BYTES, PAGE_KEYS, PAYLOAD_BYTES, SLOTS
+from psrpc.store.buckets import PAGE_BYTES, PAYLOAD_BYTES
 from psrpc.store.jit import Array
 
-BYTES_PER_KEY = 22  # What the index takes, with its pages as full as they are on average.
+BYTES_PER_KEY = 24  # What the index takes, with its pages as full as they are on average.
 
 
 class Index:
@@ -16,6 +16,7 @@ class Index:
 
     Attributes:
         version: Changes whenever a place found earlier, or its absence, may have become wrong.
+        inline: Whether records are so short that they are the payloads.
     """
 
     def __init__(self, shards: int, blank: Array) -> None:
@@ -23,7 +24,7 @@ class Index:
         self.version = 0
         self.sizes = np.zeros(shards, np.int64)
         self._blank = blank
-        self._inline = len(blank) == PAYLOAD_BYTES
+        self.inline = len(blank) == PAYLOAD_BYTES
         self._reset()
 
     def _reset(self) -> None:
@@ -38,7 +39,7 @@ class Index:
             fills=np.zeros(self._pages.capacity, np.int32),
             pages=self._pages.state,
             records=self._records.state,
-            salt=np.uint64(secrets.randbits(64)),  # So that no choice of keys can crowd one page.
+            salt=secrets.randbits(63),  # So that no choice of keys can crowd one page.
         )
 
     @property
@@ -50,17 +51,17 @@ class Index:
     def growth_bytes(self, count: int) -> int:
         """About what `count` new keys take, beyond the memory that removed ones left."""
         keys = (int(self.sizes.sum()) + count) * BYTES_PER_KEY - self._pages.touched * PAGE_BYTES
-        records = 0 if self._inline else self._records.live + count - self._records.touched
+        records = 0 if self.inline else self._records.live + count - self._records.touched
         return min(max(keys, 0), count * BYTES_PER_KEY) + max(records, 0) * len(self._blank)
 
     def insert(self, keys: Array) -> None:
         """Give a blank record to each key that has none."""
         self.version += 1
-        if not self._inline:
+        if not self.inline:
             self._records.reserve(len(keys))
-        spare = _spare()
+        spare = directory.spare()
         while len(keys):
-            done, shard = directory.insert.run(self.directory, keys, self._blank, *spare)
+            done, shard = directory.insert.run(self.directory, keys, self._blank, spare)
             keys = keys[done:]
             if shard >= 0 and self._pages.live == self._pages.capacity:
                 self._add_pages()
@@ -77,7 +78,7 @@ class Index:
         if not 0 <= shard < len(self.sizes):
             raise IndexError(f"shard {shard} is not one of {len(self.sizes)}")
         out = np.empty(self.sizes[shard], np.uint64)
-        directory.list_keys.run(self.directory, int(shard), out, *_spare())
+        directory.list_keys.run(self.directory, int(shard), out, directory.spare())
         return out
 
     def drop(self, chosen: Array) -> None:
@@ -129,7 +130,3 @@ class Index:
 
 def _starts(widths: Array) -> Array:
     return np.concatenate(([0], np.cumsum(widths)))
-
-
-def _spare() -> tuple[Array, Array]:
-    return np.empty(PAGE_KEYS + SLOTS, np.uint64), np.empty(PAGE_KEYS + SLOTS, np.uint32)

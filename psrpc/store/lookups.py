@@ -12,15 +12,20 @@ _MANY_KEYS = 2**18  # Bounds what is kept between calls.
 
 
 class Lookup:
-    """The places and shards of some keys, in arrays that may be longer than the keys."""
+    """The places and shards of some keys, in arrays that may be longer than the keys.
 
-    __slots__ = ("count", "keys", "missing", "places", "shards", "version")
+    `payloads` are as they were when the keys were found, so they hold only if `fresh`.
+    """
 
     def __init__(self, capacity: int) -> None:
         self.keys = np.empty(capacity, np.uint64)
         self.places = np.empty(capacity, np.int64)
         self.shards = np.empty(capacity, np.uint16)
+        self.payloads = np.empty(capacity, np.uint32)
+        self.strays = np.empty(min(capacity, directory.BLOCK), np.uint32)
+        self.nbytes = 22 * capacity + self.strays.nbytes
         self.count = self.missing = 0
+        self.fresh = False
         self.version = -1
 
     def absent(self) -> Array:
@@ -37,7 +42,7 @@ class Lookups:
 
     @property
     def nbytes(self) -> int:
-        return sum(each.keys.nbytes + each.places.nbytes + each.shards.nbytes for each in self._recent)
+        return sum(lookup.nbytes for lookup in self._recent)
 
     def find(self, keys: Array, again: bool) -> Lookup:
         """Look keys up. The result holds until the next call. `again` says if a repeat is likely."""
@@ -51,11 +56,14 @@ class Lookups:
             self._recent.append(lookup)
             self._spent = None if again else lookup
             if known:
+                lookup.fresh = False
                 return lookup
             lookup.version = -1
             lookup.keys[:count] = keys
-        lookup.missing = directory.find.run(index.directory, keys, lookup.places, lookup.shards)
-        lookup.count, lookup.version = count, index.version
+        lookup.missing = directory.find.run(
+            index.directory[:], keys, lookup.places, lookup.shards, lookup.payloads, lookup.strays
+        )
+        lookup.count, lookup.version, lookup.fresh = count, index.version, True
         return lookup
 
     def forget(self) -> None:

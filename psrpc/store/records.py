@@ -11,7 +11,7 @@ from psrpc.store.jit import INT, Array, Kernel, kernel, reads, writes
 from psrpc.store.memory import address_of, copy, prefetch_span, view
 from psrpc.store.steps import Step
 
-_AHEAD = 24  # Records between asking for one and using it.
+_AHEAD = 32  # Records between asking for one and using it.
 _PLACES = reads(np.int64)
 
 
@@ -27,6 +27,22 @@ def gather(dtype: str) -> Kernel:
             copy(address_of(out) + i * size, places[i] if places[i] else address_of(blank), size)
 
     return gather
+
+
+@cache
+def unpack(dtype: str) -> Kernel:
+    number = np.dtype(dtype).type
+
+    @kernel(_PLACES, reads(np.uint32), reads(dtype), writes(dtype, 2), variant=dtype)
+    def unpack(places: Array, payloads: Array, blank: Array, out: Array) -> None:
+        """`gather` for records that the search has just read as payloads, which spares a second visit."""
+        found, rows = view(address_of(payloads), len(out), number), view(address_of(out), len(out), number)
+        initial = blank[0]
+        for i in range(len(out)):
+            value = found[i]
+            rows[i] = value if places[i] else initial
+
+    return unpack
 
 
 @cache

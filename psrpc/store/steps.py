@@ -41,7 +41,8 @@ def momentum_sgd(
     real = row.dtype.type
     for i in range(len(row)):
         g = grad[i] + real(weight_decay) * row[i]
-        state[i] = velocity = real(momentum) * state[i] + g
+        velocity = real(momentum) * state[i] + g
+        state[i] = velocity
         row[i] -= real(lr) * (g + real(momentum) * velocity if nesterov else velocity)
 
 
@@ -86,7 +87,8 @@ def rmsprop(
         state[i] = real(alpha) * state[i] + real(1 - alpha) * g * g
         change = g / (math.sqrt(state[i]) + real(eps))
         if momentum:
-            velocity[i] = change = real(momentum) * velocity[i] + change
+            change += real(momentum) * velocity[i]
+            velocity[i] = change
         row[i] -= real(lr) * change
 
 

@@ -45,6 +45,8 @@ class TableStore:
         self._update = records.update(step, spec.dtype, spec.dim == 1).run
         self._gather = records.gather(spec.dtype).run
         self._scatter = records.scatter(spec.dtype).run
+        if self._index.inline:
+            self._unpack = records.unpack(spec.dtype).run
         self._draw = draws.drawer(spec)
 
     def pull(self, keys: Array, out: Array | None = None) -> Array:
@@ -54,7 +56,10 @@ class TableStore:
         else:
             self._check(keys, out, self.spec.dim)
         lookup = self._lookups.find(keys, True)
-        self._gather(lookup.places, self._blank, out)
+        if self._index.inline and lookup.fresh:
+            self._unpack(lookup.places, lookup.payloads, self._blank, out)
+        else:
+            self._gather(lookup.places, self._blank, out)
         if lookup.missing and self._draw:
             absent = lookup.absent()
             self._draw(keys[absent], row_addresses(out, absent))
