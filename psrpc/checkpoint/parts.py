@@ -1,0 +1,75 @@
+"""A part: some of a table's records as a safetensors file, with one named column for each of their fields."""
+
+import hashlib
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+from numpy.typing import NDArray
+
+from psrpc.checkpoint.folder import Folder
+from psrpc.checkpoint.manifest import PART_FILE, damaged
+from psrpc.errors import InvalidArgumentError
+from psrpc.spec import TableSpec
+from psrpc.store.layout import record_dtype
+from psrpc.v1 import checkpoint_pb2 as pb
+
+Array = NDArray[Any]
+Columns = dict[str, Array]
+KEYS = "keys"
+
+
+def entry_dtype(spec: TableSpec) -> np.dtype[np.void]:
+    """A key with its record. The fields are a part's columns."""
+    record = record_dtype(spec)
+    return np.dtype([(KEYS, np.uint64), *((name, record[name]) for name in record.names or ())])
+
+
+def empty_columns(spec: TableSpec, rows: int) -> Columns:
+    entry = entry_dtype(spec)
+    return {name: np.empty(rows, entry[name]) for name in entry.names or ()}
+
+
+def put_records(columns: Columns, start: int, spec: TableSpec, keys: Array, records: Array) -> None:
+    """Fill `columns` from row `start` on with records as a store exports them: uint8[len(keys), bytes]."""
+    fields = records.view(record_dtype(spec))[:, 0]
+    for name, column in columns.items():
+        column[start : start + len(keys)] = keys if name == KEYS else fields[name]
+
+
+def to_records(columns: Columns, spec: TableSpec) -> Array:
+    """The records as a store loads them."""
+    records = np.zeros((len(columns[KEYS]), 1), record_dtype(spec))
+    for name in records.dtype.names or ():
+        records[name][:, 0] = columns[name]
+    return records.view(np.uint8)
+
+
+def write(folder: Folder, file: str, spec: TableSpec, columns: Columns) -> pb.Part:
+    _check_file(file)
+    content = safetensors.numpy.save(columns, {"table": spec.name})
+    folder.write(file, content)
+    sha256 = hashlib.sha256(content).hexdigest()
+    return pb.Part(file=file, rows=len(columns[KEYS]), size_bytes=len(content), sha256=sha256)
+
+
+def read(folder: Folder, part: pb.Part, spec: TableSpec) -> Columns:
+    """Refuse a file that is not exactly what the manifest describes."""
+    _check_file(part.file)
+    if (content := folder.read(part.file, part.size_bytes + 1)) is None:
+        raise damaged(folder, f"{part.file} is missing")
+    if hashlib.sha256(content).hexdigest() != part.sha256:
+        raise damaged(folder, f"{part.file} does not match its checksum")
+    try:
+        columns: Columns = safetensors.numpy.load(content)
+    except (safetensors.SafetensorError, KeyError) as error:
+        raise damaged(folder, f"{part.file} is not a safetensors file of numbers ({error})") from None
+    expected = {name: (c.dtype, (part.rows, *c.shape[1:])) for name, c in empty_columns(spec, 0).items()}
+    if {name: (column.dtype, column.shape) for name, column in columns.items()} != expected:
+        raise damaged(folder, f"{part.file} does not have the columns of table {spec.name!r}")
+    return columns
+
+
+def _check_file(file: str) -> None:
+    if not PART_FILE.fullmatch(file):
+        raise InvalidArgumentError(f"{file!r:.80} is not the name of a part")
