@@ -6,10 +6,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from psrpc.errors import InvalidArgumentError
-from psrpc.training.data.cells import MISSING, NO_NUMBER, Array, Survey
+from psrpc.training.data.cells import Survey
 from psrpc.training.data.header import plain_name
+from psrpc.training.data.jit import Array
 from psrpc.training.data.scaling import fit_scale
 from psrpc.training.data.schema import Column, listing
+from psrpc.training.data.values import MISSING, NO_NUMBER
 
 LABEL_NAMES = ("label", "labels", "target", "class", "click", "clicked", "isclick", "outcome", "rating", "y")
 _RATING_NAMES = ("rating", "ratings", "score", "stars", "overall", "label", "target")
@@ -96,7 +98,7 @@ def choose_role(
     whole = len(values) > 0 and not (values % 1).any() and np.abs(values).max() < 2.0**53
 
     def numeric() -> Column:
-        scale = fit_scale(numbers, targets_here, centred=np.count_nonzero(numbers) > 0.5 * len(numbers))
+        scale = fit_scale(numbers, targets_here, centred=2 * int(np.count_nonzero(numbers)) > len(numbers))
         ranged = len(values) > 2 and width <= _MAX_RANGED_COLUMNS
         # More rows can pay for finer ranges.
         ranges = 0 if not ranged or len(numbers) < 2000 else 4 if sampled else 2

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from psrpc.training.data.cells import Array, kernel
+from psrpc.training.data.jit import Array, kernel, reads, writes
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,7 +42,7 @@ class Examples:
         offsets = np.zeros(len(rows) + 1, np.int64)
         np.cumsum(stops - starts, out=offsets[1:])
         keys, values = np.empty(offsets[-1], np.uint64), np.empty(offsets[-1], np.float32)
-        _gather(starts, offsets, self.keys, self.values, keys, values)
+        _gather.run(starts, offsets, self.keys, self.values, keys, values)
         return Examples(self.labels[rows], offsets, keys, values)
 
     def slice(self, start: int, stop: int) -> "Examples":
@@ -67,7 +67,14 @@ class Examples:
         )
 
 
-@kernel
+@kernel(
+    reads(np.int64),
+    reads(np.int64),
+    reads(np.uint64),
+    reads(np.float32),
+    writes(np.uint64),
+    writes(np.float32),
+)
 def _gather(
     starts: Array, offsets: Array, keys: Array, values: Array, out_keys: Array, out_values: Array
 ) -> None:

@@ -5,22 +5,21 @@ import math
 import numpy as np
 
 from psrpc.errors import InvalidArgumentError
-from psrpc.training.data.cells import (
+from psrpc.training.data.cells import BOUNDS, Cells
+from psrpc.training.data.jit import BYTES, FLOAT, INT, Array, called, inlined, kernel, reads, writes
+from psrpc.training.data.libsvm import SparseRows
+from psrpc.training.data.schema import Scale, Scaling, Schema
+from psrpc.training.data.values import (
     AMBIGUOUS,
     NO_NUMBER,
-    Array,
-    Cells,
     category,
     date,
-    kernel,
+    few_digits,
     mix,
     next_word,
     number,
-    plain_number,
     trim,
 )
-from psrpc.training.data.libsvm import SparseRows
-from psrpc.training.data.schema import Scale, Scaling, Schema
 
 # Scaled values grow only logarithmically past this, so one wild value cannot wreck a model.
 LINEAR_RANGE = 8.0
@@ -30,17 +29,19 @@ _NUMERIC, _CATEGORICAL, _ID, _TEXT, _DATE = range(5)
 _KINDS = {
     "numeric": _NUMERIC, "categorical": _CATEGORICAL, "user": _ID, "item": _ID, "text": _TEXT, "date": _DATE,
 }  # fmt: skip
-# A column's keys are mix(position) plus one of these, or plus a category's hash.
+# A column's keys are a multiple of this plus one of those below, or plus a category's hash.
+_COLUMN_STEP = 0x9E3779B97F4A7C15
 _VALUE, _NO_VALUE, _MONTH, _WEEKDAY, _HOUR, _RANGES = 8, 9, 100, 200, 300, 10_000
 
 Features = tuple[Array, Array, Array]  # Offsets, keys and values.
+_FEATURES = writes(np.int64), writes(np.uint64), writes(np.float32)
 
 
 def _as_rows(scales: list[Scale]) -> Array:
     return np.array([(s.log_unit, s.center, 1 / s.spread) for s in scales], np.float64).reshape(-1, 3)
 
 
-@kernel
+@inlined
 def _scaled(value: float, log_unit: float, center: float, factor: float) -> float:
     if log_unit:
         value = math.copysign(math.log(1 + abs(value) / log_unit), value)
@@ -65,7 +66,8 @@ class TableEncoder:
         used.sort(key=lambda i: schema.columns[i].role == "item")
         self._columns = [schema.columns[i] for i in used]
         plan = [
-            (_KINDS[c.role], places[i], i + 1, c.ranges) for i, c in zip(used, self._columns, strict=True)
+            (_KINDS[c.role], places[i], (i + 1) * _COLUMN_STEP % 2**63, c.ranges)
+            for i, c in zip(used, self._columns, strict=True)
         ]
         self._plan = np.array(plan, np.int64).reshape(-1, 4)
         self._scales = _as_rows([c.scale or Scale(spread=math.inf) for c in self._columns])
@@ -76,12 +78,12 @@ class TableEncoder:
         self._texts = self._plan[self._plan[:, 0] == _TEXT, 1]
 
     def __call__(self, cells: Cells) -> Features:
-        text_bytes = int((cells.stops[self._texts] - cells.starts[self._texts]).sum())
-        room = len(cells) * self._keys_per_row + text_bytes // 2
+        text_bytes = int((cells.stops[:, self._texts] - cells.starts[:, self._texts]).sum())
+        room = len(cells) * self._keys_per_row + (text_bytes + len(cells) * len(self._texts)) // 2
         offsets = np.zeros(len(cells) + 1, np.int64)
         keys, values = np.empty(room, np.uint64), np.empty(room, np.float32)
-        row, at = _encode(cells.data, cells.starts, cells.stops, cells.mark, cells.order,
-                          self._plan, self._scales, offsets, keys, values)  # fmt: skip
+        row, at = _encode.run(cells.data, cells.starts, cells.stops, cells.mark, cells.order,
+                              self._plan, self._scales, offsets, keys, values)  # fmt: skip
         if row >= 0:
             raise InvalidArgumentError(f"{cells.locate(row)}: {self._fault(cells, row, at)}")
         return _fitted(offsets, keys, values)
@@ -102,69 +104,78 @@ class TableEncoder:
         return f"{cell} is not a date written like the others; mend or empty the cell, {flags}"
 
 
-@kernel
+@called
+def _quantity(data: Array, start: int, stop: int, mark: int, order: int, is_date: bool) -> float:
+    """A cell's number or date. NaN if it has no value, and infinite if it is bad."""
+    value = date(data, start, stop, order) if is_date else math.nan
+    if math.isnan(value):
+        value = number(data, start, stop, mark)
+        if is_date:  # Unix time, in seconds or milliseconds.
+            value = math.nan if not 1e8 < value < 1e13 else value / 1000 if value > 1e11 else value
+    if math.isnan(value) and category(data, start, stop, mark, True) > NO_NUMBER:
+        return math.inf
+    return value
+
+
+@called
+def _words(data: Array, start: int, stop: int, mark: int, base: np.uint64, keys: Array, values: Array) -> int:
+    """Write a key for each word, and count them."""
+    n = 0
+    start, end = next_word(data, start, stop)
+    while end > start:
+        keys[n] = base + category(data, start, end, mark, True)
+        n += 1
+        start, end = next_word(data, end, stop)
+    for i in range(n):
+        values[i] = _TEXT_LENGTH / math.sqrt(n)
+    return n
+
+
+@inlined
+def _put(keys: Array, values: Array, n: int, key: np.uint64, value: float) -> int:
+    keys[np.uint64(n)], values[np.uint64(n)] = key, value
+    return n + (value != 0)
+
+
+@kernel(BYTES, BOUNDS, BOUNDS, INT, INT, reads(np.int64, 2), reads(np.float64, 2), *_FEATURES)
 def _encode(
     data: Array, starts: Array, stops: Array, mark: int, order: int,
     plan: Array, scales: Array, offsets: Array, keys: Array, values: Array,
 ) -> tuple[int, int]:  # fmt: skip
     """Fill the last three arrays. Return the row and plan entry of the first bad cell, or -1."""
     n = 0
-    for row in range(starts.shape[1]):
+    for row in range(len(starts)):
         for at in range(len(plan)):
-            kind, place, ranges = plan[at, 0], plan[at, 1], plan[at, 3]
-            base = mix(np.uint64(plan[at, 2]))
-            start, stop = trim(data, starts[place, row] + 0, stops[place, row] + 0)
-            value = math.nan
+            kind, place, base = plan[at, 0], np.uint64(plan[at, 1]), np.uint64(plan[at, 2])
+            start, stop = trim(data, starts[row, place] + 0, stops[row, place] + 0)
             if kind in (_CATEGORICAL, _ID):
                 if kind == _ID and start == stop:
                     return row, at
-                keys[n], values[n] = base + category(data, start, stop, mark, kind != _ID), 1
-                n += 1
-                if scales[at, 2] == 0:
-                    continue
-                value = number(data, start, stop, mark)
+                n = _put(keys, values, n, base + category(data, start, stop, mark, kind != _ID), 1.0)
+                value = number(data, start, stop, mark) if scales[at, 2] else math.nan
                 if not math.isfinite(value):
                     continue
             elif kind == _TEXT:
-                first = n
-                start, end = next_word(data, start, stop)
-                while end > start:
-                    keys[n] = base + category(data, start, end, mark, kind == _TEXT)
-                    n += 1
-                    start, end = next_word(data, end, stop)
-                for i in range(first, n):
-                    values[i] = _TEXT_LENGTH / math.sqrt(n - first)
+                n += _words(data, start, stop, mark, base, keys[n:], values[n:])
                 continue
-            elif start < stop:
-                if kind == _DATE:
-                    value = date(data, start, stop, order)
-                elif mark:
-                    value = plain_number(data, start, stop, mark)
-                if math.isnan(value):
-                    value = number(data, start, stop, mark)
-                    if kind == _DATE:  # Unix time, in seconds or milliseconds.
-                        value = (
-                            math.nan if not 1e8 < value < 1e13 else value / 1000 if value > 1e11 else value
-                        )
-                if not math.isfinite(value) and category(data, start, stop, mark, kind != _ID) > NO_NUMBER:
+            else:
+                value = few_digits(data, start, stop) if kind == _NUMERIC else math.nan
+                if math.isnan(value) and start < stop:
+                    value = _quantity(data, start, stop, mark, order, kind == _DATE)
+                if math.isinf(value):
                     return row, at
-            if math.isnan(value):
-                keys[n], values[n] = base + np.uint64(_NO_VALUE), 1
-                n += 1
-                continue
+                if math.isnan(value):
+                    n = _put(keys, values, n, base + np.uint64(_NO_VALUE), 1.0)
+                    continue
             scaled = _scaled(value, scales[at, 0], scales[at, 1], scales[at, 2])
-            if scaled != 0:
-                keys[n], values[n] = base + np.uint64(_VALUE), scaled
-                n += 1
+            n = _put(keys, values, n, base + np.uint64(_VALUE), scaled)
             if kind == _DATE:
                 days = math.floor(value / 86400)
                 month = int(days % 365.2425 / 365.2425 * 12)
                 for offset in (_MONTH + month, _WEEKDAY + days % 7, _HOUR + int(value % 86400 / 3600)):
-                    keys[n], values[n] = base + np.uint64(offset), 1
-                    n += 1
-            elif ranges:
-                keys[n], values[n] = base + np.uint64(_RANGES + math.floor(scaled * ranges)), 1
-                n += 1
+                    n = _put(keys, values, n, base + np.uint64(offset), 1.0)
+            elif plan[at, 3]:
+                n = _put(keys, values, n, base + np.uint64(_RANGES + math.floor(scaled * plan[at, 3])), 1.0)
         offsets[row + 1] = n
     return -1, -1
 
@@ -178,18 +189,18 @@ class SparseEncoder:
         self._scales = _as_rows([scale for _, scale in pairs])
         self._centred = sum(bool(scale.center) for scale in scaling.scales)
         self._slots = np.full(1 << (4 * len(pairs)).bit_length(), -1, np.int64)
-        _index(self._keys, self._slots)
+        _index.run(self._keys, self._slots)
 
     def __call__(self, rows: SparseRows) -> Features:
         room = len(rows.keys) + len(rows.labels) * self._centred
         offsets = np.zeros_like(rows.offsets)
         keys, values = np.empty(room, np.uint64), np.empty(room, np.float32)
-        _scale(rows.offsets, rows.keys, rows.values, self._scaling.counts, 1 / self._scaling.spread, self._slots,
-               self._keys, self._scales, np.empty(self._centred), offsets, keys, values)  # fmt: skip
+        _scale.run(rows.offsets, rows.keys, rows.values, self._scaling.counts, 1 / self._scaling.spread,
+                   self._slots, self._keys, self._scales, np.empty(self._centred), offsets, keys, values)  # fmt: skip
         return _fitted(offsets, keys, values)
 
 
-@kernel
+@inlined
 def _slot(key: np.uint64, own_keys: Array, slots: Array) -> int:
     slot = int(np.int64(mix(key) >> np.uint64(1))) & (len(slots) - 1)
     while slots[slot] >= 0 and own_keys[slots[slot]] != key:
@@ -197,15 +208,18 @@ def _slot(key: np.uint64, own_keys: Array, slots: Array) -> int:
     return slot
 
 
-@kernel
+@kernel(reads(np.uint64), writes(np.int64))
 def _index(own_keys: Array, slots: Array) -> None:
     for i in range(len(own_keys)):
         slots[_slot(own_keys[i], own_keys, slots)] = i
 
 
-@kernel
+@kernel(
+    reads(np.int64), reads(np.uint64), reads(np.float64), INT, FLOAT, reads(np.int64),
+    reads(np.uint64), reads(np.float64, 2), writes(np.float64), *_FEATURES,
+)  # fmt: skip
 def _scale(
-    raw_offsets: Array, raw_keys: Array, raw_values: Array, counts: bool, factor: float, slots: Array,
+    raw_offsets: Array, raw_keys: Array, raw_values: Array, counts: int, factor: float, slots: Array,
     own_keys: Array, scales: Array, centred: Array, offsets: Array, keys: Array, values: Array,
 ) -> None:  # fmt: skip
     n = 0

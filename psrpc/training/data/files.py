@@ -4,8 +4,10 @@ import glob
 import io
 import lzma
 import os
+import zipfile
+import zlib
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import IO
 
@@ -21,6 +23,7 @@ _MAGIC = {
     b"\x1f\x8b": "gzip",
     b"\x28\xb5\x2f\xfd": "zstd",
     b"\xfd7zXZ\x00": "xz",
+    b"\x04\x22\x4d\x18": "lz4",
     b"PAR1\x15": "parquet",
     b"PK\x03\x04": "zip",
     **{b"BZh%d" % level: "bz2" for level in range(1, 10)},
@@ -86,7 +89,7 @@ def reading(path: str) -> Iterator[None]:
     """Name the file in failures to open or decompress it."""
     try:
         yield
-    except (OSError, EOFError, lzma.LZMAError) as error:
+    except (OSError, EOFError, lzma.LZMAError, zipfile.BadZipFile, zlib.error) as error:
         if getattr(error, "strerror", None):
             raise InvalidArgumentError(f"cannot read {path}: {getattr(error, 'strerror', '')}") from None
         raise InvalidArgumentError(f"{path} is damaged or cut short ({error}); copy it again") from None
@@ -96,10 +99,28 @@ def container(path: str) -> str | None:
     """Name the compression, or "parquet", from the first bytes. None means plain text."""
     with reading(path), open(path, "rb") as file:
         head = file.read(8)
-    kind = next((kind for magic, kind in _MAGIC.items() if head.startswith(magic)), None)
-    if kind == "zip":
-        raise InvalidArgumentError(f"{path} is a zip archive or a workbook; unpack it, or save it as CSV")
-    return kind
+    return next((kind for magic, kind in _MAGIC.items() if head.startswith(magic)), None)
+
+
+def _decompressed(raw: IO[bytes], codec: str | None) -> IO[bytes]:
+    if codec is None:
+        return raw
+    if codec == "xz":
+        return lzma.open(raw)
+    if codec == "zip":
+        archive = zipfile.ZipFile(raw)
+        members = [m for m in archive.infolist() if m.file_size and not m.filename.startswith("__MACOSX/")]
+        if len(members) == 1:
+            # Raised for a password, or an unknown method.
+            with suppress(RuntimeError):
+                return archive.open(members[0])
+        raise InvalidArgumentError(
+            f"{raw.name} is a workbook, or a zip archive that is locked or does not hold just one file; "
+            "unpack it, or save it as CSV"
+        )
+    import pyarrow
+
+    return io.BufferedReader(pyarrow.input_stream(raw, compression=codec))
 
 
 @dataclass(frozen=True)
@@ -135,7 +156,9 @@ class TextFile:
         with self._open() as file:
             first = file.read(_WINDOW_BYTES)
         if b"\0" in first:
-            raise InvalidArgumentError(f"{path} is not UTF-8 text (UTF-16, or binary); save it as UTF-8")
+            raise InvalidArgumentError(
+                f"{path} is not UTF-8 text (UTF-16, an archive, or binary); unpack it or save it as UTF-8"
+            )
         self.body = len(_BOM) if first.startswith(_BOM) else 0
         self._old_mac = first.count(b"\r") > 2 * first.count(b"\n") and b"\r" in first[:-1]
         # Wide rows need a longer head to show enough of them.
@@ -144,18 +167,8 @@ class TextFile:
 
     @contextmanager
     def _open(self) -> Iterator[IO[bytes]]:
-        with reading(self.path):
-            if self.codec is None:
-                with open(self.path, "rb") as file:
-                    yield file
-            elif self.codec == "xz":
-                with lzma.open(self.path) as file:
-                    yield file
-            else:
-                import pyarrow
-
-                with io.BufferedReader(pyarrow.input_stream(self.path, compression=self.codec)) as file:
-                    yield file
+        with reading(self.path), open(self.path, "rb") as raw, _decompressed(raw, self.codec) as file:
+            yield file
 
     def chunks(self, start: int = 0, stop: int | None = None, size: int = CHUNK_BYTES) -> Iterator[Chunk]:
         """Yield the rows that begin in this byte range."""
@@ -197,8 +210,8 @@ class TextFile:
         with self._open() as file:
             for offset in offsets:
                 file.seek(offset)
-                lines = file.read(_WINDOW_BYTES).split(b"\n")[1:-1]
-                if any(line.count(b'"') & 1 for line in lines if b'"' in line):
+                window = file.read(_WINDOW_BYTES)
+                if b'"' in window and any(line.count(b'"') & 1 for line in window.split(b"\n")[1:-1]):
                     return False
         return True
 
@@ -235,13 +248,8 @@ class TextFile:
     def _estimate_text_bytes(self, at_least: int) -> int:
         if self.codec is None:
             return self.size
-        import pyarrow
-
-        with reading(self.path), open(self.path, "rb") as raw:
-            file = lzma.open(raw) if self.codec == "xz" else pyarrow.input_stream(raw, compression=self.codec)  # noqa: SIM115
-            with file:
-                produced = len(file.read(min(at_least, 8 * CHUNK_BYTES)))
-                return produced * self.size // raw.tell()
+        with reading(self.path), open(self.path, "rb") as raw, _decompressed(raw, self.codec) as file:
+            return len(file.read(min(at_least, 8 * CHUNK_BYTES))) * self.size // raw.tell()
 
     def locate(self, offset: int) -> str:
         """Name the line that holds this byte, by counting from the top."""

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from psrpc.training.data.cells import EITHER, NO_NUMBER, Cells
+from psrpc.training.data.cells import Cells
+from psrpc.training.data.values import EITHER, NO_NUMBER
 
 # The parser wants one byte, so "::" and runs of spaces are replaced by this.
 UNIT = "\x1f"
@@ -157,10 +158,7 @@ def find_layout(head: bytes, known: Collection[str]) -> Layout:
         if not (sparse or comment or titled):
             break
     first = first or 0
-    if names is None:
-        skip_lines = rows[first].first_line if rows else 0
-    else:
-        skip_lines = rows[first - 1].stop_line
+    skip_lines = rows[first - 1].stop_line if names else rows[first].first_line if rows else 0
     body = rows[first:]
     filled = max((i + 1 for row in body for i, cell in enumerate(row.cells[:width]) if cell), default=0)
     if names is not None:
@@ -173,7 +171,7 @@ def find_layout(head: bytes, known: Collection[str]) -> Layout:
         names = (names + [""] * width)[:width]
         filled = min(width, max(filled, named))
     skip_bytes = sum(map(len, lines[:skip_lines]))
-    return Layout(separator, quoted, names and tuple(names) or None, width, filled, skip_bytes)
+    return Layout(separator, quoted, (names and tuple(names)) or None, width, filled, skip_bytes)
 
 
 def _names_one_column(line: bytes, known: Collection[str]) -> bool:

@@ -8,11 +8,12 @@ from typing import Any, cast
 import numpy as np
 
 from psrpc.errors import InvalidArgumentError
-from psrpc.training.data.cells import Array, Survey
+from psrpc.training.data.cells import Survey
 from psrpc.training.data.columns import choose_label, choose_role, choose_user_and_item, find_column
 from psrpc.training.data.examples import Examples
 from psrpc.training.data.files import reading
 from psrpc.training.data.header import plain_name
+from psrpc.training.data.jit import Array
 from psrpc.training.data.labels import (
     MAX_CLASSES,
     LabelReader,
@@ -164,7 +165,10 @@ def _name_columns(
                     f"column {names[at]} is in both {claims[at]} and {flag}; choose one"
                 )
     columns = tuple(
-        Column(n, "ignored" if claims.get(i) == "--ignore" else "categorical") for i, n in enumerate(names)
+        Column(name, "ignored", "lists or records")
+        if i in table.nested and i not in claims
+        else Column(name, "ignored" if claims.get(i) == "--ignore" else "categorical")
+        for i, name in enumerate(names)
     )
     triples = table.separator == "::" and table.names is None and len(names) in (3, 4)
     if triples:

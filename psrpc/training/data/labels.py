@@ -7,9 +7,11 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from psrpc.errors import InvalidArgumentError
-from psrpc.training.data.cells import MISSING, Array, Cells
+from psrpc.training.data.cells import Cells
+from psrpc.training.data.jit import Array
 from psrpc.training.data.schema import Schema, Task, listing
 from psrpc.training.data.sources import ABSENT, SAMPLE_BYTES, Source
+from psrpc.training.data.values import MISSING
 
 MAX_CLASSES = 1000
 # Whole-number labels with no more values than this are classes. The letters of the alphabet fit.

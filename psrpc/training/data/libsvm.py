@@ -7,8 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from psrpc.errors import InvalidArgumentError
-from psrpc.training.data.cells import POINT, Array, Cells, kernel, mix, plain_number
+from psrpc.training.data.cells import Cells
 from psrpc.training.data.files import Chunk, TextFile
+from psrpc.training.data.jit import BYTES, INT, Array, kernel, writes
+from psrpc.training.data.values import POINT, mix, plain_number
 
 _LABEL = re.compile(rb"[^,;:]+|\d+(,\d+)+")
 _FEATURE = re.compile(rb"(qid|-?\d+)(:\d+)?:[^,;:|]*")
@@ -39,13 +41,18 @@ def detect(head: bytes) -> str | None:
 def parse(file: TextFile, chunk: Chunk, format: str) -> SparseRows:
     data = np.frombuffer(chunk.text, np.uint8)
     fielded = format == "libffm"
-    lines, colons = _count(data)
+    lines, colons = np.count_nonzero(data == 10) + 1, np.count_nonzero(data == 58)
     starts, stops = np.empty(lines, np.int32), np.empty(lines, np.int32)
     offsets = np.zeros(lines + 1, np.int64)
     keys, values = np.empty(colons, np.uint64), np.empty(colons)
-    rows, bad = _parse(data, fielded, starts, stops, offsets, keys, values)
+    rows, bad = _parse.run(data, fielded, starts, stops, offsets, keys, values)
     if bad >= 0:
         item = re.split(rb"\s", chunk.text[bad : bad + 60])[0].decode(errors="replace")
+        if re.fullmatch(r"\d+(,\d+)+", item):
+            raise InvalidArgumentError(
+                f"{file.locate(chunk.offset + bad)}: {item!r} is several labels, or has a decimal comma; "
+                "give each row one label, with a decimal point if any"
+            )
         raise InvalidArgumentError(
             f"{file.locate(chunk.offset + bad)}: {item!r} is not {'field:' if fielded else ''}index:value, "
             f"with an index from 0 to 2^64-1 and a finite value; mend the line, or give --format if the "
@@ -55,22 +62,15 @@ def parse(file: TextFile, chunk: Chunk, format: str) -> SparseRows:
     def locate(row: int) -> str:
         return file.locate(chunk.offset + int(starts[row]))
 
-    labels = Cells(data, starts[None, :rows], stops[None, :rows], locate)
+    labels = Cells(data, starts[:rows, None], stops[:rows, None], locate)
     return SparseRows(labels, offsets[: rows + 1], keys[: offsets[rows]], values[: offsets[rows]])
 
 
-@kernel
-def _count(data: Array) -> tuple[int, int]:
-    lines, colons = 1, 0
-    for i in range(len(data)):
-        lines += data[i] == 10
-        colons += data[i] == 58
-    return lines, colons
-
-
-@kernel
+@kernel(
+    BYTES, INT, writes(np.int32), writes(np.int32), writes(np.int64), writes(np.uint64), writes(np.float64)
+)
 def _parse(
-    data: Array, fielded: bool, starts: Array, stops: Array, offsets: Array, keys: Array, values: Array
+    data: Array, fielded: int, starts: Array, stops: Array, offsets: Array, keys: Array, values: Array
 ) -> tuple[int, int]:
     """Fill the arrays. Return the number of rows, and where the first bad item begins or -1."""
     rows = count = i = 0

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from psrpc.training.data.cells import Array
 from psrpc.training.data.features import LINEAR_RANGE
+from psrpc.training.data.jit import Array
 from psrpc.training.data.schema import Scale, Scaling
 
 _MAX_OWN_SCALES = 4096

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from psrpc.errors import InvalidArgumentError
 
@@ -98,7 +98,8 @@ class Schema:
     @staticmethod
     def from_json(text: str | bytes) -> "Schema":
         try:
-            fields = {k: tuple(v) if isinstance(v, list) else v for k, v in json.loads(text).items()}
+            fields: dict[str, Any] = json.loads(text)
+            fields.update({k: tuple(v) for k, v in fields.items() if isinstance(v, list)})
             version = fields.pop("version")
             if version == VERSION:
                 scaling = fields["scaling"]
@@ -108,7 +109,8 @@ class Schema:
                 columns = tuple(
                     Column(**{**c, "scale": c["scale"] and Scale(**c["scale"])}) for c in fields["columns"]
                 )
-                return Schema(**{**fields, "scaling": Scaling(**scaling), "columns": columns})
+                fields.update(scaling=Scaling(**scaling), columns=columns)
+                return Schema(**fields)
         except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
             raise InvalidArgumentError(f"the feature settings are damaged ({error!r}); train again") from None
         raise InvalidArgumentError(

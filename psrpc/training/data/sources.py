@@ -1,6 +1,7 @@
 """Opening a file of any format, and matching its columns to the training files'."""
 
 import os
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -9,16 +10,25 @@ from typing import TYPE_CHECKING
 from psrpc.errors import InvalidArgumentError
 from psrpc.training.data import libsvm
 from psrpc.training.data.cells import Cells
+from psrpc.training.data.delimited import DelimitedTable
 from psrpc.training.data.files import Split, TextFile, container, reading
 from psrpc.training.data.header import plain_name
 from psrpc.training.data.libsvm import SparseRows
 from psrpc.training.data.schema import Column, Schema, listing
 
 if TYPE_CHECKING:
-    from psrpc.training.data.tables import DelimitedTable, ParquetTable
+    from psrpc.training.data.parquet import ParquetTable
 
 SAMPLE_BYTES = 4 << 20
 ABSENT = -1
+# These have commas or bars enough to pass for a table.
+_OTHER_FORMATS = {
+    "JSON": rb'[\s\[]*\{\s*"',
+    "HTML or XML": rb"(?i)\s*<(\?xml|!doctype|html)",
+    "ARFF": rb"(?i)(%[^\n]*+\n|\s)*+@relation\s",
+    "Vowpal Wabbit's format": rb"[-+\d.]+ [^|,;\t\n]{0,40}\|\S* \S*[^\s|]( [^\s|]+)*( \|[a-zA-Z].*)?\s*\n",
+    "a Git LFS pointer to data that was not fetched": rb"version https://git-lfs",
+}
 
 
 @dataclass(frozen=True)
@@ -30,7 +40,15 @@ class Block:
 
 
 def detect_format(path: str) -> str:
-    return "table" if container(path) == "parquet" else libsvm.detect(TextFile(path).head) or "table"
+    if container(path) == "parquet":
+        return "table"
+    head = TextFile(path).head
+    for name, pattern in _OTHER_FORMATS.items():
+        if re.match(pattern, head):
+            raise InvalidArgumentError(
+                f"{path} looks like {name}; convert it to CSV, Parquet or LIBSVM, or give --format if it is one"
+            )
+    return libsvm.detect(head) or "table"
 
 
 def open_table(path: str, known: frozenset[str]) -> "DelimitedTable | ParquetTable":
@@ -41,10 +59,12 @@ def open_table(path: str, known: frozenset[str]) -> "DelimitedTable | ParquetTab
 
 @lru_cache(maxsize=16)
 def _open_table(path: str, known: frozenset[str], version: object) -> "DelimitedTable | ParquetTable":
-    # Imported late, so that plain LIBSVM never pays for loading Arrow.
-    from psrpc.training.data.tables import DelimitedTable, ParquetTable
+    if container(path) != "parquet":
+        return DelimitedTable(TextFile(path), known)
+    # Imported late, so that plain text never pays for loading Arrow.
+    from psrpc.training.data.parquet import ParquetTable
 
-    return ParquetTable(path) if container(path) == "parquet" else DelimitedTable(TextFile(path), known)
+    return ParquetTable(path)
 
 
 def distinct_names(names: Sequence[str]) -> list[str]:
