@@ -1,13 +1,15 @@
 """How a push changes a row. These are definitions only; the servers run them."""
 
-from collections.abc import Mapping
+import inspect
+import re
+from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, fields
 from numbers import Real
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal, overload
 
 from psrpc.errors import InvalidArgumentError
 
-__all__ = ["FTRL", "SGD", "Adagrad", "Adam", "Optimizer", "RMSProp", "RowwiseAdagrad"]
+__all__ = ["FTRL", "SGD", "Adagrad", "Adam", "Optimizer", "RMSProp", "RowwiseAdagrad", "custom"]
 
 # Every parameter must survive float32: an eps that rounds to 0, or a decay that rounds to 1, gives NaN.
 _LARGEST = 1e38
@@ -35,13 +37,15 @@ class Optimizer:
         return cls(**parameters)
 
     def _checked(self, parameter: str, value: Any) -> Any:
-        low, high = _RANGES.get(parameter, (0.0, _LARGEST))
-        if isinstance(value, bool) or not isinstance(value, Real) or not low <= value <= high:  # type: ignore[operator]
-            raise InvalidArgumentError(
-                f"{type(self).__name__}'s {parameter} must be a number from {low:.7g} to {high:.7g}, "
-                f"not {value!r:.80}"
-            )
-        return float(value)
+        return _number(
+            f"{type(self).__name__}'s {parameter}", value, *_RANGES.get(parameter, (0.0, _LARGEST))
+        )
+
+
+def _number(what: str, value: Any, low: float, high: float) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real) or not low <= value <= high:  # type: ignore[operator]
+        raise InvalidArgumentError(f"{what} must be a number from {low:.7g} to {high:.7g}, not {value!r:.80}")
+    return float(value)
 
 
 @dataclass(frozen=True)
@@ -161,3 +165,160 @@ def build(name: str, parameters: Mapping[str, float]) -> Optimizer:
             f"optimizer {name} has no parameter {unknown[0]!r:.80}; it takes {', '.join(defaults)}"
         )
     return _KINDS[name]._from_parameters({**defaults, **parameters})
+
+
+State = tuple[tuple[str, int | Literal["dim"]], ...]
+_WORD = re.compile(r"[A-Za-z_]\w{0,63}", re.ASCII)
+_MAX_STATE_ARRAYS, _MAX_STATE_SIZE, _MAX_PARAMETERS = 8, 4096, 32
+
+
+@dataclass(frozen=True, repr=False, kw_only=True)
+class Custom(Optimizer):
+    """A user's optimizer with its parameters. It holds no code, so a process needs no plugin to handle it."""
+
+    name: str  # type: ignore[misc]
+    state: State
+    others: tuple[tuple[str, float], ...]
+
+    @classmethod
+    def of(cls, name: str, state: Any, parameters: Mapping[str, Any]) -> "Custom":
+        if "lr" not in parameters:
+            raise InvalidArgumentError(f"optimizer {name:.80} needs the parameter 'lr'")
+        others = tuple(sorted(item for item in parameters.items() if item[0] != "lr"))
+        return cls(parameters["lr"], name=name, state=state, others=others)
+
+    def __post_init__(self) -> None:
+        _check_definition(self.name, self.state, ["lr", *dict(self.others)])
+        others = tuple(
+            (
+                name,
+                _number(f"{self.name}'s {name}", int(x) if isinstance(x, bool) else x, -_LARGEST, _LARGEST),
+            )
+            for name, x in self.others
+        )
+        object.__setattr__(self, "others", others)
+        object.__setattr__(self, "lr", _number(f"{self.name}'s lr", self.lr, 0.0, _LARGEST))
+
+    def __repr__(self) -> str:
+        shown = [f"{name}={value}" for name, value in self.parameters().items()]
+        return f"{self.name}({', '.join(shown)}, state={dict(self.state)})"
+
+    def parameters(self) -> dict[str, float]:
+        return {"lr": self.lr, **dict(self.others)}
+
+    def definition(self) -> "Definition":
+        """This process's code for the optimizer. Raises if there is none, or it does not fit."""
+        if (found := _DEFINITIONS.get(self.name)) is None:
+            raise InvalidArgumentError(
+                f"optimizer {self.name!r} is not loaded; start every server with --plugin MODULE, "
+                f"naming the module that defines it (loaded: {', '.join(_DEFINITIONS) or 'none'})"
+            )
+        try:
+            if found.state != self.state:
+                raise InvalidArgumentError(f"its state is {dict(found.state)}, not {dict(self.state)}")
+            found(**self.parameters())
+        except InvalidArgumentError as error:
+            raise InvalidArgumentError(
+                f"optimizer {self.name!r} of --plugin {found.function.__module__} differs from the table's: "
+                f"{error}; give servers and clients the same version of the module"
+            ) from None
+        return found
+
+
+class Definition:
+    """What `custom` makes of a function. Call it with parameters, like a built-in optimizer's class.
+
+    Attributes:
+        defaults: Each parameter's default, or None, in the function's order.
+    """
+
+    def __init__(self, function: Callable[..., None], name: str, state: State) -> None:
+        self.function, self.name, self.state, self.__doc__ = function, name, state, function.__doc__
+        arguments = list(inspect.signature(function).parameters.values())
+        expected, parameters = [*dict(state), "lr"], arguments[2 + len(state) :]
+        _check_definition(name, state, [parameter.name for parameter in parameters])
+        if [argument.name for argument in arguments[2 : 3 + len(state)]] != expected or any(
+            argument.kind not in (argument.POSITIONAL_ONLY, argument.POSITIONAL_OR_KEYWORD)
+            for argument in arguments
+        ):
+            raise InvalidArgumentError(
+                f"optimizer {name} must take (row, grad, {', '.join(expected)}), then any other parameters, "
+                f"with no * or **; it takes {inspect.signature(function)}"
+            )
+        self.defaults = {
+            each.name: None if each.default is each.empty else each.default for each in parameters
+        }
+        self.__signature__ = inspect.Signature(parameters)
+
+    def __call__(self, /, *args: float, **kwargs: float) -> Custom:
+        try:
+            given = self.__signature__.bind(*args, **kwargs).arguments
+        except TypeError as error:
+            raise InvalidArgumentError(f"{self.name} takes {', '.join(self.defaults)}: {error}") from None
+        return Custom.of(self.name, self.state, self.defaults | given)
+
+
+_DEFINITIONS: dict[str, Definition] = {}
+
+
+@overload
+def custom(function: Callable[..., None], /) -> Definition: ...
+@overload
+def custom(
+    *, name: str | None = None, state: Mapping[str, int | Literal["dim"]] | None = None
+) -> Callable[[Callable[..., None]], Definition]: ...
+def custom(function: Any = None, /, *, name: str | None = None, state: Any = None) -> Any:
+    """Make an optimizer of a function that updates one row in place. Servers load it with `--plugin`.
+
+    The function takes the row, its gradient, each state array, `lr`, and any other numbers:
+
+        @psrpc.optim.custom(state={"velocity": "dim"})
+        def signum(row, grad, velocity, lr=0.01, beta=0.9): ...
+
+    Args:
+        name: What tables and checkpoints call it. By default, the function's name.
+        state: The arrays kept with each row, which start at zero: their names, and "dim" or a size.
+    """
+    if not isinstance(state, Mapping | None):
+        raise InvalidArgumentError(f'state must be a dict such as {{"velocity": "dim"}}, not {state!r:.80}')
+
+    def define(function: Callable[..., None]) -> Definition:
+        if not inspect.isfunction(function):
+            raise InvalidArgumentError(
+                f"optim.custom decorates a plain function, not {function!r:.80}; "
+                "pass name= and state= by keyword"
+            )
+        new = Definition(function, name or function.__name__, tuple((state or {}).items()))
+        modules = {_DEFINITIONS.get(new.name, new).function.__module__, function.__module__} - {"__main__"}
+        if len(modules) > 1:
+            raise InvalidArgumentError(
+                f"{' and '.join(sorted(modules))} both define optimizer {new.name}; give one another name="
+            )
+        _DEFINITIONS[new.name] = new
+        return new
+
+    return define if function is None else define(function)
+
+
+def _check_definition(name: str, state: State, parameters: list[str]) -> None:
+    arrays = [array for array, _ in state]
+    for word in (name, *arrays, *parameters):
+        if not isinstance(word, str) or not _WORD.fullmatch(word):
+            raise InvalidArgumentError(
+                f"{word!r:.80} cannot name an optimizer, its state or a parameter; "
+                "use up to 64 ASCII letters, digits and _, with no digit first"
+            )
+    if name in _KINDS:
+        raise InvalidArgumentError(f"{name} is a built-in optimizer; give yours another name")
+    if len(state) > _MAX_STATE_ARRAYS or len(parameters) > _MAX_PARAMETERS:
+        raise InvalidArgumentError(
+            f"optimizer {name} may have {_MAX_STATE_ARRAYS} state arrays and {_MAX_PARAMETERS} parameters, "
+            f"not {len(state)} and {len(parameters)}"
+        )
+    if len({"keys", "values", *arrays}) != len(arrays) + 2:  # They are a checkpoint's columns.
+        raise InvalidArgumentError(f"{name}'s state arrays need distinct names other than keys and values")
+    for array, size in state:
+        if size != "dim" and (type(size) is not int or not 1 <= size <= _MAX_STATE_SIZE):
+            raise InvalidArgumentError(
+                f'the size of {name}\'s {array} must be "dim" or 1 to {_MAX_STATE_SIZE}, not {size!r:.80}'
+            )

@@ -76,7 +76,9 @@ class TableSpec:
         """Refuse options that contradict this table. Omitted ones match."""
         options = options_from_proto(message)
         if self.shape is not None and "shape" not in options:
-            raise InvalidArgumentError(f"{self.name!r} is a tensor of shape {self.shape}; open it with tensor()")
+            raise InvalidArgumentError(
+                f"{self.name!r} is a tensor of shape {self.shape}; open it with tensor()"
+            )
         for option, asked in options.items():
             if asked != (existing := getattr(self, option)):
                 raise InvalidArgumentError(
@@ -103,8 +105,10 @@ def options_to_proto(options: dict[str, Any]) -> pb.TableSpec:
             check_choice(option, given[option], choices)
     if (optimizer := given.get("optimizer")) is not None:
         if not isinstance(optimizer, optim.Optimizer):
-            raise InvalidArgumentError(f"optimizer is {optimizer!r}; pass one such as psrpc.optim.SGD(lr=0.1)")
-        given["optimizer"] = pb.Optimizer(name=optimizer.name, parameters=optimizer.parameters())
+            raise InvalidArgumentError(
+                f"optimizer is {optimizer!r}; pass one such as psrpc.optim.SGD(lr=0.1)"
+            )
+        given["optimizer"] = _optimizer_to_proto(optimizer)
     if (init := given.get("init")) is not None:
         if not isinstance(init, initializers.Initializer):
             raise InvalidArgumentError(f"init is {init!r}; pass one such as psrpc.init.Normal(std=0.01)")
@@ -119,13 +123,28 @@ def options_to_proto(options: dict[str, Any]) -> pb.TableSpec:
 def options_from_proto(message: pb.TableSpec) -> dict[str, Any]:
     options = {"name": message.name} | {option.name: value for option, value in message.ListFields()}
     if message.HasField("optimizer"):
-        options["optimizer"] = optim.build(message.optimizer.name, dict(message.optimizer.parameters))
+        options["optimizer"] = _optimizer_from_proto(message.optimizer)
     if message.HasField("init"):
         init = message.init
         options["init"] = initializers.build(init.name, dict(init.parameters), init.seed)
     if message.HasField("shape"):
         options["shape"] = tuple(message.shape.sizes)
     return options
+
+
+def _optimizer_to_proto(optimizer: optim.Optimizer) -> pb.Optimizer:
+    custom = None
+    if isinstance(optimizer, optim.Custom):
+        state = [pb.OptimizerState(name=n, size=0 if size == "dim" else size) for n, size in optimizer.state]
+        custom = pb.CustomOptimizer(state=state)
+    return pb.Optimizer(name=optimizer.name, parameters=optimizer.parameters(), custom=custom)
+
+
+def _optimizer_from_proto(message: pb.Optimizer) -> optim.Optimizer:
+    if not message.HasField("custom"):
+        return optim.build(message.name, dict(message.parameters))
+    state = tuple((array.name, array.size or "dim") for array in message.custom.state)
+    return optim.Custom.of(message.name, state, dict(message.parameters))
 
 
 def check_name(name: object, what: str = "table") -> None:

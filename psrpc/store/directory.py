@@ -201,7 +201,7 @@ def list_keys(d: Directory, shard: int, out: Array, spare: Spare) -> None:
 
 @kernel(_DIRECTORY, reads(np.int64), writes(np.int64))
 def pack_pages(d: Directory, unused: Array, used: Array) -> None:
-    """Free the `unused` pages and move the `used` ones to the front, writing their new numbers over the old."""
+    """Free the `unused` pages and move the `used` ones to the front, overwriting their numbers."""
     for page in unused:
         pool.free(d.pages, page)
     for i in range(len(used)):

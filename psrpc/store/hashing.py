@@ -9,7 +9,7 @@ from psrpc.store.jit import helper
 
 @helper
 def mix(x: Any) -> Any:
-    """The splitmix64 finalizer, on a uint64."""
+    """The splitmix64 finalizer, on a uint64 or, outside kernels, an array of them."""
     x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return x ^ (x >> np.uint64(31))

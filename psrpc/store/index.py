@@ -85,7 +85,7 @@ class Index:
         """Remove the chosen shards' keys, and give their memory back to the system."""
         occupied = np.flatnonzero(chosen & (self.sizes > 0))
         for shard in occupied:
-            self.remove(self.keys(shard))
+            self.remove(self.keys(int(shard)))
         if len(occupied) and self.sizes.any():
             self._pack_pages()
             # This reads the whole index, so it waits until it frees enough to be worth that.

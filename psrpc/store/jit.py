@@ -1,17 +1,16 @@
 """Compiles kernels on first use, and caches them on disk."""
 
-import contextlib
-import hashlib
 from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
-import llvmlite.binding
 import numba
 import numpy as np
 from numba.extending import register_jitable
 from numpy.typing import DTypeLike, NDArray
+
+from psrpc.store.cache import Entry
 
 Array = NDArray[Any]
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -19,10 +18,6 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 # Kernels allocate nothing, so they need no reference counts. There is no fastmath: a result must not
 # depend on the processor, or on a row's position in its batch.
 _OPTIONS = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
-
-# Numba notices a change only in a kernel's own file, not in the files of the helpers compiled into it.
-_SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
-_BUILD = hashlib.sha256(_SOURCES + llvmlite.binding.get_host_cpu_name().encode()).hexdigest()[:8]
 
 INT = numba.int64
 KEY = numba.uint64
@@ -42,24 +37,41 @@ class Kernel:
     """A function with one signature. Call it as `kernel.run(...)`; other types raise TypeError."""
 
     def __init__(self, function: Any, arguments: tuple[Any, ...], variant: str) -> None:
-        # The name picks the cache file. Processes that add different variants to one file at the
-        # same moment can end up loading each other's code, so each variant has its own.
-        function.__qualname__ = "_".join(filter(None, (function.__name__, variant, _BUILD)))
+        # The name is also the machine code's symbol, which must differ between variants.
+        function.__qualname__ = "_".join(filter(None, (function.__name__, variant)))
         self._function = function
         self._arguments = arguments
+        self._dispatcher: Any = None
 
     @cached_property
     def run(self) -> Callable[..., Any]:
-        dispatcher = numba.njit(nogil=True, **_OPTIONS)(self._function)
-        with contextlib.suppress(RuntimeError):  # No folder is writable, so each process compiles.
-            dispatcher.enable_caching()
-        dispatcher.compile(self._arguments)
-        dispatcher.disable_compile()
-        return cast(Callable[..., Any], dispatcher)
+        self.prepare()
+        return cast(Callable[..., Any], self._dispatcher)
 
-    def prepare(self) -> None:
-        """Compile or load now, so that no call has to."""
-        _ = self.run
+    def prepare(self, wait: bool = True) -> None:
+        """Compile or load now. Without `wait`, give up if another process is compiling it."""
+        if self._dispatcher is not None:
+            return
+        entry = Entry(Path(self._function.__code__.co_filename), self._function.__qualname__)
+        dispatcher = numba.njit(nogil=True, **_OPTIONS)(self._function)
+        if (compiled := entry.load()) is None:
+            with entry.turn(wait) as mine:
+                if not mine:
+                    return
+                if (compiled := entry.load()) is None:
+                    dispatcher.compile(self._arguments)
+                    entry.save(*dispatcher.overloads.values())
+        if compiled is not None:
+            dispatcher.add_overload(compiled)
+        dispatcher.disable_compile()
+        self._dispatcher = dispatcher
+
+
+def prepare(*kernels: Kernel) -> None:
+    """Prepare several kernels. Processes that start together share the compiling."""
+    for wait in (False, True):
+        for each in kernels:
+            each.prepare(wait)
 
 
 def kernel(*arguments: Any, variant: str = "") -> Callable[[Callable[..., Any]], Kernel]:

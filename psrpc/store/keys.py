@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from psrpc.store import jit
 from psrpc.store.hashing import mix, shard_of
 from psrpc.store.jit import INT, KEY, Array, Kernel, helper, kernel, reads, writes
 from psrpc.store.memory import address_of, copy, prefetch, prefetch_span
@@ -24,18 +25,18 @@ _thread = threading.local()
 
 def prepare(dtype: str | None = None) -> None:
     """Compile or load the kernels here, with those for values of `dtype`, so that no call has to."""
-    for each in (_mix, _route, _partition, _unique, _move_rows, _all_within):
-        each.prepare()
+    kernels = [_route, _partition, _unique, _move_rows, _all_within]
     if dtype:
-        _add_rows(np.dtype(dtype)).prepare()
-        all_finite(np.empty(0, dtype))
+        kernels.append(_add_rows(np.dtype(dtype)))
+        if np.dtype(dtype).kind == "f":
+            kernels.append(_all_finite(np.dtype(dtype)))
+    jit.prepare(*kernels)
 
 
 def mix64(keys: Array) -> Array:
     """The splitmix64 finalizer. A key's shard is `mix64(key) % shards`."""
-    out = np.empty(len(keys), np.uint64)
-    _mix.run(keys, out)
-    return out
+    mixed: Array = mix(keys)
+    return mixed
 
 
 def route(keys: Array, owners: Array, count: int) -> tuple[Array, Array]:
@@ -137,12 +138,6 @@ def _move(out: Array, index: Array, rows: Array, put: bool) -> None:
     size = math.prod(rows.shape[1:]) * rows.itemsize
     if not _move_rows.run(out.ravel().view(np.uint8), index, rows.ravel().view(np.uint8), size, put):
         raise IndexError("a row's index is out of range")
-
-
-@kernel(_KEYS, writes(np.uint64))
-def _mix(keys: Array, out: Array) -> None:
-    for i in range(len(keys)):
-        out[i] = mix(keys[i])
 
 
 @helper

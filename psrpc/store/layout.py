@@ -26,6 +26,8 @@ def record_dtype(spec: TableSpec) -> np.dtype[np.void]:
             state = {"exp_avg": row, "exp_avg_sq": row, "step": one}
         case optim.FTRL():
             state = {"sum": row, "z": row}
+        case optim.Custom(state=arrays):
+            state = {name: row if size == "dim" else one if size == 1 else (size,) for name, size in arrays}
     return np.dtype([(name, spec.dtype, shape) for name, shape in ({"values": row} | state).items()])
 
 

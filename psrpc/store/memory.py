@@ -57,7 +57,8 @@ def _round_up(size: int, unit: int) -> int:
 
 
 def row_addresses(rows: Array, index: Array) -> Array:
-    return rows.ctypes.data + index * rows.strides[0]
+    addresses: Array = rows.ctypes.data + index * rows.strides[0]
+    return addresses
 
 
 @_intrinsic
@@ -95,7 +96,7 @@ def prefetch(_: Any, address: Any) -> Any:
 
 @_intrinsic
 def matches(_: Any, address: Any, word: Any) -> Any:
-    """Compare the eight 64-bit words of a cache line with `word` at once. Bit i is set if word i equals it."""
+    """Compare a cache line's eight 64-bit words with `word` at once. Bit i is set if word i equals it."""
 
     def generate(_: Any, builder: Any, __: Any, arguments: Any) -> Any:
         vector = ir.VectorType(_I64, 8)
@@ -145,21 +146,49 @@ def copy(target: int, source: int, size: int) -> None:
             pointer(target, np.uint8)[offset] = pointer(source, np.uint8)[offset]
 
 
-@_intrinsic
-def view(_: Any, address: Any, length: Any, dtype: Any) -> Any:
-    """The `length` numbers at `address`, as an array."""
-    result = types.Array(dtype.dtype, 1, "C")
+def _array(context: Any, builder: Any, kind: Any, address: Any, length: Any) -> Any:
+    array, size = context.make_array(kind)(context, builder), _I64(kind.dtype.bitwidth // 8)
+    data = builder.inttoptr(address, array.data.type)
+    context.populate_array(array, data=data, shape=[length], strides=[size], itemsize=size, meminfo=None)
+    return array._getvalue()
 
-    def generate(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
-        array = context.make_array(result)(context, builder)
-        size = _I64(dtype.dtype.bitwidth // 8)
-        data = builder.inttoptr(arguments[0], array.data.type)
-        context.populate_array(
-            array, data=data, shape=[arguments[1]], strides=[size], itemsize=size, meminfo=None
-        )
-        return array._getvalue()
 
-    return result(types.int64, types.int64, dtype), generate
+def _viewer(readonly: bool) -> Callable[..., Any]:
+    @_intrinsic
+    def view(_: Any, address: Any, length: Any, dtype: Any) -> Any:
+        """The `length` numbers at `address`, as an array."""
+        result = types.Array(dtype.dtype, 1, "C", readonly=readonly)
+
+        def generate(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+            return _array(context, builder, result, *arguments[:2])
+
+        return result(types.int64, types.int64, dtype), generate
+
+    return view
+
+
+view, read_only_view = _viewer(False), _viewer(True)
+
+
+def views(lengths: tuple[int, ...]) -> Callable[..., Any]:
+    """Like `view`, for a tuple of arrays that lie end to end. A length of 0 stands for `length`."""
+
+    @_intrinsic
+    def views(_: Any, address: Any, length: Any, dtype: Any) -> Any:
+        kind = types.Array(dtype.dtype, 1, "C")
+        result = types.Tuple((kind,) * len(lengths))
+
+        def generate(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+            start, arrays = arguments[0], []
+            for fixed in lengths:
+                count = _I64(fixed) if fixed else arguments[1]
+                arrays.append(_array(context, builder, kind, start, count))
+                start = builder.add(start, builder.mul(count, _I64(kind.dtype.bitwidth // 8)))
+            return context.make_tuple(builder, result, arrays)
+
+        return result(types.int64, types.int64, dtype), generate
+
+    return views
 
 
 @helper

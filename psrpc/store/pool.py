@@ -4,6 +4,8 @@ Each mapping doubles the capacity, so the bit length of an item's number names i
 memory is resident. Freed items form a list through their own first four bytes.
 """
 
+from typing import Any
+
 import numpy as np
 from numba.cpython.unsafe.numbers import leading_zeros
 
@@ -66,7 +68,7 @@ class Pool:
 
 
 @helper
-def address(pool: Array, item: int) -> int:
+def address(pool: Array, item: Any) -> int:
     return pool[np.uint64(64 - leading_zeros(item))] + item * pool[ITEM_BYTES]  # type: ignore[no-any-return]
 
 

@@ -11,7 +11,7 @@ from psrpc.store.jit import INT, Array, Kernel, kernel, reads, writes
 from psrpc.store.memory import address_of, copy, prefetch_span, view
 from psrpc.store.steps import Step
 
-_AHEAD = 32  # Records between asking for one and using it.
+AHEAD = 32  # Records between asking for one and using it.
 _PLACES = reads(np.int64)
 
 
@@ -22,8 +22,8 @@ def gather(dtype: str) -> Kernel:
         """Fill each row of `out` from the start of its record, or of `blank` if it has no place."""
         size = out.shape[1] * out.itemsize
         for i in range(len(out)):
-            if i + _AHEAD < len(out) and places[i + _AHEAD]:
-                prefetch_span(places[i + _AHEAD], size)
+            if i + AHEAD < len(out) and places[i + AHEAD]:
+                prefetch_span(places[i + AHEAD], size)
             copy(address_of(out) + i * size, places[i] if places[i] else address_of(blank), size)
 
     return gather
@@ -52,8 +52,8 @@ def scatter(dtype: str) -> Kernel:
         """Copy each row to the start of its record."""
         size = rows.shape[1] * rows.itemsize
         for i in range(len(rows)):
-            if i + _AHEAD < len(rows):
-                prefetch_span(places[i + _AHEAD], size)
+            if i + AHEAD < len(rows):
+                prefetch_span(places[i + AHEAD], size)
             copy(places[i], address_of(rows) + i * size, size)
 
     return scatter
@@ -66,7 +66,7 @@ def parameter_names(step: Step) -> list[str]:
 
 @cache
 def update(step: Step, dtype: str, scalar: bool) -> Kernel:
-    """The kernel that runs `step` on each record in turn. A `scalar` one is for dim 1, and has no inner loop."""
+    """The kernel that runs `step` on each record in turn. A `scalar` one, for dim 1, has no inner loop."""
     number = np.dtype(dtype).type
     parameters = numba.typeof((0.0,) * len(parameter_names(step)))
     arguments = _PLACES, reads(np.uint16), reads(dtype, 2), reads(np.float64), INT, parameters
@@ -75,8 +75,8 @@ def update(step: Step, dtype: str, scalar: bool) -> Kernel:
     def update(places: Array, shards: Array, grads: Array, rates: Array, width: int, parameters: Any) -> None:
         dim = 1 if scalar else grads.shape[1]
         for i in range(len(grads)):
-            if i + _AHEAD < len(grads):
-                prefetch_span(places[i + _AHEAD], width * grads.itemsize)
+            if i + AHEAD < len(grads):
+                prefetch_span(places[i + AHEAD], width * grads.itemsize)
             row = view(places[i], dim, number)
             state = view(places[i] + dim * grads.itemsize, width - dim, number)
             step(row, state, grads[i], rates[shards[i]], *parameters)

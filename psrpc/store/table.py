@@ -1,9 +1,12 @@
 """One table's rows on one server."""
 
+from typing import Any
+
 import numpy as np
 
+from psrpc import optim
 from psrpc.spec import TableSpec
-from psrpc.store import directory, draws, records
+from psrpc.store import custom, directory, draws, jit, records
 from psrpc.store.index import Index
 from psrpc.store.jit import Array
 from psrpc.store.layout import blank_record
@@ -13,10 +16,27 @@ from psrpc.store.steps import step_for
 
 
 def prepare(spec: TableSpec) -> None:
-    """Compile or load every kernel that a TableStore of `spec` needs. Safe in any thread."""
-    for kernel in (*directory.KERNELS, begins_with):
-        kernel.prepare()
+    """Compile or load every kernel that a TableStore of `spec` needs. Safe in any thread.
+
+    Raises InvalidArgumentError if this process cannot run the table's optimizer.
+    """
+    kernels = [*directory.KERNELS, begins_with, records.gather(spec.dtype), records.scatter(spec.dtype)]
+    if isinstance(spec.optimizer, optim.Custom):
+        spec.optimizer.definition()  # Fail before the long wait, not after.
+    else:
+        kernels.append(records.update(step_for(spec.optimizer), spec.dtype, spec.dim == 1))
+    jit.prepare(*kernels)
     TableStore(spec, shards=1)
+
+
+def _updater(spec: TableSpec, width: int) -> tuple[Any, Any]:
+    """The function that steps records, and its last argument."""
+    if isinstance(spec.optimizer, optim.Custom):
+        update = custom.Update(spec, spec.optimizer, width)
+        return update, update.parameters
+    step, given = step_for(spec.optimizer), spec.optimizer.parameters() if spec.optimizer else {}
+    parameters = tuple(given[name] for name in records.parameter_names(step))
+    return records.update(step, spec.dtype, spec.dim == 1).run, parameters
 
 
 class TableStore:
@@ -39,10 +59,7 @@ class TableStore:
         self._index = Index(shards, self._blank.view(np.uint8))
         self._lookups = Lookups(self._index)
 
-        step = step_for(spec.optimizer)
-        parameters = spec.optimizer.parameters() if spec.optimizer else {}
-        self._parameters = tuple(parameters[name] for name in records.parameter_names(step))
-        self._update = records.update(step, spec.dtype, spec.dim == 1).run
+        self._update, self._parameters = _updater(spec, len(self._blank))
         self._gather = records.gather(spec.dtype).run
         self._scatter = records.scatter(spec.dtype).run
         if self._index.inline:
@@ -65,11 +82,17 @@ class TableStore:
             self._draw(keys[absent], row_addresses(out, absent))
         return out
 
-    def push(self, keys: Array, values: Array) -> None:
-        """Take one optimizer step, or add, for each entry in order. A repeated key steps again."""
+    def push(self, keys: Array, values: Array) -> str | None:
+        """Take one optimizer step, or add, for each entry in order. A repeated key steps again.
+
+        If a user's optimizer raises, that entry is skipped, and the result says why.
+        """
         self._check(keys, values, self.spec.dim)
         lookup = self._place(keys, True)
-        self._update(lookup.places, lookup.shards, values, self.rates, len(self._blank), self._parameters)
+        fault: str | None = self._update(
+            lookup.places, lookup.shards, values, self.rates, len(self._blank), self._parameters
+        )
+        return fault
 
     def assign(self, keys: Array, values: Array) -> None:
         """Overwrite rows, and keep their optimizer state. Of a repeated key, the last value stays."""
@@ -90,7 +113,7 @@ class TableStore:
         return self._index.nbytes + self._lookups.nbytes + self.rates.nbytes
 
     def growth_bytes(self, keys: Array) -> int:
-        """0 if every key is stored. Otherwise about what storing them would add to `nbytes`, and at least 1."""
+        """0 if every key is stored. Otherwise about what storing them adds to `nbytes`, and at least 1."""
         missing = self._lookups.find(keys, True).missing
         return max(self._index.growth_bytes(missing), 1) if missing else 0
 
@@ -113,7 +136,7 @@ class TableStore:
             raise ValueError(
                 f"expected uint8{[len(keys), self.record_bytes]}, not {records.dtype}{list(records.shape)}"
             )
-        numbers = np.require(records.view(self._blank.dtype), requirements="CA")
+        numbers = np.require(records.view(self._blank.dtype), requirements=("C", "A"))
         self._scatter(self._place(keys, False).places, numbers)
 
     def drop(self, chosen: Array) -> None:
@@ -130,7 +153,8 @@ class TableStore:
             or not values.flags.c_contiguous
         ):
             raise ValueError(
-                f"expected contiguous {self.spec.dtype}{[len(keys), dim]}, not {values.dtype}{list(values.shape)}"
+                f"expected contiguous {self.spec.dtype}{[len(keys), dim]}, "
+                f"not {values.dtype}{list(values.shape)}"
             )
 
     def _place(self, keys: Array, initialize: bool) -> Lookup:

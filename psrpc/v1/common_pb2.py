@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15psrpc/v1/common.proto\x12\x08psrpc.v1\"\xb6\x02\n\tTableSpec\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x03\x64im\x18\x02 \x01(\rH\x00\x88\x01\x01\x12\x12\n\x05\x64type\x18\x03 \x01(\tH\x01\x88\x01\x01\x12&\n\toptimizer\x18\x04 \x01(\x0b\x32\x13.psrpc.v1.Optimizer\x12#\n\x04init\x18\x05 \x01(\x0b\x32\x15.psrpc.v1.Initializer\x12\x18\n\x0b\x63onsistency\x18\x06 \x01(\tH\x02\x88\x01\x01\x12\x1a\n\rmax_staleness\x18\x07 \x01(\rH\x03\x88\x01\x01\x12\x13\n\x06reduce\x18\x08 \x01(\tH\x04\x88\x01\x01\x12\x1e\n\x05shape\x18\t \x01(\x0b\x32\x0f.psrpc.v1.ShapeB\x06\n\x04_dimB\x08\n\x06_dtypeB\x0e\n\x0c_consistencyB\x10\n\x0e_max_stalenessB\t\n\x07_reduce\"\x16\n\x05Shape\x12\r\n\x05sizes\x18\x01 \x03(\x04\"\x85\x01\n\tOptimizer\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x37\n\nparameters\x18\x02 \x03(\x0b\x32#.psrpc.v1.Optimizer.ParametersEntry\x1a\x31\n\x0fParametersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"\x97\x01\n\x0bInitializer\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x39\n\nparameters\x18\x02 \x03(\x0b\x32%.psrpc.v1.Initializer.ParametersEntry\x12\x0c\n\x04seed\x18\x03 \x01(\x04\x1a\x31\n\x0fParametersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\")\n\x05\x43lock\x12\x12\n\ngeneration\x18\x01 \x01(\x04\x12\x0c\n\x04step\x18\x02 \x01(\x04\"\x87\x02\n\x04View\x12\x12\n\ncluster_id\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\x04\x12\r\n\x05\x65poch\x18\x03 \x01(\x04\x12\x0e\n\x06shards\x18\x04 \x01(\r\x12\x10\n\x08replicas\x18\x05 \x01(\r\x12!\n\x07servers\x18\x06 \x03(\x0b\x32\x10.psrpc.v1.Member\x12\x1f\n\x06\x63hains\x18\x07 \x03(\x0b\x32\x0f.psrpc.v1.Chain\x12\x1f\n\x06tables\x18\x08 \x03(\x0b\x32\x0f.psrpc.v1.Table\x12#\n\x08sessions\x18\t \x03(\x0b\x32\x11.psrpc.v1.Session\x12\x1f\n\x06groups\x18\n \x03(\x0b\x32\x0f.psrpc.v1.Group\"\x9a\x01\n\x06Member\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x03 \x01(\t\x12\x13\n\x0bincarnation\x18\x04 \x01(\t\x12$\n\x05state\x18\x05 \x01(\x0e\x32\x15.psrpc.v1.MemberState\x12\x10\n\x08\x64raining\x18\x06 \x01(\x08\x12\x18\n\x10max_memory_bytes\x18\x07 \x01(\x04\"h\n\x05\x43hain\x12\x0e\n\x06shards\x18\x01 \x01(\x0c\x12\x0f\n\x07servers\x18\x02 \x03(\x04\x12\x0f\n\x07joining\x18\x03 \x01(\x04\x12\x0e\n\x06paused\x18\x04 \x01(\x08\x12\r\n\x05since\x18\x05 \x01(\x04\x12\x0e\n\x06target\x18\x06 \x03(\x04\"x\n\x05Table\x12\n\n\x02id\x18\x01 \x01(\x04\x12!\n\x04spec\x18\x02 \x01(\x0b\x32\x13.psrpc.v1.TableSpec\x12\r\n\x05group\x18\x03 \x01(\x04\x12 \n\x07\x63\x65iling\x18\x04 \x01(\x0b\x32\x0f.psrpc.v1.Clock\x12\x0f\n\x07\x63laimed\x18\x05 \x01(\x04\"C\n\x07Session\x12\n\n\x02id\x18\x01 \x01(\x04\x12\r\n\x05group\x18\x02 \x01(\x04\x12\x0c\n\x04rank\x18\x03 \x01(\r\x12\x0f\n\x07lease_s\x18\x04 \x01(\x01\"Y\n\x05Group\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x12\n\ngeneration\x18\x03 \x01(\x04\x12\"\n\x05ranks\x18\x04 \x03(\x0e\x32\x13.psrpc.v1.RankState*r\n\x0bMemberState\x12\x1c\n\x18MEMBER_STATE_UNSPECIFIED\x10\x00\x12\x15\n\x11MEMBER_STATE_LIVE\x10\x01\x12\x17\n\x13MEMBER_STATE_SILENT\x10\x02\x12\x15\n\x11MEMBER_STATE_GONE\x10\x03*\x86\x01\n\tRankState\x12\x1a\n\x16RANK_STATE_UNSPECIFIED\x10\x00\x12\x16\n\x12RANK_STATE_AWAITED\x10\x01\x12\x15\n\x11RANK_STATE_ACTIVE\x10\x02\x12\x19\n\x15RANK_STATE_IN_BARRIER\x10\x03\x12\x13\n\x0fRANK_STATE_LEFT\x10\x04\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15psrpc/v1/common.proto\x12\x08psrpc.v1\"\xb6\x02\n\tTableSpec\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x03\x64im\x18\x02 \x01(\rH\x00\x88\x01\x01\x12\x12\n\x05\x64type\x18\x03 \x01(\tH\x01\x88\x01\x01\x12&\n\toptimizer\x18\x04 \x01(\x0b\x32\x13.psrpc.v1.Optimizer\x12#\n\x04init\x18\x05 \x01(\x0b\x32\x15.psrpc.v1.Initializer\x12\x18\n\x0b\x63onsistency\x18\x06 \x01(\tH\x02\x88\x01\x01\x12\x1a\n\rmax_staleness\x18\x07 \x01(\rH\x03\x88\x01\x01\x12\x13\n\x06reduce\x18\x08 \x01(\tH\x04\x88\x01\x01\x12\x1e\n\x05shape\x18\t \x01(\x0b\x32\x0f.psrpc.v1.ShapeB\x06\n\x04_dimB\x08\n\x06_dtypeB\x0e\n\x0c_consistencyB\x10\n\x0e_max_stalenessB\t\n\x07_reduce\"\x16\n\x05Shape\x12\r\n\x05sizes\x18\x01 \x03(\x04\"\xb0\x01\n\tOptimizer\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x37\n\nparameters\x18\x02 \x03(\x0b\x32#.psrpc.v1.Optimizer.ParametersEntry\x12)\n\x06\x63ustom\x18\x03 \x01(\x0b\x32\x19.psrpc.v1.CustomOptimizer\x1a\x31\n\x0fParametersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\":\n\x0f\x43ustomOptimizer\x12\'\n\x05state\x18\x01 \x03(\x0b\x32\x18.psrpc.v1.OptimizerState\",\n\x0eOptimizerState\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04size\x18\x02 \x01(\r\"\x97\x01\n\x0bInitializer\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x39\n\nparameters\x18\x02 \x03(\x0b\x32%.psrpc.v1.Initializer.ParametersEntry\x12\x0c\n\x04seed\x18\x03 \x01(\x04\x1a\x31\n\x0fParametersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\")\n\x05\x43lock\x12\x12\n\ngeneration\x18\x01 \x01(\x04\x12\x0c\n\x04step\x18\x02 \x01(\x04\"\x87\x02\n\x04View\x12\x12\n\ncluster_id\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\x04\x12\r\n\x05\x65poch\x18\x03 \x01(\x04\x12\x0e\n\x06shards\x18\x04 \x01(\r\x12\x10\n\x08replicas\x18\x05 \x01(\r\x12!\n\x07servers\x18\x06 \x03(\x0b\x32\x10.psrpc.v1.Member\x12\x1f\n\x06\x63hains\x18\x07 \x03(\x0b\x32\x0f.psrpc.v1.Chain\x12\x1f\n\x06tables\x18\x08 \x03(\x0b\x32\x0f.psrpc.v1.Table\x12#\n\x08sessions\x18\t \x03(\x0b\x32\x11.psrpc.v1.Session\x12\x1f\n\x06groups\x18\n \x03(\x0b\x32\x0f.psrpc.v1.Group\"\x9a\x01\n\x06Member\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x03 \x01(\t\x12\x13\n\x0bincarnation\x18\x04 \x01(\t\x12$\n\x05state\x18\x05 \x01(\x0e\x32\x15.psrpc.v1.MemberState\x12\x10\n\x08\x64raining\x18\x06 \x01(\x08\x12\x18\n\x10max_memory_bytes\x18\x07 \x01(\x04\"h\n\x05\x43hain\x12\x0e\n\x06shards\x18\x01 \x01(\x0c\x12\x0f\n\x07servers\x18\x02 \x03(\x04\x12\x0f\n\x07joining\x18\x03 \x01(\x04\x12\x0e\n\x06paused\x18\x04 \x01(\x08\x12\r\n\x05since\x18\x05 \x01(\x04\x12\x0e\n\x06target\x18\x06 \x03(\x04\"x\n\x05Table\x12\n\n\x02id\x18\x01 \x01(\x04\x12!\n\x04spec\x18\x02 \x01(\x0b\x32\x13.psrpc.v1.TableSpec\x12\r\n\x05group\x18\x03 \x01(\x04\x12 \n\x07\x63\x65iling\x18\x04 \x01(\x0b\x32\x0f.psrpc.v1.Clock\x12\x0f\n\x07\x63laimed\x18\x05 \x01(\x04\"C\n\x07Session\x12\n\n\x02id\x18\x01 \x01(\x04\x12\r\n\x05group\x18\x02 \x01(\x04\x12\x0c\n\x04rank\x18\x03 \x01(\r\x12\x0f\n\x07lease_s\x18\x04 \x01(\x01\"Y\n\x05Group\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x12\n\ngeneration\x18\x03 \x01(\x04\x12\"\n\x05ranks\x18\x04 \x03(\x0e\x32\x13.psrpc.v1.RankState*r\n\x0bMemberState\x12\x1c\n\x18MEMBER_STATE_UNSPECIFIED\x10\x00\x12\x15\n\x11MEMBER_STATE_LIVE\x10\x01\x12\x17\n\x13MEMBER_STATE_SILENT\x10\x02\x12\x15\n\x11MEMBER_STATE_GONE\x10\x03*\x86\x01\n\tRankState\x12\x1a\n\x16RANK_STATE_UNSPECIFIED\x10\x00\x12\x16\n\x12RANK_STATE_AWAITED\x10\x01\x12\x15\n\x11RANK_STATE_ACTIVE\x10\x02\x12\x19\n\x15RANK_STATE_IN_BARRIER\x10\x03\x12\x13\n\x0fRANK_STATE_LEFT\x10\x04\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,34 +35,38 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_OPTIMIZER_PARAMETERSENTRY']._serialized_options = b'8\001'
   _globals['_INITIALIZER_PARAMETERSENTRY']._loaded_options = None
   _globals['_INITIALIZER_PARAMETERSENTRY']._serialized_options = b'8\001'
-  _globals['_MEMBERSTATE']._serialized_start=1516
-  _globals['_MEMBERSTATE']._serialized_end=1630
-  _globals['_RANKSTATE']._serialized_start=1633
-  _globals['_RANKSTATE']._serialized_end=1767
+  _globals['_MEMBERSTATE']._serialized_start=1665
+  _globals['_MEMBERSTATE']._serialized_end=1779
+  _globals['_RANKSTATE']._serialized_start=1782
+  _globals['_RANKSTATE']._serialized_end=1916
   _globals['_TABLESPEC']._serialized_start=36
   _globals['_TABLESPEC']._serialized_end=346
   _globals['_SHAPE']._serialized_start=348
   _globals['_SHAPE']._serialized_end=370
   _globals['_OPTIMIZER']._serialized_start=373
-  _globals['_OPTIMIZER']._serialized_end=506
-  _globals['_OPTIMIZER_PARAMETERSENTRY']._serialized_start=457
-  _globals['_OPTIMIZER_PARAMETERSENTRY']._serialized_end=506
-  _globals['_INITIALIZER']._serialized_start=509
-  _globals['_INITIALIZER']._serialized_end=660
-  _globals['_INITIALIZER_PARAMETERSENTRY']._serialized_start=457
-  _globals['_INITIALIZER_PARAMETERSENTRY']._serialized_end=506
-  _globals['_CLOCK']._serialized_start=662
-  _globals['_CLOCK']._serialized_end=703
-  _globals['_VIEW']._serialized_start=706
-  _globals['_VIEW']._serialized_end=969
-  _globals['_MEMBER']._serialized_start=972
-  _globals['_MEMBER']._serialized_end=1126
-  _globals['_CHAIN']._serialized_start=1128
-  _globals['_CHAIN']._serialized_end=1232
-  _globals['_TABLE']._serialized_start=1234
-  _globals['_TABLE']._serialized_end=1354
-  _globals['_SESSION']._serialized_start=1356
-  _globals['_SESSION']._serialized_end=1423
-  _globals['_GROUP']._serialized_start=1425
-  _globals['_GROUP']._serialized_end=1514
+  _globals['_OPTIMIZER']._serialized_end=549
+  _globals['_OPTIMIZER_PARAMETERSENTRY']._serialized_start=500
+  _globals['_OPTIMIZER_PARAMETERSENTRY']._serialized_end=549
+  _globals['_CUSTOMOPTIMIZER']._serialized_start=551
+  _globals['_CUSTOMOPTIMIZER']._serialized_end=609
+  _globals['_OPTIMIZERSTATE']._serialized_start=611
+  _globals['_OPTIMIZERSTATE']._serialized_end=655
+  _globals['_INITIALIZER']._serialized_start=658
+  _globals['_INITIALIZER']._serialized_end=809
+  _globals['_INITIALIZER_PARAMETERSENTRY']._serialized_start=500
+  _globals['_INITIALIZER_PARAMETERSENTRY']._serialized_end=549
+  _globals['_CLOCK']._serialized_start=811
+  _globals['_CLOCK']._serialized_end=852
+  _globals['_VIEW']._serialized_start=855
+  _globals['_VIEW']._serialized_end=1118
+  _globals['_MEMBER']._serialized_start=1121
+  _globals['_MEMBER']._serialized_end=1275
+  _globals['_CHAIN']._serialized_start=1277
+  _globals['_CHAIN']._serialized_end=1381
+  _globals['_TABLE']._serialized_start=1383
+  _globals['_TABLE']._serialized_end=1503
+  _globals['_SESSION']._serialized_start=1505
+  _globals['_SESSION']._serialized_end=1572
+  _globals['_GROUP']._serialized_start=1574
+  _globals['_GROUP']._serialized_end=1663
 # @@protoc_insertion_point(module_scope)
