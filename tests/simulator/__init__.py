@@ -1,0 +1,1 @@
+"""Runs the production protocol code through seeded faults, in virtual time. Start at `simulation.py`."""

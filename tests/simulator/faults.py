@@ -1,0 +1,167 @@
+"""Starts a cluster's processes, and does them harm on the plan's schedule."""
+
+from functools import partial
+
+from psrpc.errors import InvalidArgumentError
+from psrpc.v1 import common_pb2
+from tests.simulator import workload
+from tests.simulator.client import Client
+from tests.simulator.plan import DOOMED
+from tests.simulator.scheduler import TIMEOUT_S, Scheduler
+from tests.simulator.server import Server
+from tests.simulator.world import Process
+
+
+class Operator(Process):
+    def __init__(self, world, history):
+        super().__init__(world, "operator")
+        self.plan, self.rng = plan, rng = world.plan, world.rng
+        self.is_calm = False
+        self.troubled = set()  # Servers that the scheduler may have lost sight of.
+        self.drains = 0
+        self._history = history
+        self._calm_s = 0.0
+        self._retired_ranks = []
+        self._returns_left = 3
+        view = common_pb2.View(cluster_id="simulated", shards=plan.shards, replicas=plan.replicas)
+        Scheduler(world, view.SerializeToString(), self._retired_ranks)
+        for _ in range(plan.servers):
+            self.join()
+        self._workers = {rank: self._start_worker(rank, plan.phases) for rank in range(plan.workers)}
+        self._others = []
+        if plan.has_outsider:
+            self._others.append(Client(world, "outsider", partial(workload.outsider, history)))
+        if any(spec.name == DOOMED for spec in plan.tables):
+            self._others.append(Client(world, "dropper", workload.dropper))
+        self.after(plan.latency_s * rng.uniform(0, 15), self._next_fault, list(plan.faults))
+        self._watch_workers()
+
+    @property
+    def is_work_done(self):
+        return not self._workers and not any(client.is_alive for client in self._others)
+
+    def break_stream(self):
+        processes = [*self._servers(), *self._workers.values(), self.world.scheduler]
+        if ends := [end for process in processes for end in process.ends]:
+            for end in self.rng.sample(ends, min(len(ends), 3)):
+                pair = {end.process, end.peer.process}
+                if self.world.scheduler in pair:
+                    self.troubled.update(process for process in pair if isinstance(process, Server))
+                end.process.after(0, end.fail)
+
+    def crash_server(self):
+        if server := self._victim():
+            server.exit()
+            if self.rng.random() < 0.6:
+                self.after(self._outage_s(), Server, self.world, server.host)
+
+    def pause_server(self):
+        if server := self._victim():
+            self._pause(server)
+
+    def partition_server(self):
+        if server := self._victim():
+            others = [process.host for process in (*self._servers(), *self._workers.values())]
+            some = self.rng.sample(others, self.rng.randint(1, len(others)))
+            self._cut(server, self.rng.choice([["scheduler"], ["scheduler", *others], some]))
+
+    def join(self):
+        Server(self.world, f"s{len(self.world.servers)}")
+
+    def drain(self):
+        if servers := self._servers():
+            self.world.scheduler.after(0, self._ask_to_drain, self.rng.choice(servers))
+
+    def crash_scheduler(self):
+        if (scheduler := self.world.scheduler).is_alive:
+            scheduler.exit()
+            self.after(self._outage_s(), Scheduler, self.world, scheduler.saved, self._retired_ranks)
+
+    def pause_scheduler(self):
+        self._pause(self.world.scheduler)
+
+    def kill_worker(self):
+        if self._workers:
+            self.rng.choice(list(self._workers.values())).exit()
+
+    def isolate_worker(self):
+        if self._workers:
+            worker = self.rng.choice(list(self._workers.values()))
+            self._cut(worker, ["scheduler"])
+            for end in list(worker.ends):
+                if end.peer.process is self.world.scheduler:
+                    end.peer.process.after(0, end.peer.fail)
+
+    def squeeze_memory(self):
+        for server in self._servers():
+            if self.rng.random() < 0.7:
+                server.me.max_memory_bytes = 1
+                self.after(20 * self.world.latency_s(), server.me.ClearField, "max_memory_bytes")
+
+    def _next_fault(self, faults):
+        if not faults:
+            self.world.at(max(self._calm_s, self.world.now_s), self, self._calm_down)
+            return
+        self.world.note(faults[0])
+        getattr(self, faults[0])()
+        # Most faults land on the last one's heels, or just as the scheduler notices it.
+        lead_s = TIMEOUT_S - 0.3 if self._calm_s > self.world.now_s + 2 and self.rng.random() < 0.5 else 0
+        gap_s = self.rng.random() * self.rng.choice([5, 25]) * self.plan.latency_s
+        self.after(lead_s * self.rng.uniform(1, 1.15) + gap_s, self._next_fault, faults[1:])
+
+    def _calm_down(self):
+        staying = sum(not server.is_draining for server in self._servers())
+        for _ in range(max(self.plan.replicas, self.plan.servers) - staying):
+            self.join()
+        self.is_calm = True
+
+    def _ask_to_drain(self, server):
+        try:
+            member = self.world.scheduler.cluster.servers.drain(server.host, False, self.world.now_s)
+        except InvalidArgumentError:
+            return
+        self.world.servers[member.incarnation].is_draining = True
+        self.drains += 1
+        if self.is_calm:
+            self._calm_down()
+
+    def _servers(self):
+        return [server for server in self.world.servers.values() if server.is_alive]
+
+    def _victim(self):
+        if servers := self._servers():
+            self.troubled.add(server := self.rng.choice(servers))
+            self.world.note(f"  of {server.host}, member {server.node.duties.member}")
+            return server
+
+    def _outage_s(self):
+        brief_s, long_s = 10 * self.world.latency_s(), TIMEOUT_S * self.rng.uniform(0.8, 1.5)
+        outage_s = self.rng.choice([brief_s, long_s])
+        self._calm_s = max(self._calm_s, self.world.now_s + outage_s)
+        return outage_s
+
+    def _pause(self, process):
+        process.paused_until_s = max(process.paused_until_s, self.world.now_s + self._outage_s())
+
+    def _cut(self, process, hosts):
+        until_s, cuts = self.world.now_s + self._outage_s(), self.world.cut_until_s
+        ways = self.rng.choice([(1,), (-1,), (1, -1)])
+        for pair in [(process.host, host)[::way] for host in hosts for way in ways]:
+            cuts[pair] = max(cuts.get(pair, 0), until_s)
+
+    def _start_worker(self, rank, phases):
+        return Client(self.world, f"w{rank}", partial(workload.worker, self._history, rank, phases))
+
+    def _watch_workers(self):
+        for rank, worker in list(self._workers.items()):
+            if worker.is_alive:
+                continue
+            if not worker.is_finished and self._returns_left and self.rng.random() < 0.7:
+                self._returns_left -= 1
+                self._workers[rank] = self._start_worker(rank, self.rng.randint(1, self.plan.phases))
+                self._workers[rank].paused_until_s = self.world.now_s + self.rng.choice([0, TIMEOUT_S])
+            else:
+                del self._workers[rank]
+                self._retired_ranks.append(rank)
+        if self._workers:
+            self.after(0.2, self._watch_workers)

@@ -1,0 +1,62 @@
+"""Checks which writes each pull of a ledger table saw. A set of writes is a mask, with one bit per column."""
+
+from collections import defaultdict
+
+import numpy as np
+
+from psrpc.protocol.operation import DELETE, PULL, PUSH
+
+
+def check_ledger(spec, records, audit):
+    writes = [record for record in records if record.kind != PULL]
+    touched, edits = defaultdict(int), defaultdict(list)
+    for write in writes:
+        for key in write.keys:
+            touched[key] |= (write.kind != DELETE) << write.column
+            if write.kind != PUSH:
+                edits[key].append(1 << write.column)
+    for pull in records:
+        if pull.kind != PULL or not pull.succeeded or not pull.keys:
+            continue
+        where = f"{pull.client.host}'s pull of {spec.name!r} at {pull.started_s:.3f}, clock {pull.clock}"
+        assert pull.values.min() >= 0 and pull.values.max() <= 1, f"a write was applied twice: {where}"
+        must = may = 0
+        for write in writes:
+            if pull is audit:
+                must |= write.succeeded << write.column
+                may |= (not write.was_refused) << write.column
+            else:
+                must |= _must_see(spec, pull, write) << write.column
+                may |= _may_see(spec, pull, write) << write.column
+        for key, row in zip(pull.keys, np.packbits(pull.values, axis=1, bitorder="little"), strict=True):
+            seen, needed, allowed = int.from_bytes(row, "little"), must & touched[key], may & touched[key]
+            for edit in edits[key]:  # It wipes out all before it.
+                needed &= -edit if may & edit else -1
+                allowed &= -edit if must & edit else -1
+            assert not needed & ~seen, f"key {key} lacks {_name(writes, needed & ~seen)}: {where}"
+            assert not seen & ~allowed, f"key {key} must not have {_name(writes, seen & ~allowed)}: {where}"
+
+
+def _must_see(spec, pull, write):
+    if not write.succeeded:
+        return False
+    if write.client is pull.client:
+        return write.column < pull.column
+    if 0 < write.generation < pull.generation:
+        return True
+    if pull.clock is None or write.clock is None:
+        return False
+    bound = pull.clock[0], max(pull.clock[1] - spec.max_staleness, 0)
+    return write.clock <= bound if write.kind == PUSH else write.clock < bound
+
+
+def _may_see(spec, pull, write):
+    if write.started_s > pull.finished_s:
+        return False
+    is_lockstep = spec.consistency == "sync" and pull.clock and write.clock and pull.client.was_never_expelled
+    return not is_lockstep or write.clock <= pull.clock
+
+
+def _name(writes, mask):
+    write = writes[mask.bit_length() - 1]
+    return f"{write.client.host}'s write at {write.started_s:.3f}, clock {write.clock}"

@@ -1,0 +1,86 @@
+"""What a seed decides before its run begins."""
+
+from dataclasses import dataclass
+
+from psrpc import optim
+from psrpc.protocol.session import Limits
+from psrpc.spec import TableSpec
+
+FAULTS = (
+    "break_stream",
+    "crash_server",
+    "pause_server",
+    "partition_server",
+    "join",
+    "drain",
+    "crash_scheduler",
+    "pause_scheduler",
+    "kill_worker",
+    "isolate_worker",
+    "squeeze_memory",
+)
+LEDGER_COLUMNS = 96
+MODEL, DOOMED = "model", "doomed"
+
+
+@dataclass(frozen=True)
+class Plan:
+    shards: int
+    replicas: int
+    servers: int
+    workers: int
+    tables: list[TableSpec]
+    phases: int
+    """A barrier ends each."""
+    has_outsider: bool
+    faults: list[str]
+    latency_s: float
+    loss: float
+    duplication: float
+    reordering: float
+    view_skipping: float
+    limits: Limits
+    held_budget_bytes: int
+    piece_bytes: int
+
+
+def draw_plan(rng):
+    # Each seed has only a few kinds of fault, so that those few pile up.
+    kinds = rng.sample(FAULTS, rng.randint(1, 4)) + rng.sample(FAULTS[1:6], 1)
+    replicas = rng.randint(1, 3)
+    return Plan(
+        shards=rng.choice([1, 4, 7, 12, 256]),
+        replicas=replicas,
+        servers=max(replicas + rng.randint(-1, 1), 1),
+        workers=rng.randint(1, 3),
+        tables=rng.sample(_tables(rng), rng.choice([1, 1, 2, 2, 3])),
+        phases=rng.randint(1, 2),
+        has_outsider=rng.random() < 0.3,
+        faults=rng.choices(kinds, k=rng.randint(0, 6)),
+        latency_s=rng.choice([0.002, 0.02, 0.08]),
+        loss=rng.choice([0, 0, 0.05, 0.2]),
+        duplication=rng.choice([0, 0, 0.1]),
+        reordering=rng.choice([0, 0, 0.15]),
+        view_skipping=rng.choice([0, 0.2, 0.6]),
+        limits=Limits(
+            timeout_s=rng.choice([0.3, 60]),
+            chunk_bytes=rng.choice([500, 2**20, 2**20]),
+            window_chunks=rng.choice([1, 8]),
+            window_requests=rng.choice([2, 1024]),
+        ),
+        held_budget_bytes=rng.choice([0, 2**26]),
+        piece_bytes=rng.choice([500, 2**19]),
+    )
+
+
+def _tables(rng):
+    """In a ledger, the nth write adds 1 to column n of its rows, so a row shows which writes it has had."""
+    ledger = {"dim": LEDGER_COLUMNS, "dtype": "int32"}
+    optimizer, reduce = optim.SGD(lr=0.5, momentum=0.5), rng.choice(["sum", "mean"])
+    return [
+        TableSpec("async", **ledger),
+        TableSpec("bounded", consistency="bounded", max_staleness=rng.randint(0, 2), **ledger),
+        TableSpec("sync", consistency="sync", **ledger),
+        TableSpec(MODEL, dim=40, optimizer=optimizer, consistency="sync", reduce=reduce),
+        TableSpec(DOOMED, consistency=rng.choice(["async", "sync"]), **ledger),
+    ]

@@ -1,0 +1,155 @@
+"""The scheduler's shell around a `Cluster`. Callers name one of its methods in each message."""
+
+from functools import partial
+
+from psrpc.errors import Error
+from psrpc.protocol.cluster import Cluster, for_clients
+from psrpc.protocol.roster import AWAITED
+from psrpc.v1 import common_pb2 as pb
+from tests.simulator.world import Process
+
+TIMEOUT_S = 3.0
+TICK_S = 0.2
+WAITING = object()
+
+
+class Scheduler(Process):
+    def __init__(self, world, saved, retired_ranks):
+        super().__init__(world, "scheduler")
+        world.scheduler = self
+        self.saved = saved
+        self.view = pb.View.FromString(saved)
+        self.cluster = Cluster(self.view, world.plan.servers, TIMEOUT_S, world.now_s)
+        self.retired_ranks = retired_ranks
+        self._saved_version = self.view.version
+        self._epoch = self.view.epoch
+        self._routing = None
+        self._servers = {}  # Incarnations, by stream.
+        self._sessions = {}
+        self._questions = {}
+        self._opened = {}
+        self.after(TICK_S, self._tick)
+
+    def accept(self, end):
+        end.on_message = lambda method, *args: getattr(self, method)(end, *args)
+        end.on_close = partial(self._detach, end)
+
+    def register(self, end, member):
+        try:
+            self.cluster.servers.attach(member, self.world.now_s)
+        except Error:
+            end.close()
+            return
+        self._servers[end] = member.incarnation
+        end.send("view", self.saved)
+
+    def heartbeat(self, end, finished):
+        self.cluster.servers.heartbeat(self._servers[end], finished, self.world.now_s)
+
+    def watch(self, end, session):
+        if not self.cluster.clients.is_live(session):
+            end.send("ended")
+            return
+        self.cluster.clients.attach(session, self.world.now_s)
+        self._sessions[end] = session
+        end.send("view", self._for_clients())
+
+    def ask(self, end, number, method, *args):
+        self._questions[end] = number, partial(getattr(self, method), *args)
+
+    def open_session(self, request):
+        if request.nonce not in self._opened:
+            self._opened[request.nonce] = self.cluster.clients.open(request, self.world.now_s)
+        return self._opened[request.nonce]
+
+    def open_tables(self, session, specs):
+        if not self.view.epoch:
+            return WAITING
+        tables = [self.cluster.open_table(spec, session) for spec in specs]
+        return [pb.Table.FromString(table.SerializeToString()) for table in tables]
+
+    def drop_table(self, name):
+        self.cluster.drop_table(name, self.world.now_s)
+
+    def barrier(self, session, generation):
+        return self.cluster.clients.barrier(session, generation) or WAITING
+
+    def close_session(self, session):
+        was_live = self.cluster.clients.is_live(session)
+        self.cluster.clients.close(session)
+        return was_live
+
+    def follow_up(self):
+        version = None
+        while self._questions and version != self.view.version:
+            version = self.view.version
+            self._answer()
+        if self.view.version != self._saved_version:
+            self._save_and_publish()
+        else:
+            assert self.view.SerializeToString(deterministic=True) == self.saved, "a change kept its version"
+
+    def _answer(self):
+        for end, (number, question) in list(self._questions.items()):
+            try:
+                answer = question()
+            except Error as error:
+                answer = error
+            if answer is not WAITING:
+                del self._questions[end]
+                end.send("answer", number, answer, self._for_clients())
+
+    def _save_and_publish(self):
+        view, rng = self.view, self.world.rng
+        self.saved, self._saved_version = view.SerializeToString(deterministic=True), view.version
+        for end, incarnation in self._servers.items():
+            # A slow stream skips to the newest view.
+            if rng.random() < self.world.plan.view_skipping:
+                self.after(20 * self.world.latency_s(), lambda end=end: end.send("view", self.saved))
+            else:
+                end.send("view", self.saved)
+            member = self.cluster.servers.find(incarnation)
+            if member and member.draining and not self.cluster.servers.holds_shards(member.id):
+                end.send("drained")
+        routing = view.epoch, [member.SerializeToString() for member in view.servers]
+        if routing != self._routing:
+            self._routing = routing
+            for end in self._sessions:
+                end.send("view", self._for_clients())
+        if view.epoch != self._epoch:
+            self._epoch = view.epoch
+            self.world.note(f"epoch {view.epoch}: " + " ".join(map(_describe, view.chains)))
+
+    def _for_clients(self):
+        return for_clients(self.view).SerializeToString()
+
+    def _detach(self, end):
+        self._questions.pop(end, None)
+        if end in self._servers:
+            self.cluster.servers.detach(self._servers.pop(end), self.world.now_s)
+            self._knock()
+        elif end in self._sessions:
+            self.cluster.clients.detach(self._sessions.pop(end), self.world.now_s)
+
+    def _tick(self):
+        self.after(TICK_S, self._tick)
+        self.cluster.tick(self.world.now_s)
+        self._knock()
+        for group in list(self.view.groups):
+            for rank in self.retired_ranks:
+                if group.ranks[rank] == AWAITED:
+                    self.cluster.clients.excuse(group.name, rank, len(group.ranks))
+
+    def _knock(self):
+        for member in self.cluster.servers.detached():
+            server = self.world.servers[member.incarnation]
+            if not server.is_alive:
+                self.world.at(self.world.arrival_s(server, self), self, self._refused, member.incarnation)
+
+    def _refused(self, incarnation):
+        self.cluster.servers.found_gone(incarnation, self.world.now_s)
+
+
+def _describe(chain):
+    move = f"+{chain.joining}" if chain.joining else "(paused)" if chain.paused else ""
+    return f"{chain.shards[::-1].hex()}:{'>'.join(map(str, chain.servers))}{move}"

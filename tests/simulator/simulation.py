@@ -1,0 +1,170 @@
+"""One seed's run, from an empty cluster to the checks on what it left."""
+
+import random
+from collections import Counter
+from dataclasses import replace
+from functools import partial
+from unittest.mock import patch
+
+import numpy as np
+
+from psrpc.errors import DataLostError, Error, InvalidArgumentError, ResourceExhaustedError
+from psrpc.protocol import moves, node
+from psrpc.protocol.failures import SessionEndedError
+from psrpc.protocol.membership import GONE
+from psrpc.protocol.operation import PUSH
+from psrpc.protocol.shards import each_shard, every_shard, from_bitmap
+from psrpc.store.keys import mix64
+from psrpc.v1 import server_pb2
+from tests.simulator import workload
+from tests.simulator.client import Client
+from tests.simulator.faults import Operator
+from tests.simulator.ledger import check_ledger
+from tests.simulator.plan import DOOMED, MODEL, draw_plan
+from tests.simulator.reference import check_model
+from tests.simulator.world import World
+
+PATIENCE_S = 90.0
+
+
+def simulate(seed, **overrides):
+    """Raise if an invariant breaks. Otherwise, count what happened. `overrides` replace fields of the plan."""
+    rng = random.Random(seed)
+    plan = replace(draw_plan(rng), **overrides)
+    simulation = Simulation(World(plan, rng))
+    try:
+        with (
+            patch.object(node, "HELD_BUDGET_BYTES", plan.held_budget_bytes),
+            patch.object(moves, "PIECE_BYTES", plan.piece_bytes),
+        ):
+            return simulation.run()
+    except Exception as error:
+        error.add_note("\n".join([f"seed {seed}: {plan}", *simulation.world.log]))
+        raise
+
+
+class Simulation:
+    def __init__(self, world):
+        self.world = world
+        self.plan = world.plan
+        self.history = {}  # By table id: its spec, and its records in the order submitted.
+        self.operator = Operator(world, self.history)
+        self.counts = Counter()
+
+    @property
+    def view(self):
+        return self.world.scheduler.view
+
+    def run(self):
+        self._run_until(lambda: self.operator.is_calm, "faults stop")
+        self._run_until(lambda: self.operator.is_work_done, "the work ends")
+        self._run_until(self._is_settled, "the cluster is healthy")
+        lost, audits = self._lost_shards(), {}
+        is_lost = lambda key: bool(lost >> int(mix64(np.array([key], np.uint64))[0] % self.plan.shards) & 1)  # noqa: E731
+        auditor = Client(self.world, "auditor", partial(workload.auditor, self.history, is_lost, audits))
+        self._run_until(lambda: not auditor.is_alive and self._is_settled(), "the audit ends")
+        for (_, of_lost_keys), audit in audits.items():
+            if of_lost_keys:
+                assert isinstance(audit.error, DataLostError), f"lost rows gave {audit.error!r}"
+            else:
+                assert audit.succeeded, f"kept rows gave {audit.error!r}"
+        for table_id, (spec, records) in self.history.items():
+            self._check_errors(spec, records, lost)
+            if spec.name != MODEL:
+                check_ledger(spec, records, audits.get((table_id, False)))
+            elif check_model(spec, self.plan.workers, records, audits.get((table_id, False))):
+                self.counts["models matched"] += 1
+        self._check_loss(lost)
+        self._check_replicas(lost)
+        self._check_nothing_is_left()
+        self.counts["duplicates"] = sum(server.node.duplicates for server in self.world.servers.values())
+        self.counts.update(self.plan.faults)
+        return self.counts
+
+    def _run_until(self, is_reached, goal):
+        deadline_s = self.world.now_s + PATIENCE_S
+        while not is_reached():
+            assert self.world.now_s < deadline_s, f"stuck before {goal}: {self._describe_waits()}"
+            self.world.run_for(5 * self.plan.latency_s + 0.03)
+
+    def _describe_waits(self):
+        calls = [
+            (record.client.host, spec.name, server_pb2.OperationKind.Name(record.kind), record.clock)
+            for spec, records in self.history.values()
+            for record in records
+            if record.finished_s == np.inf and record.client.is_alive
+        ]
+        return f"{self.world.scheduler.cluster.servers.problems()} {calls}"
+
+    def _nodes(self):
+        return [server.node for server in self.world.servers.values() if server.is_alive]
+
+    def _is_settled(self):
+        view, membership = self.view, self.world.scheduler.cluster.servers
+        nodes, eligible = self._nodes(), membership.eligible()
+        return (
+            not view.sessions
+            and len(nodes) == len(eligible)
+            and all(node.view.version == view.version and not node.outbox.requests for node in nodes)
+            and all(node.duties.member in eligible for node in nodes)
+            and all("are lost with" in problem for problem in membership.problems())
+        )
+
+    def _lost_shards(self):
+        gone = {member.id for member in self.view.servers if member.state == GONE}
+        return sum(from_bitmap(chain.shards) for chain in self.view.chains if chain.servers[0] in gone)
+
+    def _check_errors(self, spec, records, lost):
+        for record in records:
+            is_outsiders = spec.clocked and record.kind == PUSH and record.clock is None
+            assert not (is_outsiders and record.succeeded), "an outsider pushed to a group's table"
+            if record.error is not None:
+                has_doomed = any(table.name == DOOMED for table in self.plan.tables)
+                has_cause = {
+                    DataLostError: lost or (has_doomed and len(self.plan.tables) == 1),
+                    ResourceExhaustedError: "squeeze_memory" in self.plan.faults,
+                    SessionEndedError: not record.client.was_never_expelled,
+                    InvalidArgumentError: is_outsiders or has_doomed,
+                    Error: has_doomed,
+                }
+                assert has_cause.get(type(record.error)), f"nothing explains {record.error!r}"
+                self.counts[type(record.error).__name__] += 1
+
+    def _check_loss(self, lost):
+        """Losing rows takes trouble with as many servers as hold a copy."""
+        copies = min(self.plan.replicas, self.plan.servers - self.operator.drains)
+        assert not lost or len(self.operator.troubled) >= max(copies, 1), "rows were lost needlessly"
+        for member in self.view.servers:
+            assert member.state != GONE or not self.world.servers[member.incarnation].is_alive
+
+    def _check_replicas(self, lost):
+        nodes = {node.duties.member: node for node in self._nodes()}
+        assert sum(from_bitmap(chain.shards) for chain in self.view.chains) == every_shard(self.plan.shards)
+        for chain in self.view.chains:
+            if not (shards := from_bitmap(chain.shards)) & lost:
+                assert len(set(chain.servers)) == self.plan.replicas
+                for table in self.view.tables:
+                    keys = {key for record in self.history.get(table.id, ((), ()))[1] for key in record.keys}
+                    keys = np.array(sorted(keys), np.uint64)
+                    keys = keys[np.isin(mix64(keys) % self.plan.shards, list(each_shard(shards)))]
+                    copies = {
+                        _contents(nodes[server].replica.tables[table.id], shards, keys)
+                        for server in chain.servers
+                    }
+                    assert len(copies) == 1, f"replicas {chain.servers} disagree on {table.spec.name!r}"
+
+    def _check_nothing_is_left(self):
+        assert not self.view.groups
+        for each in self._nodes():
+            assert not len(each.replica.marks), "marks outlived their session"
+            assert not each.finished_moves()
+            for table in each.replica.tables.values():
+                assert not table.held_bytes, "writes are held for a round that will never close"
+                assert table.store.size() == table.store.size(table.flags(each.duties.held)), "stray rows"
+
+
+def _contents(table, shards, keys):
+    flags = table.flags(shards)
+    arrays = *table.store.export(keys), table.store.rates[flags]
+    closed = frozenset(table.clocks.closed.split(shards))
+    return table.store.size(flags), closed, *[array.tobytes() for array in arrays]

@@ -1,0 +1,175 @@
+"""The scripts that clients run. They record every call."""
+
+from functools import partial
+
+import numpy as np
+
+from psrpc.protocol import clocks
+from psrpc.protocol.call import Call, OpenTable
+from psrpc.protocol.chunks import Distinct, Pull, Step, SummedPush, Write
+from psrpc.protocol.operation import ASSIGN, DELETE, ENTER, PULL, PUSH, SET_LR
+from psrpc.protocol.session import tick_call
+from psrpc.store.keys import unique
+from tests.simulator.history import Record
+from tests.simulator.plan import DOOMED, MODEL
+
+SHARED_KEYS = [0, 1, 2, 3, 4, 5, 2**63, 2**64 - 1]
+
+
+class User:
+    def __init__(self, client, history):
+        self.client = client
+        self.plan, self.rng = client.world.plan, client.world.rng
+        self.tables = []
+        self.rank = self.generation = 0
+        self._history = history
+        self._clocks = {}
+        self._own_keys = []
+
+    def connect(self, specs, **options):
+        client = self.client
+        opened = yield from client.open_session(**options)
+        self.rank, self.generation = opened.rank, opened.generation
+        # Only this session writes these, so the order of its assigns and deletes is known.
+        self._own_keys = [1000 * opened.session, 1000 * opened.session + 1]
+        tables = yield from client.ask("open_tables", opened.session, [spec.to_proto() for spec in specs])
+        for spec, definition in zip(specs, tables, strict=True):
+            table = client.session.tables[definition.id] = OpenTable(definition.id, spec)
+            self.tables.append(table)
+            self._history.setdefault(definition.id, (spec, []))
+            if opened.group and definition.group == opened.group:
+                self._clocks[table] = table.clock = max(opened.generation, definition.claimed), 0
+                if opened.returning:
+                    yield from self._enter(table)
+        return opened
+
+    def call(self, *actions):
+        """Submit (table, kind) or (table, kind, keys) as one call, and return its records."""
+        steps, records = zip(*[self._step(*action) for action in actions], strict=True)
+        tables = list(dict.fromkeys(action[0] for action in actions))
+        self.client.submit(Call(tables, list(steps)), partial(self._finished, steps, records))
+        return records
+
+    def maybe_wait(self):
+        if self.rng.random() < 0.5:
+            yield from self.client.flush()
+        if self.rng.random() < 0.4:
+            yield from self.client.sleep(8 * self.client.world.latency_s())
+
+    def edit(self):
+        table = self.rng.choice(self.tables)
+        if table.spec.name != MODEL:
+            self.call((table, self.rng.choice([ASSIGN, DELETE]), self.rng.sample(self._own_keys, 1)))
+        elif self.rank == 0:
+            self.call((table, self.rng.choice([ASSIGN, DELETE, SET_LR, SET_LR])))
+
+    def barrier(self):
+        client = self.client
+        yield from client.flush()
+        client.session.enter_barrier()
+        self.generation = yield from client.ask("barrier", client.session.id, self.generation)
+        client.session.leave_barrier(self.generation, client.world.now_s)
+        self._clocks = {table: max(clock, (self.generation, 0)) for table, clock in self._clocks.items()}
+
+    def close(self):
+        yield from self.client.flush()
+        yield from self.client.close_session()
+
+    def _enter(self, table):
+        step = Step(table.id, ENTER)
+        self.client.submit(Call([table], [step]), lambda error: None)
+        yield from self.client.flush()
+        reached = [clocks.from_proto(result.clock) for result, _ in step.results]
+        tick = tick_call(table)
+        self._clocks[table] = table.clock = tick.clock = max([table.clock, *reached])
+        self.client.submit(tick, lambda error: None)
+
+    def _step(self, table, kind, keys=None):
+        spec, rng = table.spec, self.rng
+        records = self._history[table.id][1]
+        column = records[-1].column + (records[-1].kind != PULL) if records else 0
+        if keys is None:
+            keys = [] if kind == SET_LR else rng.sample(SHARED_KEYS + self._own_keys, rng.randint(0, 5))
+        if kind == PUSH and table in self._clocks:
+            self._clocks[table] = self._clocks[table][0], self._clocks[table][1] + 1
+        array, dtype = np.array(keys, np.uint64), np.dtype(spec.dtype)
+        values = np.zeros((len(keys), spec.dim), dtype)
+        if kind == PULL:
+            step = Pull(table.id, spec, Distinct(*unique(array)), values)
+        elif kind == SET_LR:
+            values = 0.5 ** rng.randint(0, 5)  # Products with a power of two are exact in any precision.
+            step = Step(table.id, SET_LR, lr=values)
+        elif kind == DELETE:
+            step = Write(table.id, DELETE, array, None, dtype)
+        else:
+            if spec.name == MODEL:
+                values[:] = np.array([rng.gauss() for _ in keys])[:, None] * np.arange(1, spec.dim + 1)
+            else:
+                values[:, column] = 1
+            step = Write(table.id, kind, array, values, dtype)
+            if kind == PUSH and keys and rng.random() < 0.2:
+                repeated = np.concatenate([array, array[:1]]), np.concatenate([values, 0 * values[:1]])
+                step = SummedPush(table.id, *repeated, dtype, None)
+        clock, now_s = self._clocks.get(table), self.client.world.now_s
+        records.append(
+            Record(self.client, kind, keys, values, self.rank, self.generation, clock, column, now_s)
+        )
+        return step, records[-1]
+
+    def _finished(self, steps, records, error):
+        for step, record in zip(steps, records, strict=True):
+            record.finished_s, record.error = self.client.world.now_s, error
+            if record.kind == PULL and error is None:
+                record.values = step.finish()
+
+
+def worker(history, rank, phases, client):
+    """Each step pushes once to every table. Workers take different numbers of steps between barriers."""
+    user = User(client, history)
+    plan, rng = user.plan, user.rng
+    opened = yield from user.connect(plan.tables, workers=plan.workers, rank=rank)
+    # A rank that returns may stand at different rounds in two tables, and so wait for those who wait for it.
+    may_pull = not opened.returning or sum(spec.clocked for spec in plan.tables) < 2
+    for phase in range(phases):
+        if phase:
+            yield from user.barrier()
+            user.call(*[(table, PULL, SHARED_KEYS) for table in user.tables])
+            may_pull = True
+        for _ in range(rng.randint(0, 4)):
+            for tables in [user.tables] if rng.random() < 0.5 else [[table] for table in user.tables]:
+                pushes, pulls = ([(table, kind) for table in tables] for kind in (PUSH, PULL))
+                style = rng.choice(["push", "push_pull", "push, pull"]) if may_pull else "push"
+                user.call(*pushes, *(pulls if style == "push_pull" else []))
+                if style == "push, pull":
+                    user.call(*pulls)
+            if rng.random() < 0.3:
+                user.edit()
+            yield from user.maybe_wait()
+    yield from user.close()
+
+
+def outsider(history, client):
+    """Belongs to no group, so its pushes to sync and bounded tables are refused."""
+    user = User(client, history)
+    yield from user.connect(user.plan.tables)
+    for _ in range(user.rng.randint(1, 5)):
+        user.call((user.rng.choice(user.tables), user.rng.choice([PUSH, PULL]), SHARED_KEYS[1:4]))
+        yield from user.maybe_wait()
+    yield from user.close()
+
+
+def dropper(client):
+    yield from client.sleep(client.world.plan.latency_s * client.world.rng.uniform(5, 40))
+    yield from client.ask("drop_table", DOOMED)
+
+
+def auditor(history, is_lost, audits, client):
+    """Pulls every key that was ever written, the lost ones apart from the others."""
+    user = User(client, history)
+    yield from user.connect([spec for spec in user.plan.tables if spec.name != DOOMED])
+    for table in user.tables:
+        keys = sorted({key for record in history[table.id][1] for key in record.keys})
+        for lost in (False, True):
+            if chosen := [key for key in keys if is_lost(key) == lost]:
+                audits[table.id, lost] = user.call((table, PULL, chosen))[0]
+    yield from user.close()

@@ -1,0 +1,130 @@
+"""Virtual time, processes, and the streams between them."""
+
+import heapq
+import itertools
+
+
+class World:
+    def __init__(self, plan, rng):
+        self.plan = plan
+        self.rng = rng
+        self.now_s = 0.0
+        self.scheduler = None
+        self.servers = {}  # By incarnation, dead ones included.
+        self.cut_until_s = {}  # By (sending host, receiving host).
+        self.log = []
+        self._events = []
+        self._order = itertools.count()
+
+    def at(self, time_s, process, action, *args):
+        heapq.heappush(self._events, (time_s, next(self._order), process, action, args))
+
+    def run_for(self, span_s):
+        events, end_s = self._events, self.now_s + span_s
+        while events and events[0][0] <= end_s:
+            self.now_s, _, process, action, args = heapq.heappop(events)
+            if process.paused_until_s > self.now_s:
+                self.at(process.paused_until_s, process, action, *args)
+            elif process.is_alive:
+                action(*args)
+                if process.is_alive:
+                    process.follow_up()
+        self.now_s = end_s
+
+    def latency_s(self):
+        return self.plan.latency_s * (0.1 + self.rng.random())
+
+    def arrival_s(self, source, target):
+        """A partition holds messages back until it heals, as TCP does."""
+        return max(self.now_s, self.cut_until_s.get((source.host, target.host), 0)) + self.latency_s()
+
+    def note(self, text):
+        self.log.append(f"{self.now_s:8.3f} {text}")
+
+
+class Process:
+    def __init__(self, world, host):
+        self.world = world
+        self.host = host
+        self.is_alive = True
+        self.paused_until_s = 0.0
+        self.ends = {}
+
+    def after(self, delay_s, action, *args):
+        self.world.at(self.world.now_s + delay_s, self, action, *args)
+
+    def follow_up(self):
+        """Runs after each of this process's events."""
+
+    def accept(self, end):
+        """Another process has opened a stream."""
+        raise NotImplementedError
+
+    def dial(self, target, on_message, on_close):
+        near, far = End(self), End(target)
+        near.peer, far.peer = far, near
+        near.on_message, near.on_close = on_message, on_close
+        if not target.is_alive:
+            far.close()
+        return near
+
+    def exit(self):
+        self.is_alive = False
+        for end in list(self.ends):
+            end.close()
+
+
+class End:
+    """One end of a stream. Each end learns of a break in its own time."""
+
+    def __init__(self, process):
+        self.process = process
+        self.peer = self.on_message = self.on_close = None
+        self.is_open = True
+        self._last_arrival_s = 0.0
+        process.ends[self] = None
+
+    def send(self, *message):
+        """Deliver once and in order, unless the stream breaks."""
+        if self.is_open:
+            self._post(self.peer._deliver, message)
+
+    def send_unreliably(self, *message):
+        world = self.process.world
+        plan, chance = world.plan, world.rng.random
+        if not self.is_open or chance() < plan.loss:
+            return
+        if chance() < plan.duplication:
+            self._post_late(message)
+        if chance() < plan.reordering:
+            self._post_late(message)
+        else:
+            self._post(self.peer._deliver, message)
+
+    def close(self):
+        if self.is_open:
+            self.is_open = False
+            del self.process.ends[self]
+            self._post(self.peer.fail)
+
+    def fail(self):
+        if self.is_open:
+            self.close()
+            if self.on_close:
+                self.on_close()
+
+    def _post(self, action, *args):
+        world, target = self.process.world, self.peer.process
+        self._last_arrival_s = max(self._last_arrival_s, world.arrival_s(self.process, target))
+        world.at(self._last_arrival_s, target, action, *args)
+
+    def _post_late(self, message):
+        world, target = self.process.world, self.peer.process
+        arrival_s = world.arrival_s(self.process, target) + 6 * world.latency_s()
+        world.at(arrival_s, target, self.peer._deliver, message)
+
+    def _deliver(self, message):
+        if self.is_open:
+            if self.on_message is None:
+                self.process.accept(self)
+            self.on_message(*message)
