@@ -1,0 +1,3 @@
+module psrpcexample
+
+go 1.19
