@@ -116,7 +116,7 @@ class Clock(_message.Message):
     def __init__(self, generation: _Optional[int] = ..., step: _Optional[int] = ...) -> None: ...
 
 class View(_message.Message):
-    __slots__ = ("cluster_id", "version", "epoch", "shards", "replicas", "servers", "chains", "tables", "sessions", "groups")
+    __slots__ = ("cluster_id", "version", "epoch", "shards", "replicas", "servers", "chains", "tables", "sessions", "groups", "restoring")
     CLUSTER_ID_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     EPOCH_FIELD_NUMBER: _ClassVar[int]
@@ -127,6 +127,7 @@ class View(_message.Message):
     TABLES_FIELD_NUMBER: _ClassVar[int]
     SESSIONS_FIELD_NUMBER: _ClassVar[int]
     GROUPS_FIELD_NUMBER: _ClassVar[int]
+    RESTORING_FIELD_NUMBER: _ClassVar[int]
     cluster_id: str
     version: int
     epoch: int
@@ -137,7 +138,8 @@ class View(_message.Message):
     tables: _containers.RepeatedCompositeFieldContainer[Table]
     sessions: _containers.RepeatedCompositeFieldContainer[Session]
     groups: _containers.RepeatedCompositeFieldContainer[Group]
-    def __init__(self, cluster_id: _Optional[str] = ..., version: _Optional[int] = ..., epoch: _Optional[int] = ..., shards: _Optional[int] = ..., replicas: _Optional[int] = ..., servers: _Optional[_Iterable[_Union[Member, _Mapping]]] = ..., chains: _Optional[_Iterable[_Union[Chain, _Mapping]]] = ..., tables: _Optional[_Iterable[_Union[Table, _Mapping]]] = ..., sessions: _Optional[_Iterable[_Union[Session, _Mapping]]] = ..., groups: _Optional[_Iterable[_Union[Group, _Mapping]]] = ...) -> None: ...
+    restoring: str
+    def __init__(self, cluster_id: _Optional[str] = ..., version: _Optional[int] = ..., epoch: _Optional[int] = ..., shards: _Optional[int] = ..., replicas: _Optional[int] = ..., servers: _Optional[_Iterable[_Union[Member, _Mapping]]] = ..., chains: _Optional[_Iterable[_Union[Chain, _Mapping]]] = ..., tables: _Optional[_Iterable[_Union[Table, _Mapping]]] = ..., sessions: _Optional[_Iterable[_Union[Session, _Mapping]]] = ..., groups: _Optional[_Iterable[_Union[Group, _Mapping]]] = ..., restoring: _Optional[str] = ...) -> None: ...
 
 class Member(_message.Message):
     __slots__ = ("id", "name", "address", "incarnation", "state", "draining", "max_memory_bytes")

@@ -10,18 +10,20 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class OpenSessionRequest(_message.Message):
-    __slots__ = ("group", "workers", "rank", "lease_s", "nonce")
+    __slots__ = ("group", "workers", "rank", "lease_s", "nonce", "restorer")
     GROUP_FIELD_NUMBER: _ClassVar[int]
     WORKERS_FIELD_NUMBER: _ClassVar[int]
     RANK_FIELD_NUMBER: _ClassVar[int]
     LEASE_S_FIELD_NUMBER: _ClassVar[int]
     NONCE_FIELD_NUMBER: _ClassVar[int]
+    RESTORER_FIELD_NUMBER: _ClassVar[int]
     group: str
     workers: int
     rank: int
     lease_s: float
     nonce: str
-    def __init__(self, group: _Optional[str] = ..., workers: _Optional[int] = ..., rank: _Optional[int] = ..., lease_s: _Optional[float] = ..., nonce: _Optional[str] = ...) -> None: ...
+    restorer: bool
+    def __init__(self, group: _Optional[str] = ..., workers: _Optional[int] = ..., rank: _Optional[int] = ..., lease_s: _Optional[float] = ..., nonce: _Optional[str] = ..., restorer: _Optional[bool] = ...) -> None: ...
 
 class OpenSessionResponse(_message.Message):
     __slots__ = ("session", "rank", "group", "generation", "returning", "view")

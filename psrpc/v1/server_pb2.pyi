@@ -294,6 +294,16 @@ class PullResponse(_message.Message):
     dim: int
     def __init__(self, values: _Optional[_Union[Values, _Mapping]] = ..., dim: _Optional[int] = ...) -> None: ...
 
+class PrepareTableRequest(_message.Message):
+    __slots__ = ("spec",)
+    SPEC_FIELD_NUMBER: _ClassVar[int]
+    spec: _common_pb2.TableSpec
+    def __init__(self, spec: _Optional[_Union[_common_pb2.TableSpec, _Mapping]] = ...) -> None: ...
+
+class PrepareTableResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
 class GetStatsRequest(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...

@@ -61,6 +61,11 @@ class ServerStub:
                 request_serializer=psrpc_dot_v1_dot_server__pb2.GetStatsRequest.SerializeToString,
                 response_deserializer=psrpc_dot_v1_dot_server__pb2.GetStatsResponse.FromString,
                 _registered_method=True)
+        self.PrepareTable = channel.unary_unary(
+                '/psrpc.v1.Server/PrepareTable',
+                request_serializer=psrpc_dot_v1_dot_server__pb2.PrepareTableRequest.SerializeToString,
+                response_deserializer=psrpc_dot_v1_dot_server__pb2.PrepareTableResponse.FromString,
+                _registered_method=True)
         self.GetRounds = channel.unary_unary(
                 '/psrpc.v1.Server/GetRounds',
                 request_serializer=psrpc_dot_v1_dot_checkpoint__pb2.GetRoundsRequest.SerializeToString,
@@ -119,6 +124,13 @@ class ServerServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def PrepareTable(self, request, context):
+        """For the scheduler: compiles a table's kernels before the table is made. INVALID_ARGUMENT says why not.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def GetRounds(self, request, context):
         """For the scheduler: tells how far each sync table could close here.
         """
@@ -167,6 +179,11 @@ def add_ServerServicer_to_server(servicer, server):
                     servicer.GetStats,
                     request_deserializer=psrpc_dot_v1_dot_server__pb2.GetStatsRequest.FromString,
                     response_serializer=psrpc_dot_v1_dot_server__pb2.GetStatsResponse.SerializeToString,
+            ),
+            'PrepareTable': grpc.unary_unary_rpc_method_handler(
+                    servicer.PrepareTable,
+                    request_deserializer=psrpc_dot_v1_dot_server__pb2.PrepareTableRequest.FromString,
+                    response_serializer=psrpc_dot_v1_dot_server__pb2.PrepareTableResponse.SerializeToString,
             ),
             'GetRounds': grpc.unary_unary_rpc_method_handler(
                     servicer.GetRounds,
@@ -320,6 +337,33 @@ class Server:
             '/psrpc.v1.Server/GetStats',
             psrpc_dot_v1_dot_server__pb2.GetStatsRequest.SerializeToString,
             psrpc_dot_v1_dot_server__pb2.GetStatsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def PrepareTable(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/psrpc.v1.Server/PrepareTable',
+            psrpc_dot_v1_dot_server__pb2.PrepareTableRequest.SerializeToString,
+            psrpc_dot_v1_dot_server__pb2.PrepareTableResponse.FromString,
             options,
             channel_credentials,
             insecure,
