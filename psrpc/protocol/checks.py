@@ -47,9 +47,9 @@ def check_entry(operations: list[Operation], tables: dict[int, TableReplica], sh
     for operation in operations:
         if table := tables.get(operation.header.table):
             _check_width(operation, table, ProtocolError)
-        if operation.header.kind == INSTALL:
-            if any(len(state.rates) != shard_count for state in operation.header.state.tables):
-                raise ProtocolError("a copy must give one rate per shard")
+        states = operation.header.state.tables if operation.header.kind == INSTALL else ()
+        if any(len(state.rates) != shard_count for state in states):
+            raise ProtocolError("a copy must give one rate per shard")
 
 
 def _check_width(operation: Operation, table: TableReplica, error: type[InvalidArgumentError]) -> None:

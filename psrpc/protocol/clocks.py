@@ -30,9 +30,10 @@ class Clocks:
         self._floor = START
         self._awaited: list[int] = []
 
-    def set_group(self, group: common_pb2.Group | None, claimed: int) -> None:
+    def set_group(self, group: common_pb2.Group | None, floor: Clock) -> None:
+        """Rounds up to `floor` close whatever the workers' clocks."""
         counted = (common_pb2.RANK_STATE_AWAITED, common_pb2.RANK_STATE_ACTIVE)
-        self._floor = (max(group.generation, claimed), 0) if group else START
+        self._floor = floor
         self._awaited = [rank for rank, state in enumerate(group.ranks) if state in counted] if group else []
 
     def worker(self, rank: int) -> ShardValues[Clock]:

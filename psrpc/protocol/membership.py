@@ -166,7 +166,7 @@ class Membership:
         member.CopyFrom(server)
         member.id, member.state = self.view.version, LIVE
 
-    def _set_state(self, member: pb.Member, state: "pb.MemberState.ValueType") -> None:
+    def _set_state(self, member: pb.Member, state: pb.MemberState) -> None:
         if member.state != state:
             is_loss = GONE in (member.state, state) and any(
                 c.servers[0] == member.id for c in self.view.chains

@@ -29,7 +29,7 @@ from psrpc.v1 import common_pb2
 from psrpc.v1 import server_pb2 as pb
 
 HELD_BUDGET_BYTES = 2**26
-"""Past this much held in a table, a push for a round after the next is acknowledged only when its turn nears."""
+"""Past this much held in a table, a push is acknowledged only once the round before its own has closed."""
 
 
 class Node:
@@ -112,7 +112,7 @@ class Node:
             reply.message.ack.results.extend(failures.refusal(at, ended) for at in range(len(operations)))
             return
         wait = Wait(reply, shards, [], [])
-        writes = []
+        writes: list[tuple[int, Operation]] = []
         for position, operation in enumerate(operations):
             (wait.reads if operation.header.kind in READS else writes).append((position, operation))
             if operation.header.HasField("clock"):
@@ -153,7 +153,7 @@ class Node:
         reply.reserve(received + asked)
 
     def _identify(self, header: pb.Operation, session: common_pb2.Session, wait: Wait) -> None:
-        """Keep a clock only if it is a worker's of the table's group, and note the round that it waits for."""
+        """Keep only a clock from the table's own group, and note the round that it waits for."""
         table = self._tables.get(header.table)
         if table is None or not table.group or table.group != session.group:
             header.ClearField("clock")
@@ -177,9 +177,9 @@ class Node:
             entry = Entry(fresh, self._decide(writes))
             entry.session, entry.sequence, entry.settled = batch.session, batch.sequence, batch.settled
             self._order_for(reply, entry, now_s)
+            refused = entry.has_refusal
             for operation in entry.operations:
                 header = operation.header
-                refused |= header.kind == REFUSE
                 if header.HasField("clock") and not header.partial:
                     self._close_rounds(header.table, now_s)
         if fresh != shards:
@@ -187,12 +187,12 @@ class Node:
             self.duplicates += 1
             self._order_for(reply, Entry(shards & ~fresh, []), now_s)
         if refused or fresh != shards:
-            self._report_refusals(reply, batch, shards)
+            self._report_refusals(reply, batch, shards, [position for position, _ in writes])
 
     def _decide(self, writes: list[tuple[int, Operation]]) -> list[Operation]:
         """Replace each write that must be refused by a record of that."""
         decided, growth_bytes = [], 0
-        for position, operation in writes:
+        for index, (_, operation) in enumerate(writes):
             header = operation.header
             try:
                 if (table := self.replica.tables.get(header.table)) is None:
@@ -207,7 +207,7 @@ class Node:
                 # A refused push still ticks its worker's clock.
                 header.partial |= header.kind != PUSH
                 header.kind = REFUSE
-                header.refusal.CopyFrom(failures.refusal(position, error))
+                header.refusal.CopyFrom(failures.refusal(index, error))
                 operation = Operation(header)
             decided.append(operation)
         return decided
@@ -215,18 +215,20 @@ class Node:
     def _check_memory(self, growth_bytes: int, promised_bytes: int) -> int:
         if growth_bytes and self.replica.nbytes + promised_bytes + growth_bytes > self._me.max_memory_bytes:
             raise ResourceExhaustedError(
-                f"server {self._me.name} would pass its --max-memory of {self._me.max_memory_bytes} bytes, so it "
-                "takes no new rows; delete rows, add a server or raise the limit"
+                f"server {self._me.name} would pass its --max-memory of {self._me.max_memory_bytes} "
+                "bytes, so it takes no new rows; delete rows, add a server or raise the limit"
             )
         return growth_bytes
 
-    def _report_refusals(self, reply: Reply, batch: pb.Batch, shards: Shards) -> None:
+    def _report_refusals(self, reply: Reply, batch: pb.Batch, shards: Shards, positions: list[int]) -> None:
         refused: dict[int, tuple[Shards, pb.Result]] = {}
         for part, refusal in self.replica.marks.refusals(batch.session, batch.sequence, shards):
             refused[refusal.operation] = part | refused.get(refusal.operation, (0, refusal))[0], refusal
-        for part, refusal in refused.values():
-            reply.message.ack.results.append(refusal)
-            reply.message.ack.results[-1].failure.maybe_applied = part != shards
+        for index, position in enumerate(positions):
+            if index in refused:
+                part, refusal = refused[index]
+                result = reply.message.ack.results.add(operation=position, failure=refusal.failure)
+                result.failure.maybe_applied |= part != shards
 
     def _close_rounds(self, table_id: int, now_s: float) -> None:
         table, definition = self.replica.tables[table_id], self._tables[table_id]

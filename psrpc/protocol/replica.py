@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 
+from psrpc.errors import Error
+from psrpc.protocol import failures
 from psrpc.protocol.marks import Marks
 from psrpc.protocol.operation import INSTALL, REFUSE, Operation
 from psrpc.protocol.outbox import Request
@@ -15,6 +17,7 @@ class Entry(Request):
     """A change that a head has ordered. It is committed once the rest of the chain has acknowledged it."""
 
     on_commit: Callable[[], None] | None = None
+    has_refusal = False
 
     def on_done(self, now_s: float) -> None:
         if self.on_commit:
@@ -43,7 +46,7 @@ class Replica:
         }
         groups = {group.id: group for group in view.groups}
         for table in view.tables:
-            self.tables[table.id].clocks.set_group(groups.get(table.group), table.claimed)
+            self.tables[table.id].set_group(groups.get(table.group), table.claimed)
 
     def apply(self, entry: Entry, member: int) -> None:
         """Apply `entry` on those of its shards that have not seen it."""
@@ -57,14 +60,20 @@ class Replica:
         if is_live := entry.session in self.sessions:
             self.marks.record(entry.session, entry.sequence, shards)
             self.marks.settle(entry.session, entry.settled)
-        for operation in operations:
+        for index, operation in enumerate(operations):
             header = operation.header
             if header.kind == INSTALL:
                 self._install(shards, header.state)
             elif header.kind == REFUSE and is_live:
-                self.marks.record_refusal(entry.session, entry.sequence, shards, header.refusal)
-            if table := self.tables.get(header.table):
-                table.apply(operation, shards)
+                self._refuse(entry, shards, header.refusal)
+            if (
+                (table := self.tables.get(header.table))
+                and (fault := table.apply(operation, shards))
+                and is_live
+            ):
+                error = Error(fault)
+                error.applied = "some"
+                self._refuse(entry, shards, failures.refusal(index, error))
 
     def forget(self, shards: Shards) -> None:
         self.marks.forget(shards)
@@ -77,6 +86,11 @@ class Replica:
         for table_id, table in self.tables.items():
             table.export(shards, header.state.tables.add(table=table_id))
         return Operation(header)
+
+    def _refuse(self, entry: Entry, shards: Shards, refusal: server_pb2.Result) -> None:
+        """A kept refusal names its operation by its place in the entry, since replicas see no reads."""
+        entry.has_refusal = True
+        self.marks.record_refusal(entry.session, entry.sequence, shards, refusal)
 
     def _install(self, shards: Shards, state: server_pb2.ShardState) -> None:
         self.forget(shards)

@@ -143,7 +143,8 @@ class Roster:
         if previous := members.get(rank):
             if previous.id not in self._dropped:
                 raise InvalidArgumentError(
-                    f"rank {rank} of group {name!r} is taken; give each worker its own rank, or each job its own group"
+                    f"rank {rank} of group {name!r} is taken; "
+                    "give each worker its own rank, or each job its own group"
                 )
             self._forget(previous)  # Its process has been restarted.
         opened.returning = group.ranks[rank] != AWAITED
@@ -158,7 +159,8 @@ class Roster:
             members = [session for session in self.view.sessions if session.group == group.id]
             if any(member.id not in self._dropped for member in members):
                 raise InvalidArgumentError(
-                    f"group {name!r} has workers={len(group.ranks)}, not {workers}; match it, or use another group"
+                    f"group {name!r} has workers={len(group.ranks)}, not {workers}; "
+                    "match it, or use another group"
                 )
             for member in members:
                 self._forget(member)
@@ -172,7 +174,7 @@ class Roster:
         ranks = [LEFT if rank in excused else AWAITED for rank in range(workers)]
         return self.view.groups.add(id=version, name=name, generation=version, ranks=ranks)
 
-    def _set_rank(self, group: pb.Group, rank: int, state: "pb.RankState.ValueType") -> None:
+    def _set_rank(self, group: pb.Group, rank: int, state: pb.RankState) -> None:
         self.view.version += 1
         group.ranks[rank] = state
         states = set(group.ranks)

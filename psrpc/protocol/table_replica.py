@@ -13,6 +13,7 @@ from psrpc.protocol.shards import Shards, to_flags
 from psrpc.spec import TableSpec
 from psrpc.store.keys import add_rows, unique
 from psrpc.store.table import TableStore
+from psrpc.v1 import common_pb2
 from psrpc.v1 import server_pb2 as pb
 
 _HELD_OVERHEAD_BYTES = 1024
@@ -43,24 +44,32 @@ class TableReplica:
     def flags(self, shards: Shards) -> Array:
         return to_flags(shards, self._shard_count)
 
-    def apply(self, operation: Operation, shards: Shards) -> None:
-        """Apply a write that the head has checked. Its arrays are only lent."""
-        header = operation.header
+    def set_group(self, group: common_pb2.Group | None, claimed: int) -> None:
+        # Once the group has ended, nothing else would close a round that a dead worker left half pushed.
+        last_held = self._held[-1].clock if self._held else clocks.START
+        self.clocks.set_group(group, (max(group.generation, claimed), 0) if group else last_held)
+
+    def apply(self, operation: Operation, shards: Shards) -> str | None:
+        """Apply a write that the head has checked. Its arrays are only lent.
+
+        If it was applied now and a user's optimizer raised, the result says why.
+        """
+        header, fault = operation.header, None
         if not header.HasField("clock"):
-            self._write(operation, shards)
-            return
+            return self._write(operation, shards)
         clock, kind = clocks.from_proto(header.clock), header.kind
         if kind == CLOSE:
             self._run_held(self.clocks.closed.raise_to(shards, clock), clock)
-            return
+            return None
         if self.spec.consistency != "sync":
-            self._write(operation, shards)
+            fault = self._write(operation, shards)
         elif len(operation.keys) or kind == SET_LR:
             self._hold(Held(clock, kind != PUSH, header.rank, shards, operation.detach()))
             if due := shards & ~self.clocks.closed.below(shards, clock):
                 self._run_held(due, clock)
         if kind in (PUSH, REFUSE) and not header.partial:
             self.clocks.worker(header.rank).raise_to(shards, clock)
+        return fault
 
     def held_operations(self, shards: Shards) -> list[tuple[Shards, Operation]]:
         parts = (self._part(held, shards) for held in self._held if held.shards & shards)
@@ -79,20 +88,21 @@ class TableReplica:
         np.copyto(self.store.rates, list(state.rates), where=self.flags(shards))
         self.clocks.install(shards, state)
 
-    def _write(self, operation: Operation, shards: Shards) -> None:
+    def _write(self, operation: Operation, shards: Shards) -> str | None:
         kind, keys, values = operation.header.kind, operation.keys, operation.values
         if kind == SET_LR:
             self.store.rates[self.flags(shards)] = operation.header.lr
         elif kind == DELETE:
             self.store.delete(keys)
         elif values is None:
-            return
+            return None
         elif kind == PUSH:
-            self.store.push(keys, values.view(self.dtype))
+            return self.store.push(keys, values.view(self.dtype))
         elif kind == ASSIGN:
             self.store.assign(keys, values.view(self.dtype))
         elif kind == LOAD:
             self.store.load(keys, values)
+        return None
 
     def _hold(self, held: Held) -> None:
         insort(self._held, held, key=lambda entry: entry[:3])
@@ -135,7 +145,7 @@ class TableReplica:
                 add_rows(total, inverse[start : start + len(push.keys)], push.values.view(self.dtype))
             start += len(push.keys)
         if self.spec.reduce == "mean":
-            total /= max(push.header.workers for push in pushes)
+            total /= max(1, *[push.header.workers for push in pushes])
         self.store.push(keys, total)
 
 
