@@ -77,7 +77,7 @@ class Pass:
                 return
         losses = "".join(f"; lost {worker.name} ({reason})" for worker, reason in self._lost.items())
         raise errors.UnavailableError(
-            f"job {self._request.job} has {len(self._available())} of the {needed} workers that it needs after "
+            f"the job has {len(self._available())} of the {needed} workers that it needs after "
             f"{wait_s:g} s{losses}; start one with `psrpc worker --scheduler ADDR`"
         )
 

@@ -1,0 +1,100 @@
+"""psrpc train"""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import click
+from psrpc.cli.options import security_options
+
+from psrpc.spec import CONSISTENCIES
+
+if TYPE_CHECKING:
+    from psrpc.training.result import Result
+
+Command = Callable[..., None]
+_option = click.option
+
+
+def _choice(*names: str) -> click.Choice[str]:
+    return click.Choice(names, case_sensitive=False)
+
+
+def job_options(command: Command) -> Command:
+    """The options that `train` and `demo` share."""
+    options = [
+        _option("--model", type=_choice("linear", "fm", "mf"), default="linear", show_default=True),
+        _option(
+            "--epochs", type=int, help="Passes over the data.  [default: until validation stops improving]"
+        ),
+        _option(
+            "--validation", type=float, metavar="SHARE", help="The share of rows to hold out, up to 0.5."
+        ),
+        _option("--batch-size", type=int, help="Rows in a worker's step.  [default: from the data]"),
+        _option("--lr", type=float, help="The weights' learning rate.  [default: from the data]"),
+        _option(
+            "--l1", type=float, default=0.0, help="L1 penalty, such as 1. Gives a sparse model, by FTRL."
+        ),
+        _option("--l2", type=float, default=0.0, help="L2 penalty, by FTRL."),
+        _option("--rank", type=int, help="Factors a key.  [default: 8 for fm, 32 for mf]"),
+        _option("--factor-lr", type=float, help="The factors' learning rate."),
+        _option("--factor-l2", type=float, help="L2 penalty on each use of a key's factors."),
+        _option("--seed", type=int, default=0, show_default=True),
+        _option("--consistency", type=_choice(*CONSISTENCIES), default="async", show_default=True),
+        _option("--max-staleness", type=int, help="Steps that a bounded worker may lead by.  [default: 2]"),
+        _option("--servers", type=int, envvar="PSRPC_SERVERS", help="Servers to start.  [default: 2]"),
+        _option(
+            "--workers",
+            type=int,
+            envvar="PSRPC_WORKERS",
+            help="Workers to start [default: 2] or, with --scheduler, to wait for [default: 1].",
+        ),
+        _option(
+            "--scheduler", envvar="PSRPC_SCHEDULER", metavar="HOST:PORT", help="Use this running cluster."
+        ),
+        _option("--out", metavar="DIR", help="Write the model, metrics.json and curves.png here."),
+        _option("--json", "as_json", is_flag=True, help="Print the result as one JSON object."),
+        security_options,
+    ]
+    for option in reversed(options):
+        command = option(command)
+    return command
+
+
+def train_in_view(data: Any, test: Any, **options: Any) -> "Result":
+    from psrpc.cli.progress import Display
+    from psrpc.launch.training import run_training
+
+    display = Display()
+    try:
+        result = run_training(data, test, watcher=display, download=False, **options)
+    finally:
+        display.close()
+    if result.model:
+        display.say(f"Saved a model of {result.model.size:,} keys in {options['out']}")
+    return result
+
+
+@click.command("train")
+@click.argument("data", nargs=-1, required=True)
+@_option("--test", multiple=True, metavar="FILE", help="Report metrics on this. It never steers training.")
+@_option("--label", metavar="COLUMN", help="The column to predict, by name or by position from 1.")
+@_option("--task", type=_choice("binary", "multiclass", "regression"), help="[default: from the labels]")
+@_option("--categorical", multiple=True, metavar="COLUMNS", help="Hash these columns; separate with commas.")
+@_option("--numeric", multiple=True, metavar="COLUMNS", help="Read these columns as numbers.")
+@_option("--ignore", multiple=True, metavar="COLUMNS", help="Leave these columns out.")
+@_option("--positive", metavar="CLASS", help="The positive class of a binary task.")
+@_option("--classes", multiple=True, metavar="CLASSES", help="Every class, if some are too rare to be found.")
+@_option(
+    "--format", type=_choice("libsvm", "libffm", "csv", "tsv", "parquet"), help="[default: from the content]"
+)
+@job_options
+@_option("--checkpoint-dir", metavar="DIR", help="Save checkpoints here as the job goes, for --resume.")
+@_option("--resume", is_flag=True, help="Continue the interrupted job with the same files and settings.")
+def command(data: tuple[str, ...], test: tuple[str, ...], as_json: bool, **options: Any) -> None:
+    """Train a model on DATA: files, folders or globs of LIBSVM, libffm, CSV, TSV, ratings or Parquet.
+
+    Starts a cluster on this machine, unless --scheduler names a running one.
+    """
+    from psrpc.cli.progress import show_result
+
+    show_result(train_in_view(data, test, **options), as_json)

@@ -1,0 +1,37 @@
+"""psrpc worker"""
+
+from functools import partial
+from pathlib import Path
+
+import click
+from psrpc.cli.options import listen_options, scheduler_option, security_options
+
+
+@click.command("worker")
+@scheduler_option
+@click.option(
+    "--name", envvar="PSRPC_NAME", help="Shown in status and progress.  [default: from its address]"
+)
+@click.option(
+    "--data-root",
+    envvar="PSRPC_DATA_ROOT",
+    type=click.Path(exists=True, file_okay=False, path_type=Path),
+    default=".",
+    help="Jobs may read only files under this folder.  [default: the current folder]",
+)
+@listen_options
+@security_options
+def command(scheduler: str, name: str | None, data_root: Path, listen: str, advertise: str | None) -> None:
+    """Run a worker, which trains for `psrpc train --scheduler`.
+
+    It may start before the scheduler, and may join or leave while a job runs. It must see a job's files at
+    the same paths as `psrpc train` does.
+    """
+    from psrpc.transport.process import run_service
+    from psrpc.worker.service import serve
+
+    run_service(
+        partial(
+            serve, scheduler=scheduler, name=name, address=listen, advertise=advertise, data_root=data_root
+        )
+    )

@@ -1,0 +1,98 @@
+"""Reads a worker's tasks ahead of its training loop, on two threads: one parses, the other makes batches."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+import numpy as np
+
+from psrpc.training import shuffle
+from psrpc.training.data import Examples
+from psrpc.training.plan import Plan
+from psrpc.training.recipe import largest_batch
+from psrpc.training.scoring import Batch
+from psrpc.training.tasks import Piece
+from psrpc.v1 import job_pb2
+
+_BATCHES_AHEAD = 3
+_T = TypeVar("_T")
+
+
+class Cancelled(Exception):
+    """The shift was called off."""
+
+
+@dataclass(frozen=True)
+class Item(Generic[_T]):
+    """Part of a task and the seconds taken to read it. A task ends with one whose `content` is None."""
+
+    task: int
+    content: _T | None
+    reading_s: float
+
+
+def feed(plan: Plan, tasks: Iterable[job_pb2.Task], cancelled: threading.Event) -> Iterator[Item[Batch]]:
+    buffers = _ahead(_parse(plan, tasks, cancelled), 1, "parse")
+    return _ahead(_batch(plan, buffers), _BATCHES_AHEAD, "batch")
+
+
+def _parse(plan: Plan, tasks: Iterable[job_pb2.Task], cancelled: threading.Event) -> Iterator[Item[Examples]]:
+    def until_cancelled(blocks: Iterator[Examples]) -> Iterator[Examples]:
+        for block in blocks:
+            if cancelled.is_set():
+                raise Cancelled
+            yield block
+
+    for task in tasks:
+        random = np.random.default_rng([plan.recipe.seed, plan.epoch, task.id])
+        pieces = [Piece.from_json(split) for split in task.splits]
+        streams = [
+            shuffle.select(pieces[index], plan.schema, plan.rows, task.part, task.parts, plan.recipe.seed)
+            for index in shuffle.spread(len(pieces), random)
+        ]
+        blocks = until_cancelled(shuffle.interleave(streams))
+        if plan.spill:
+            blocks = shuffle.spilled(blocks, random)
+        yield from _timed(task.id, shuffle.buffers(blocks) if plan.epoch else blocks)
+        yield Item(task.id, None, 0.0)
+
+
+def _batch(plan: Plan, buffers: Iterator[Item[Examples]]) -> Iterator[Item[Batch]]:
+    assert plan.recipe.batch_size is not None
+    parsing_s, number = 0.0, 0
+    for buffer in buffers:
+        parsing_s += buffer.reading_s
+        number += 1
+        if buffer.content is None:
+            yield Item(buffer.task, None, parsing_s)
+            parsing_s, number = 0.0, 0
+            continue
+        if plan.epoch:
+            random = np.random.default_rng([plan.recipe.seed, plan.epoch, buffer.task, number])
+            batches = shuffle.shuffled(buffer.content, plan.recipe.batch_size, random)
+        else:
+            batches = shuffle.in_order(buffer.content, largest_batch(plan.schema, plan.recipe.rank))
+        yield from _timed(buffer.task, map(Batch.of, batches))
+
+
+def _timed(task: int, contents: Iterator[_T]) -> Iterator[Item[_T]]:
+    started = time.perf_counter()
+    for content in contents:
+        yield Item(task, content, time.perf_counter() - started)
+        started = time.perf_counter()
+
+
+def _ahead(items: Iterator[_T], depth: int, name: str) -> Iterator[_T]:
+    """The same items, or the same exception, made on a thread of their own up to `depth` early."""
+    thread = ThreadPoolExecutor(1, f"psrpc-{name}")
+    try:
+        coming = deque(thread.submit(next, items, None) for _ in range(depth))
+        while (item := coming.popleft().result()) is not None:
+            coming.append(thread.submit(next, items, None))
+            yield item
+    finally:
+        thread.shutdown(wait=False, cancel_futures=True)

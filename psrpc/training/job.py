@@ -1,0 +1,202 @@
+"""Leads a job through its epochs: train, validate, stop, refit, test."""
+
+import math
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
+from typing import TYPE_CHECKING
+
+from psrpc.errors import InvalidArgumentError
+from psrpc.training import stopping
+from psrpc.training.inputs import Inputs
+from psrpc.training.journal import Epoch, Journal, epoch_title
+from psrpc.training.losses import loss_for
+from psrpc.training.metrics import Tally, shown_loss
+from psrpc.training.model import Model
+from psrpc.training.passes import Passes
+from psrpc.training.plan import Plan
+from psrpc.training.result import Result, Watcher
+from psrpc.training.tables import ModelTables
+from psrpc.training.tasks import Dataset
+from psrpc.v1 import job_pb2 as pb
+
+if TYPE_CHECKING:
+    from psrpc.client.blocking import Client
+
+# Each save replaces the last.
+CHECKPOINT = "train"
+# Holding out more of the rows than this costs enough quality to train again with them.
+_REFIT_ABOVE = 0.05
+_SAVE_INTERVAL_S = 60.0
+# A last epoch of short steps averages out the noise that the last few batches would leave in the weights.
+_SETTLING_PACE = 0.3
+
+
+class Job:
+    """Epochs and tasks that the journal holds are not run again, which is all that resuming takes."""
+
+    def __init__(
+        self,
+        inputs: Inputs,
+        ps: "Client",
+        journal: Journal,
+        passes: Passes,
+        watcher: Watcher,
+        checkpoints: bool,
+    ) -> None:
+        self._name, self._inputs, self._ps, self._passes = journal.job, inputs, ps, passes
+        self._journal, self._watcher, self._checkpoints = journal, watcher, checkpoints
+        self._save_at = time.monotonic() + _SAVE_INTERVAL_S
+        self._schema, self._recipe = inputs.schema, inputs.recipe
+        self._loss = loss_for(self._schema)
+        self._history: list[Epoch] = []
+        self._workers: defaultdict[str, Counter[str]] = defaultdict(Counter)
+
+    def run(self, download: bool) -> Result:
+        tables, epochs = self._fit()
+        test = self._evaluate("Testing", tables, self._inputs.test, held=False) if self._inputs.test else {}
+        return Result(
+            examples=sum(epoch.examples for epoch in self._history),
+            seconds=0.0,
+            epochs=epochs,
+            test=test,
+            validation=self._history[epochs - 1].validation,
+            history=self._history,
+            workers={name: dict(account) for name, account in sorted(self._workers.items())},
+            settings=asdict(self._recipe),
+            model=Model(self._recipe.model, self._schema, tables.download()) if download else None,
+        )
+
+    def _fit(self) -> tuple[ModelTables, int]:
+        """Returns the final model, and the number of epochs that was asked for or chosen."""
+        recipe = self._recipe
+        tables = self._tables("first")
+        if recipe.epochs:
+            for number in range(1, recipe.epochs + 1):
+                self._epoch(tables, number, settle=number == recipe.epochs and number > 2)
+            return tables, recipe.epochs
+
+        assert recipe.validation
+        best = None if recipe.validation > _REFIT_ABOVE else tables.twin(f"{self._name}/best")
+        losses: list[float] = []
+
+        def keep_if_best(epoch: Epoch) -> None:
+            if best and self._validation_loss(epoch) < min(losses, default=math.inf):
+                tables.copy_to(best)
+
+        while len(losses) < stopping.MOST_EPOCHS:
+            losses.append(self._validation_loss(self._epoch(tables, len(losses) + 1, then=keep_if_best)))
+            if stopping.should_stop(losses, self._loss.baseline, self._schema.estimated_rows):
+                break
+        epochs = stopping.best_epoch(losses)
+        tables.drop()
+        if best:
+            self._watcher.say(f"Validation was best after epoch {epochs}; keeping that model")
+            return best, epochs
+        self._watcher.say(f"Validation was best after epoch {epochs}; training again, on all rows")
+        tables = self._tables("refit")
+        for number in range(1, epochs + 2):
+            self._epoch(tables, number, refit=True, settle=number > epochs)
+        return tables, epochs
+
+    def _tables(self, stage: str) -> ModelTables:
+        return ModelTables(self._ps, self._recipe.tables(self._schema, f"{self._name}/{stage}"))
+
+    def _epoch(
+        self,
+        tables: ModelTables,
+        number: int,
+        refit: bool = False,
+        settle: bool = False,
+        then: Callable[[Epoch], None] | None = None,
+    ) -> Epoch:
+        if (epoch := self._journal.ended(number, refit)) is None:
+            started = time.monotonic()
+            validate = bool(self._recipe.validation) and not refit
+            examples, loss = self._train(tables, number, refit, validate, settle)
+            validation = (
+                self._evaluate("Validating", tables, self._inputs.train, held=True) if validate else {}
+            )
+            epoch = Epoch(number, refit, examples, time.monotonic() - started, loss, validation)
+            if then:
+                then(epoch)
+            self._journal.end(epoch)
+            self._save(within_epoch=False)
+            self._watcher.end_epoch(epoch)
+        self._history.append(epoch)
+        return epoch
+
+    def _train(
+        self, tables: ModelTables, number: int, refit: bool, validate: bool, settle: bool
+    ) -> tuple[int, float]:
+        data, journal = self._inputs.train, self._journal
+        workers = journal.begin(number, refit, self._passes.workers)
+        tasks = data.training_tasks(workers, self._recipe.seed, number)
+        earlier = {task.id: report for task in tasks if (report := journal.finished(number, refit, task.id))}
+        pace = _SETTLING_PACE if settle else 1.0
+        plan = Plan(
+            self._schema, self._recipe, tables.names, "kept" if validate else "all", number, data.spill, pace
+        )
+
+        def finished(report: pb.TaskReport) -> None:
+            journal.finish(number, refit, report)
+            timing = {field.name: getattr(report.timing, field.name) for field in pb.Timing.DESCRIPTOR.fields}
+            self._workers[report.worker].update(examples=report.examples, **timing)
+            self._save(within_epoch=True)
+
+        held = self._recipe.validation if validate else 0
+        self._watcher.begin_pass(epoch_title(number, refit), self._schema.estimated_rows * (1 - (held or 0)))
+        reports = self._run(plan, [task for task in tasks if task.id not in earlier], earlier, finished)
+        if not (examples := sum(report.examples for report in reports)):
+            raise InvalidArgumentError("no rows are left to train on; hold out fewer with --validation")
+        return examples, shown_loss(self._loss, sum(report.loss for report in reports) / examples)
+
+    def _evaluate(self, title: str, tables: ModelTables, data: Dataset, held: bool) -> dict[str, float]:
+        self._watcher.begin_pass(title, data.held_rows if held else data.rows)
+        plan = Plan(self._schema, self._recipe, tables.names, "held" if held else "all")
+        tally = Tally(self._loss)
+        for report in self._run(plan, data.evaluation_tasks(self._passes.workers, held=held), {}, None):
+            tally.merge(report.tally)
+        if not tally.examples:
+            raise InvalidArgumentError(
+                "no rows were held out; raise --validation, or set it to 0"
+                if held
+                else "the test files hold no rows"
+            )
+        return tally.metrics()
+
+    def _run(
+        self,
+        plan: Plan,
+        tasks: Sequence[pb.Task],
+        reports: dict[int, pb.TaskReport],
+        finished: Callable[[pb.TaskReport], None] | None,
+    ) -> list[pb.TaskReport]:
+        """Returns every task's last report, in an order that does not depend on timing."""
+
+        def handle(event: pb.TrainResponse) -> None:
+            if event.HasField("lost"):
+                again = "; its tasks go to others" if event.lost.tasks else ""
+                self._watcher.say(f"Lost {event.lost.worker} ({event.lost.reason}){again}")
+            if event.HasField("report"):
+                reports[event.report.task] = event.report
+                if event.report.finished and finished:
+                    finished(event.report)
+                if examples := sum(report.examples for report in reports.values()):
+                    mean = sum(report.loss for report in reports.values()) / examples
+                    self._watcher.advance(examples, shown_loss(self._loss, mean))
+
+        self._passes.run(self._name, plan, tasks, handle)
+        return [reports[task] for task in sorted(reports)]
+
+    def _save(self, within_epoch: bool) -> None:
+        if self._checkpoints and (not within_epoch or time.monotonic() > self._save_at):
+            self._ps.checkpoint(CHECKPOINT)
+            self._save_at = time.monotonic() + _SAVE_INTERVAL_S
+
+    def _validation_loss(self, epoch: Epoch) -> float:
+        """In the units of `Loss.baseline`."""
+        if "rmse" in epoch.validation:
+            return (epoch.validation["rmse"] / (self._schema.label_std or 1.0)) ** 2 / 2
+        return epoch.validation["logloss"]

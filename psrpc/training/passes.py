@@ -1,0 +1,129 @@
+"""Asks the scheduler to run a pass, and follows it to its end."""
+
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import grpc
+
+from psrpc.errors import DeadlineError, UnavailableError
+from psrpc.protocol.job import from_failure
+from psrpc.training.plan import Plan
+from psrpc.transport.loop import run
+from psrpc.transport.rpc import open_channel, translate
+from psrpc.transport.security import Security
+from psrpc.v1 import checkpoint_pb2, scheduler_pb2, scheduler_pb2_grpc
+from psrpc.v1 import job_pb2 as pb
+
+_RETRY_S = 0.1
+
+
+class Passes:
+    """One job's line to the scheduler.
+
+    Attributes:
+        workers: How many there were when last seen.
+    """
+
+    def __init__(self, address: str, security: Security, wait_s: float) -> None:
+        async def connect() -> grpc.aio.Channel:
+            return open_channel(address, security)
+
+        self._peer = f"the scheduler at {address}"
+        self._wait_s = wait_s
+        self._channel = run(connect())
+        self._stub = scheduler_pb2_grpc.SchedulerStub(self._channel)
+        self.workers = 0
+
+    def close(self) -> None:
+        run(self._channel.close())
+
+    def status(self, wait_s: float | None = None) -> scheduler_pb2.GetStatusResponse:
+        """Waits for a scheduler that is not there yet, but not for one that refuses."""
+        request, wait_s = scheduler_pb2.GetStatusRequest(skip_rows=True), wait_s or self._wait_s
+        deadline = time.monotonic() + wait_s
+        while True:
+            try:
+                return run(self._ask(self._stub.GetStatus, request, wait_s))  # type: ignore[no-any-return]
+            except (UnavailableError, DeadlineError) as error:
+                if time.monotonic() > deadline:
+                    raise UnavailableError(f"{error}; check the address, and that it is running") from None
+            time.sleep(_RETRY_S)
+
+    def restore(self, checkpoint: str) -> None:
+        request = checkpoint_pb2.RestoreCheckpointRequest(path=checkpoint)
+        run(self._ask(self._stub.RestoreCheckpoint, request, None))
+
+    def tables(self) -> list[str]:
+        return [table.spec.name for table in self.status().view.tables]
+
+    def wait_for_workers(self, workers: int, wait_s: float) -> None:
+        self._follow(pb.TrainRequest(min_workers=workers, wait_s=wait_s), lambda event: None)
+
+    def run(
+        self, job: str, plan: Plan, tasks: Sequence[pb.Task], handle: Callable[[pb.TrainResponse], None]
+    ) -> None:
+        """`handle` sees each task finish once. An exception, Ctrl-C included, cancels the pass."""
+        consistency = plan.recipe.consistency if plan.epoch else "async"
+        request = pb.TrainRequest(
+            job=job,
+            plan=plan.to_bytes(),
+            tasks=tasks,
+            wait_s=self._wait_s,
+            grouped=consistency != "async",
+            by_turns=consistency == "sync",
+        )
+        if tasks:
+            self._follow(request, handle)
+
+    def _follow(self, request: pb.TrainRequest, handle: Callable[[pb.TrainResponse], None]) -> None:
+        unfinished = {task.id: task for task in request.tasks}
+        deadline = None
+        while True:
+            attempt = pb.TrainRequest()
+            attempt.CopyFrom(request)
+            attempt.ClearField("tasks")
+            attempt.tasks.extend(unfinished.values())
+            call = run(self._start(attempt))
+            try:
+                while (event := run(_read(call))) is not grpc.aio.EOF:
+                    if event.HasField("failure"):
+                        raise from_failure(event.failure)
+                    if event.HasField("shift"):
+                        self.workers = len(event.shift.workers)
+                    if event.report.finished:
+                        del unfinished[event.report.task]
+                        deadline = None
+                    handle(event)
+                return
+            except grpc.aio.AioRpcError as error:
+                if error.code() not in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):
+                    raise translate(error, self._peer) from None
+                # The scheduler may be restarting. It keeps nothing about a pass, so ask again for the rest.
+                deadline = deadline or time.monotonic() + self._wait_s
+                if time.monotonic() > deadline:
+                    raise UnavailableError(
+                        f"{self._peer} has been out of reach for {self._wait_s:g} s; check that it is running"
+                    ) from None
+                time.sleep(_RETRY_S)
+            finally:
+                run(_cancel(call))
+
+    async def _ask(self, method: Any, request: object, timeout_s: float | None) -> Any:
+        try:
+            return await method(request, timeout=timeout_s)
+        except grpc.aio.AioRpcError as error:
+            raise translate(error, self._peer) from None
+
+    async def _start(
+        self, request: pb.TrainRequest
+    ) -> "grpc.aio.UnaryStreamCall[pb.TrainRequest, pb.TrainResponse]":
+        return self._stub.Train(request)  # type: ignore[no-any-return]
+
+
+async def _read(call: Any) -> Any:
+    return await call.read()
+
+
+async def _cancel(call: grpc.aio.Call) -> None:
+    call.cancel()

@@ -1,0 +1,125 @@
+"""Turns a task into batches, in bounded memory."""
+
+import itertools
+import tempfile
+from array import array
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Literal
+
+import numpy as np
+
+from psrpc.errors import ResourceExhaustedError
+from psrpc.store.jit import Array
+from psrpc.training.data import Examples, Schema, read
+from psrpc.training.tasks import BUFFER_ENTRIES, Piece
+
+Rows = Literal["all", "kept", "held"]
+_OPEN_SPLITS = 4
+
+
+def select(piece: Piece, schema: Schema, rows: Rows, part: int, parts: int, seed: int) -> Iterator[Examples]:
+    """The rows of a split that fall to one task. Which are held out depends on `seed` alone."""
+    first = 0
+    for block in read(piece.split, schema):
+        places = np.arange(first, first + len(block), dtype=np.uint64)
+        first += len(block)
+        lots = _uniform(places, piece.number, seed)
+        # By lot, since taking turns would give one worker all the positives of a file that alternates.
+        wanted = (lots * 2**40).astype(np.int64) % parts == part
+        if rows != "all":
+            held = (lots < piece.held_share) & (places < piece.held_within)
+            wanted &= held if rows == "held" else ~held
+        if wanted.any():
+            yield block if wanted.all() else block.take(np.flatnonzero(wanted))
+        if rows == "held" and first >= piece.held_within:
+            return
+
+
+def interleave(streams: Sequence[Iterator[Examples]]) -> Iterator[Examples]:
+    """A block from each in turn, with only a few open at once."""
+    waiting = iter(streams)
+    turns = deque(itertools.islice(waiting, _OPEN_SPLITS))
+    while turns:
+        stream = turns.popleft()
+        if (block := next(stream, None)) is None:
+            turns.extend(itertools.islice(waiting, 1))
+        else:
+            turns.append(stream)
+            yield block
+
+
+def in_order(block: Examples, size: int) -> Iterator[Examples]:
+    """Batches of at most `size` rows."""
+    for start in range(0, len(block), size):
+        yield block.slice(start, start + size)
+
+
+def buffers(blocks: Iterable[Examples]) -> Iterator[Examples]:
+    """Join blocks until they hold a bufferful."""
+    pending: list[Examples] = []
+    filled = 0
+    for block in blocks:
+        pending.append(block)
+        filled += len(block.keys) + len(block)
+        if filled >= BUFFER_ENTRIES:
+            filled = 0
+            yield _drain(pending)
+    if pending:
+        yield _drain(pending)
+
+
+def shuffled(buffer: Examples, size: int, random: np.random.Generator) -> Iterator[Examples]:
+    """Even batches of at most `size` rows."""
+    for rows in np.array_split(random.permutation(len(buffer)), -(-len(buffer) // size)):
+        yield buffer.take(rows)
+
+
+def spilled(blocks: Iterable[Examples], random: np.random.Generator) -> Iterator[Examples]:
+    """The same rows by way of a temporary file, in chunks of which any bufferful is a fair sample."""
+    starts, rows = array("q", [0]), array("q")
+    try:
+        with tempfile.TemporaryFile() as file:
+            for block in blocks:
+                size = max(len(block) * (BUFFER_ENTRIES // 512) // (len(block.keys) + len(block)), 1)
+                for chunk in in_order(block, size):
+                    parts = chunk.offsets, chunk.keys, chunk.values, chunk.labels
+                    written = sum(file.write(part.data) for part in parts)
+                    starts.append(starts[-1] + written)
+                    rows.append(len(chunk))
+            for index in spread(len(rows), random):
+                file.seek(starts[index])
+                yield _unpack(bytearray(file.read(starts[index + 1] - starts[index])), rows[index])
+    except OSError as error:
+        raise ResourceExhaustedError(
+            f"cannot shuffle the sorted data in {tempfile.gettempdir()}: {error.strerror}; set TMPDIR to a "
+            "larger disk, or decompress or shuffle the files first"
+        ) from None
+
+
+def spread(count: int, random: np.random.Generator) -> Array:
+    """A permutation in which every run of neighbours covers the whole range about evenly."""
+    golden = (np.sqrt(5) - 1) / 2
+    return np.argsort(np.argsort((random.random() + golden * np.arange(count)) % 1))
+
+
+def _unpack(data: bytearray, rows: int) -> Examples:
+    offsets = np.frombuffer(data, np.int64, rows + 1)
+    keys = np.frombuffer(data, np.uint64, offsets[-1], offsets.nbytes)
+    numbers = np.frombuffer(data, np.float32, offset=offsets.nbytes + keys.nbytes)
+    return Examples(numbers[-rows:], offsets, keys, numbers[:-rows])
+
+
+def _drain(blocks: list[Examples]) -> Examples:
+    joined = Examples.concatenate(blocks)
+    blocks.clear()
+    return joined
+
+
+def _uniform(places: Array, number: int, seed: int) -> Array:
+    """In [0, 1), by SplitMix64's mixer."""
+    salt = np.random.SeedSequence([seed, number]).generate_state(1, np.uint64)
+    mixed = places * np.uint64(0x9E3779B97F4A7C15) + salt
+    mixed = (mixed ^ (mixed >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    mixed = (mixed ^ (mixed >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return (mixed >> np.uint64(11)) / 2.0**53  # type: ignore[no-any-return]

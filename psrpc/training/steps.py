@@ -1,0 +1,136 @@
+"""A worker's loop: pull, compute, push."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future
+from typing import TYPE_CHECKING, Any
+
+from psrpc.store.jit import Array
+from psrpc.training.feed import Cancelled, Item, feed
+from psrpc.training.losses import loss_for
+from psrpc.training.metrics import Tally
+from psrpc.training.plan import Plan
+from psrpc.training.scoring import Batch, Scoring
+from psrpc.v1 import job_pb2
+
+if TYPE_CHECKING:
+    from psrpc.client.blocking import Client
+
+_REPORT_INTERVAL_S = 0.1
+_PUSHES_IN_FLIGHT = 2
+
+
+def work(
+    plan: Plan,
+    ps: "Client",
+    tasks: Iterable[job_pb2.Task],
+    report: Callable[[job_pb2.TaskReport], None],
+    cancelled: threading.Event,
+) -> None:
+    """Do each task in turn. `report` must copy what it keeps."""
+    items = feed(plan, tasks, cancelled)
+    steps = _Steps(plan, ps, items, report, cancelled)
+    while steps.next_task():
+        pass
+    steps.settle()
+
+
+class _Steps:
+    def __init__(
+        self,
+        plan: Plan,
+        ps: "Client",
+        items: Iterator[Item[Batch]],
+        send: Callable[[job_pb2.TaskReport], None],
+        cancelled: threading.Event,
+    ) -> None:
+        self._plan, self._ps, self._items, self._send, self._cancelled = plan, ps, items, send, cancelled
+        self._loss = loss_for(plan.schema)
+        self._tables = [ps.table(name) for name in plan.tables]
+        self._pushes: deque[Future[Any]] = deque()
+        self._last_pushed: Batch | None = None
+        self._report = job_pb2.TaskReport()
+        self._lap_start = time.perf_counter()
+
+    def next_task(self) -> bool:
+        """Returns False if there was none."""
+        report = self._report = job_pb2.TaskReport()
+        if (item := self._next_item()) is None:
+            return False
+        report.task = item.task
+        tally = None if self._plan.epoch else Tally(self._loss)
+        # An early pull is one push staler, which the other modes promise not to be.
+        early = tally is not None or self._plan.recipe.consistency == "async"
+        batch, pull, reported_at = item.content, None, time.monotonic()
+        while batch is not None:
+            pull = pull or self._pull(batch)
+            self._lap("communicating_s")
+            following = self._next_batch()
+            following_pull = self._pull(following) if early and following is not None else None
+            rows = pull.result()
+            self._lap("communicating_s")
+            scoring = Scoring(batch, *(rows[table] for table in self._tables))
+            if tally is None:
+                self._learn(batch, scoring)
+            else:
+                tally.add(scoring.scores, batch.labels)
+                report.loss = tally.loss
+                self._lap("computing_s")
+            report.examples += len(batch)
+            if time.monotonic() > reported_at + _REPORT_INTERVAL_S:
+                self._send(report)
+                reported_at = time.monotonic()
+            batch, pull = following, following_pull
+        self._await_pushes(0)
+        report.finished = True
+        report.tally = b"" if tally is None else tally.to_bytes()
+        self._send(report)
+        return True
+
+    def settle(self) -> None:
+        """A sync push is only held when it returns. A pull waits until its round has been applied."""
+        if self._plan.recipe.consistency == "sync" and self._last_pushed is not None:
+            self._pull(self._last_pushed).result()
+
+    def _learn(self, batch: Batch, scoring: Scoring) -> None:
+        loss, slopes = self._loss.evaluate(scoring.scores, batch.labels)
+        self._report.loss += loss
+        pace = self._plan.pace
+        slopes *= pace
+        gradients: list[tuple[Array, Array]] = [(batch.keys, scoring.weight_gradients(slopes))]
+        if len(self._tables) > 1:
+            slots, values = scoring.factor_gradients(slopes, pace * (self._plan.recipe.factor_l2 or 0.0))
+            gradients.append((batch.keys[slots], values))
+        self._lap("computing_s")
+        self._pushes.append(self._ps.push_many_async(dict(zip(self._tables, gradients, strict=True))))
+        self._last_pushed = batch
+        self._await_pushes(_PUSHES_IN_FLIGHT)
+
+    def _pull(self, batch: Batch) -> Future[Any]:
+        return self._ps.pull_many_async(dict.fromkeys(self._tables, batch.keys))
+
+    def _await_pushes(self, leave: int) -> None:
+        while len(self._pushes) > leave:
+            self._pushes.popleft().result()
+        self._lap("communicating_s")
+
+    def _next_batch(self) -> Batch | None:
+        item = self._next_item()
+        assert item is not None, "a task ends with an empty item"
+        return item.content
+
+    def _next_item(self) -> Item[Batch] | None:
+        item = next(self._items, None)
+        if self._cancelled.is_set():
+            raise Cancelled
+        self._lap("waiting_s")
+        self._report.timing.reading_s += item.reading_s if item else 0.0
+        return item
+
+    def _lap(self, account: str) -> None:
+        """Charge the time since the last lap to a field of Timing."""
+        now, timing = time.perf_counter(), self._report.timing
+        setattr(timing, account, getattr(timing, account) + now - self._lap_start)
+        self._lap_start = now

@@ -1,0 +1,1 @@
+"""The Worker service, which takes training tasks from the scheduler."""

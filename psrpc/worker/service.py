@@ -1,0 +1,132 @@
+"""The Worker service, and the process that keeps it registered with the scheduler."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import AsyncIterator
+from pathlib import Path
+from typing import Any
+
+import grpc
+
+from psrpc.client.blocking import Client, connect
+from psrpc.errors import InvalidArgumentError, UnavailableError
+from psrpc.transport.process import announce_ready
+from psrpc.transport.rpc import abort, listen, open_channel, translate
+from psrpc.transport.security import Security
+from psrpc.v1 import job_pb2, scheduler_pb2_grpc, worker_pb2, worker_pb2_grpc
+from psrpc.worker.shift import Shift
+
+# A stopping worker has this long to finish the task in hand, so that none of it is trained twice.
+GRACE_S = 5.0
+_RETRY_S = 0.25
+_PASSING = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
+
+log = logging.getLogger(__name__)
+
+
+class WorkerService(worker_pb2_grpc.WorkerServicer):
+    def __init__(self, scheduler: str, data_root: Path) -> None:
+        self._scheduler, self._data_root = scheduler, data_root
+        self._shifts: dict[Shift, asyncio.Future[None]] = {}
+        self._leaving = False
+
+    async def Work(
+        self, requests: AsyncIterator[worker_pb2.WorkRequest], context: grpc.aio.ServicerContext[Any, Any]
+    ) -> AsyncIterator[worker_pb2.WorkResponse]:
+        requests = aiter(requests)
+        first = await anext(requests, worker_pb2.WorkRequest())
+        if not first.HasField("assignment"):
+            await abort(context, InvalidArgumentError("a Work stream must begin with an assignment"))
+        if self._leaving:
+            await abort(context, UnavailableError("it is stopping"))
+        shift = Shift(first.assignment, self._connect, self._data_root)
+        self._shifts[shift] = asyncio.get_running_loop().create_future()
+        listening = asyncio.create_task(_take_tasks(requests, shift))
+        try:
+            while (response := await shift.responses.get()) is not None:
+                yield response
+        finally:
+            shift.cancel()
+            listening.cancel()
+            self._shifts.pop(shift).set_result(None)
+
+    async def leave(self) -> None:
+        self._leaving = True
+        for shift in self._shifts:
+            shift.leave()
+        if self._shifts:
+            await asyncio.wait(self._shifts.values(), timeout=GRACE_S)
+            # Lets the scheduler read the last reports before it hears that this worker is gone.
+            await asyncio.sleep(_RETRY_S)
+
+    def _connect(self, assignment: worker_pb2.Assignment) -> Client:
+        if not assignment.group:
+            return connect(self._scheduler, workers=0)
+        return connect(
+            self._scheduler, rank=assignment.rank, workers=assignment.workers, group=assignment.group
+        )
+
+
+async def _take_tasks(requests: AsyncIterator[worker_pb2.WorkRequest], shift: Shift) -> None:
+    try:
+        async for request in requests:
+            shift.add(request.task)
+    finally:
+        shift.close()
+
+
+async def serve(
+    stop: asyncio.Event,
+    *,
+    scheduler: str,
+    name: str | None,
+    address: str,
+    advertise: str | None,
+    data_root: Path,
+) -> None:
+    """Take tasks until `stop` is set."""
+    security = Security.from_environment()
+    service = WorkerService(scheduler, data_root.resolve())
+    add = worker_pb2_grpc.add_WorkerServicer_to_server
+    async with listen(address, security, service, "psrpc.v1.Worker", add) as listener:
+
+        async def register() -> None:
+            own = await listener.advertised(advertise, scheduler)
+            request = job_pb2.RegisterWorkerRequest(name=name or f"worker-{own}", address=own)
+            await _stay_registered(request, scheduler, security)
+
+        registered, stopped = asyncio.create_task(register()), asyncio.create_task(stop.wait())
+        try:
+            await asyncio.wait([registered, stopped], return_when=asyncio.FIRST_COMPLETED)
+            await service.leave()
+        finally:
+            stopped.cancel()
+            registered.cancel()
+            with contextlib.suppress(asyncio.CancelledError):
+                await registered
+
+
+async def _stay_registered(
+    request: job_pb2.RegisterWorkerRequest, scheduler: str, security: Security
+) -> None:
+    """Register whenever the scheduler is there. Ends only by raising, if it refuses."""
+    waiting = False
+    channel = open_channel(scheduler, security)
+    try:
+        while True:
+            try:
+                async for _ in scheduler_pb2_grpc.SchedulerStub(channel).RegisterWorker(request):
+                    log.info("%s at %s joined the scheduler at %s", request.name, request.address, scheduler)
+                    announce_ready()
+                    waiting = False
+            except grpc.aio.AioRpcError as rpc_error:
+                error = translate(rpc_error, f"the scheduler at {scheduler}")
+                if rpc_error.code() not in _PASSING:
+                    raise error from None
+                if not waiting:
+                    log.info("waiting: %s", error)
+                waiting = True
+            await asyncio.sleep(_RETRY_S)
+    finally:
+        await channel.close()

@@ -1,0 +1,102 @@
+"""One Work stream's tasks, done on a thread so that the event loop stays free."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import queue
+import threading
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from psrpc.client.blocking import Client
+from psrpc.errors import Error, InvalidArgumentError, PermissionDeniedError, ResourceExhaustedError
+from psrpc.protocol.job import to_failure
+from psrpc.training.feed import Cancelled
+from psrpc.training.plan import Plan
+from psrpc.training.steps import work
+from psrpc.training.tasks import Piece
+from psrpc.v1 import job_pb2, worker_pb2
+
+_MOST_TASKS_AHEAD = 64
+
+log = logging.getLogger(__name__)
+Connect = Callable[[worker_pb2.Assignment], Client]
+
+
+class Shift:
+    """Its methods belong to the event loop.
+
+    Attributes:
+        responses: What to send back. None ends the stream.
+    """
+
+    def __init__(self, assignment: worker_pb2.Assignment, connect: Connect, data_root: Path) -> None:
+        self.responses: asyncio.Queue[worker_pb2.WorkResponse | None] = asyncio.Queue()
+        self._assignment, self._connect, self._data_root = assignment, connect, data_root
+        self._loop = asyncio.get_running_loop()
+        self._tasks: queue.SimpleQueue[job_pb2.Task | None] = queue.SimpleQueue()
+        self._cancelled = threading.Event()
+        self._leaving = False
+        threading.Thread(target=self._run, name="psrpc-shift", daemon=True).start()
+
+    def add(self, task: job_pb2.Task) -> None:
+        if self._tasks.qsize() < _MOST_TASKS_AHEAD:
+            self._tasks.put(task)
+        elif not self._cancelled.is_set():
+            error = ResourceExhaustedError(f"a worker takes at most {_MOST_TASKS_AHEAD} tasks ahead")
+            self.responses.put_nowait(worker_pb2.WorkResponse(failure=to_failure(error)))
+            self.cancel()
+
+    def close(self) -> None:
+        """No more tasks will come."""
+        self._tasks.put(None)
+
+    def leave(self) -> None:
+        """End the shift once the task in hand is finished."""
+        self._leaving = True
+
+    def cancel(self) -> None:
+        self._cancelled.set()
+        self.close()
+
+    def _run(self) -> None:
+        try:
+            plan = Plan.from_bytes(self._assignment.plan)
+            with self._connect(self._assignment) as ps:
+                if not self._cancelled.is_set():
+                    work(plan, ps, self._checked_tasks(), self._report, self._cancelled)
+        except Cancelled:
+            pass
+        except Error as error:
+            self._send(worker_pb2.WorkResponse(failure=to_failure(error)))
+        except Exception as error:
+            log.exception("a task of job %s failed", self._assignment.job)
+            kind = ResourceExhaustedError if isinstance(error, MemoryError) else Error
+            self._send(worker_pb2.WorkResponse(failure=to_failure(kind(f"a task failed with {error!r}"))))
+        finally:
+            self.cancel()  # Frees the reading threads.
+            self._send(None)
+
+    def _checked_tasks(self) -> Iterator[job_pb2.Task]:
+        while (task := self._tasks.get()) is not None:
+            if task.part >= task.parts:
+                raise InvalidArgumentError(f"task {task.id} asks for part {task.part} of {task.parts}")
+            for path in {Piece.from_json(split).path for split in task.splits}:
+                if not Path(os.path.realpath(path)).is_relative_to(self._data_root):
+                    raise PermissionDeniedError(
+                        f"{path} is outside the worker's data root, {self._data_root}; move the data, or "
+                        "start the worker with another --data-root"
+                    )
+            yield task
+
+    def _report(self, report: job_pb2.TaskReport) -> None:
+        # The next report says all that this one would, so a slow reader needs no backlog.
+        if report.finished or self.responses.empty():
+            self._send(worker_pb2.WorkResponse(report=report))
+        if report.finished and self._leaving:
+            self._cancelled.set()
+
+    def _send(self, response: worker_pb2.WorkResponse | None) -> None:
+        with contextlib.suppress(RuntimeError):  # The process is ending, and its loop has closed.
+            self._loop.call_soon_threadsafe(self.responses.put_nowait, response)
