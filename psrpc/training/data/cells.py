@@ -1,9 +1,10 @@
 """Rows cut into cells, whatever file they came from."""
 
 import math
+import unicodedata
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Final
 
 import numpy as np
 
@@ -13,6 +14,8 @@ from psrpc.training.data.values import EITHER, POINT, category, date, number, of
 
 BOUNDS = reads(np.int32, 2)
 MAX_COLUMNS = 20_000
+# Makes one of the two ways to store an accent, and plain ones of no-break spaces and full-width digits.
+_FORM: Final = "NFKD"
 
 
 def check_width(path: str, width: int) -> None:
@@ -20,6 +23,14 @@ def check_width(path: str, width: int) -> None:
         raise InvalidArgumentError(
             f"{path} has {width:,} columns and the limit is {MAX_COLUMNS:,}; write it in LIBSVM format"
         )
+
+
+def _normalized(column: Any) -> Any:
+    if str(column.type) != "string" or bytes(column.buffers()[2] or b"").isascii():
+        return column
+    import pyarrow.compute
+
+    return pyarrow.compute.utf8_normalize(column, _FORM)
 
 
 @dataclass(frozen=True)
@@ -44,16 +55,16 @@ class Cells:
     @staticmethod
     def of(words: Sequence[str]) -> "Cells":
         """One column of words that did not come from a file."""
-        encoded = [word.encode(errors="replace") for word in words]
+        encoded = [unicodedata.normalize(_FORM, word).encode(errors="replace") for word in words]
         ends = np.cumsum([0, *map(len, encoded)], dtype=np.int32)
         return Cells(np.frombuffer(b"".join(encoded), np.uint8), ends[:-1, None], ends[1:, None], str)
 
     @staticmethod
     def of_arrow(columns: Sequence[Any], locate: Callable[[int], str]) -> "Cells":
-        """Lay Arrow binary arrays end to end, so that one kernel call can reach every cell."""
+        """Lay Arrow string and binary arrays end to end, so that one kernel call can reach every cell."""
         import pyarrow
 
-        joined = pyarrow.concat_arrays(columns)
+        joined = pyarrow.concat_arrays([_normalized(column).view(pyarrow.binary()) for column in columns])
         _, offsets, data = joined.buffers()
         ends = np.frombuffer(offsets, np.int32, len(joined) + 1)
         starts, stops = (side.reshape(len(columns), -1).T.copy() for side in (ends[:-1], ends[1:]))
@@ -61,7 +72,7 @@ class Cells:
 
     def text(self, column: int, row: int) -> str:
         cell = self.data[self.starts[row, column] : self.stops[row, column]]
-        return cell.tobytes().decode(errors="replace").strip()
+        return unicodedata.normalize("NFC", cell.tobytes().decode(errors="replace").strip())
 
     def survey(self, column: int, *, as_label: bool = False) -> "Survey":
         """Read a column in every way at once."""

@@ -13,7 +13,10 @@ from psrpc.training.data.scaling import fit_scale
 from psrpc.training.data.schema import Column, listing
 from psrpc.training.data.values import MISSING, NO_NUMBER
 
-LABEL_NAMES = ("label", "labels", "target", "class", "click", "clicked", "isclick", "outcome", "rating", "y")
+_LABEL_NAMES = (
+    "label", "labels", "target", "class", "click", "clicked", "isclick", "outcome", "rating", "y",
+    "converted", "churn", "churned", "fraud", "isfraud", "spam", "isspam", "survived", "diagnosis",
+)  # fmt: skip
 _RATING_NAMES = ("rating", "ratings", "score", "stars", "overall", "label", "target")
 _USER = re.compile(r"user|customer|reviewer|visitor|member|^uid$")
 _ITEM = re.compile(r"item|movie|product|book|song|track|anime|game|business|asin|isbn|^iid$")
@@ -36,12 +39,14 @@ def find_column(names: Sequence[str], wanted: str, flag: str) -> int:
     raise InvalidArgumentError(f"{flag} {wanted}: there is no such column; they are {listing(names, 50)}")
 
 
-def choose_label(names: Sequence[str], surveys: dict[int, Survey], named: bool, ratings: bool) -> int:
-    """Pick among the columns in `surveys`, which are those that no flag has claimed."""
+def choose_label(
+    names: Sequence[str], surveys: dict[int, Survey], named: bool, ratings: bool
+) -> tuple[int, bool]:
+    """Pick among the columns in `surveys`, which no flag has claimed. Also tell if it is only a guess."""
     plain = {plain_name(names[i]): i for i in surveys}
-    for name in _RATING_NAMES if ratings else LABEL_NAMES:
+    for name in _RATING_NAMES if ratings else _LABEL_NAMES:
         if name in plain:
-            return plain[name]
+            return plain[name], False
     free = [i for i, survey in surveys.items() if (survey.categories != MISSING).any()]
     if not free:
         raise InvalidArgumentError(
@@ -49,12 +54,18 @@ def choose_label(names: Sequence[str], surveys: dict[int, Survey], named: bool, 
         )
     if ratings:
         rated = [i for i in free if _RATING_NAMES[0] in plain_name(names[i])]
-        return rated[0] if rated else 2 if 2 in free else free[-1]
+        return rated[0] if rated else 2 if 2 in free else free[-1], not rated
+    # Logs often end with when the row was written.
+    free = [i for i in free if not _are_times(surveys[i])] or free
     first, last = (len(np.unique(surveys[i].categories)) for i in (free[0], free[-1]))
-    is_text = [np.isnan(surveys[i].numbers).any() for i in (free[0], free[-1])]
-    if not named and 2 <= first <= min(last, 26) and (first < last or is_text != [False, True]):
-        return free[0]
-    return free[-1]
+    ends_in_words = np.isnan(surveys[free[-1]].numbers).any()
+    leads = not named and 2 <= first <= min(last, 26) and (first < last or not ends_in_words)
+    return free[0] if leads else free[-1], True
+
+
+def _are_times(survey: Survey) -> bool:
+    unix = (survey.numbers > 6e8) & (survey.numbers < 2.2e9)  # 1989 to 2039.
+    return bool((unix | ~np.isnan(survey.dates)).all())
 
 
 def choose_user_and_item(names: Sequence[str], free: list[int]) -> tuple[int, int]:
@@ -130,7 +141,9 @@ def choose_role(
             return Column(name, "text")
         if unique and not sampled:
             return Column(name, "ignored", "different in every row")
-        return Column(name, "categorical", "not all numbers" if len(numbers) > 0.8 * rows > 0 else "")
+        if len(numbers) > 0.8 * rows > 0:
+            return Column(name, "categorical", "not all numbers", numeric().scale)
+        return Column(name, "categorical")
     if _ID_NAME.search(name) and (whole or values[-1:] > 2.0**53):
         return Column(name, "categorical")
     if whole and unique and (np.ptp(values) < 1.5 * rows or np.mean(np.diff(numbers) == 1) > 0.9):

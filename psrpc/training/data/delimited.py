@@ -80,11 +80,21 @@ class DelimitedTable:
         _mark_filled.run(cells.data, cells.starts, cells.stops, keep)
         if not keep.all():
             cells = replace(cells, starts=cells.starts[keep], stops=cells.stops[keep])
+        if chunk.final and len(cells) > 1 and self._ends_with_totals(cells):
+            raise InvalidArgumentError(f"{locate(len(cells) - 1)}: the last row holds totals; delete it")
         return replace(cells, mark=self._mark, order=self._order)
 
+    def _ends_with_totals(self, cells: Cells) -> bool:
+        word = cells.text(0, len(cells) - 1)
+        return (
+            word.casefold().rstrip(":") in ("total", "totals", "grand total", "sum")
+            and all(cells.text(0, row) != word for row in range(len(cells) - 1))
+            and self._file.head.count(b"\n" + word.encode()) <= 1
+        )
+
     def _parse_plain(self, text: bytes, locate: Callable[[int], str]) -> Cells | None:
-        """Full rows with no quotes need no parser and no copy, which halves the time to read a click log."""
-        if self._quoted and b'"' in text:
+        """Full ASCII rows with no quotes need no parser and no copy, and most large files are such."""
+        if (self._quoted and b'"' in text) or not text.isascii():
             return None
         data = np.frombuffer(text if text.endswith(b"\n") else text + b"\n", np.uint8)
         ends = np.empty(len(data) + 1, np.int32)
@@ -110,7 +120,7 @@ class DelimitedTable:
                     newlines_in_values=self._quoted,
                     invalid_row_handler=lambda row: "error" if row.text.strip(delimiter + ' \t"') else "skip",
                 ),
-                pa.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.binary())),
+                pa.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
             )
         except pa.ArrowInvalid as error:
             for where, width in self._find_rows(chunk):

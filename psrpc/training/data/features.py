@@ -96,7 +96,7 @@ class TableEncoder:
         cell = f"{cells.text(place, row)[:60]!r} in column {column.name}"
         flags = "or name the column in --categorical or --ignore when training"
         if found.numbers[row] == AMBIGUOUS:
-            return f"{cell} could have a decimal mark or a thousands mark; save it with no thousands marks, {flags}"
+            return f"{cell} could have a decimal or a thousands mark; drop thousands marks, {flags}"
         if column.role == "numeric":
             return f"{cell} is not a finite number written like the others; mend or empty the cell, {flags}"
         if found.dates[row] == AMBIGUOUS:
@@ -195,8 +195,9 @@ class SparseEncoder:
         room = len(rows.keys) + len(rows.labels) * self._centred
         offsets = np.zeros_like(rows.offsets)
         keys, values = np.empty(room, np.uint64), np.empty(room, np.float32)
-        _scale.run(rows.offsets, rows.keys, rows.values, self._scaling.counts, 1 / self._scaling.spread,
-                   self._slots, self._keys, self._scales, np.empty(self._centred), offsets, keys, values)  # fmt: skip
+        counts, factor = self._scaling.counts, 1 / self._scaling.spread
+        _scale.run(rows.offsets, rows.keys, rows.values, counts, factor, self._slots, self._keys,
+                   self._scales, np.empty(self._centred), offsets, keys, values)  # fmt: skip
         return _fitted(offsets, keys, values)
 
 

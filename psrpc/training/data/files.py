@@ -125,10 +125,11 @@ def _decompressed(raw: IO[bytes], codec: str | None) -> IO[bytes]:
 
 @dataclass(frozen=True)
 class Chunk:
-    """Whole rows, and where they begin in the uncompressed file."""
+    """Whole rows, and where they begin in the uncompressed file. `final` ones end it."""
 
     text: bytes
     offset: int
+    final: bool = False
 
 
 # Returns how many bytes at the front of a chunk are whole rows. The flag says that nothing follows.
@@ -157,7 +158,7 @@ class TextFile:
             first = file.read(_WINDOW_BYTES)
         if b"\0" in first:
             raise InvalidArgumentError(
-                f"{path} is not UTF-8 text (UTF-16, an archive, or binary); unpack it or save it as UTF-8"
+                f"{path} holds NUL bytes, as UTF-16 and archives do; save it as UTF-8 text, or unpack it"
             )
         self.body = len(_BOM) if first.startswith(_BOM) else 0
         self._old_mac = first.count(b"\r") > 2 * first.count(b"\n") and b"\r" in first[:-1]
@@ -198,7 +199,7 @@ class TextFile:
                         "look for a quote that is never closed, or missing line breaks"
                     )
                 if end:
-                    yield Chunk(text[:end], offset)
+                    yield Chunk(text[:end], offset, last and stop is None)
                 rest, offset = text[end:], offset + end
 
     def can_cut(self, offsets: Sequence[int]) -> bool:

@@ -1,6 +1,7 @@
 """Deciding a schema from a bounded sample of the training files."""
 
 import os
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, cast
@@ -79,9 +80,10 @@ def infer_schema(
     """
     task = _check_options(task, format, ratings, positive, classes)
     with reading("the training files"):
-        paths = [path for path in paths if os.path.getsize(path)] or paths
-    if not paths:
-        raise InvalidArgumentError("no training files were given")
+        filled = [path for path in paths if os.path.getsize(path)]
+    if not filled:
+        raise InvalidArgumentError(f"{paths[0]} is empty" if paths else "no training files were given")
+    paths = filled
     schema = Schema(cast(Any, _FORMATS[format.lower()] if format else detect_format(paths[0])), "regression")
     flags = {"--categorical": categorical, "--numeric": numeric, "--ignore": ignore}
     flags["--label"] = [] if label is None else [label]
@@ -94,6 +96,7 @@ def infer_schema(
             f"{need} a table with columns, but {paths[0]} is in {schema.format} format"
         )
 
+    schema = replace(schema, partitions=_partitions(paths))
     sample = _take_sample(paths, schema)
     schema = replace(schema, sampled=sample.ratio > 1, estimated_rows=round(sample.rows * sample.ratio))
     surveys: dict[int, Survey] = {}
@@ -176,6 +179,13 @@ def _name_columns(
     return replace(schema, columns=columns, named=table.names is not None), claims, triples
 
 
+def _partitions(paths: Sequence[str]) -> tuple[str, ...]:
+    """Spark and Hive move a column out of the files and into folder names, such as day=3."""
+    folders = {folder for path in paths for folder in os.path.dirname(path).split(os.sep) if "=" in folder}
+    counts = Counter(folder.partition("=")[0] for folder in folders)
+    return tuple(sorted(name for name, count in counts.items() if count > 1))
+
+
 def _take_sample(paths: Sequence[str], schema: Schema) -> _Sample:
     count = min(len(paths), _MAX_SAMPLED_FILES)
     chosen = [paths[i * (len(paths) - 1) // max(1, count - 1)] for i in range(count)]
@@ -187,8 +197,8 @@ def _take_sample(paths: Sequence[str], schema: Schema) -> _Sample:
             files.append((path, blocks))
             rows += sum(len(block.cells) for block in blocks)
             estimate += sum(len(block.cells) for block in blocks) * ratio
-    if not rows:
-        raise InvalidArgumentError(f"{paths[0]} has no rows to train on")
+    if rows < 2:
+        raise InvalidArgumentError(f"{paths[0]} has no rows to train on beyond its first; check the file")
     return _Sample(files, estimate / rows * (sum(map(os.path.getsize, paths)) / sum(sizes)))
 
 
@@ -204,10 +214,13 @@ def _survey_columns(sample: _Sample, schema: Schema) -> dict[int, Survey]:
 def _with_label(schema: Schema, surveys: dict[int, Survey], claims: dict[int, str], ratings: bool) -> Schema:
     names = [column.name for column in schema.columns]
     at = next((i for i, flag in claims.items() if flag == "--label"), ABSENT)
+    guessed = False
     if at == ABSENT:
-        at = choose_label(names, {i: s for i, s in surveys.items() if i not in claims}, schema.named, ratings)
-    columns = tuple(Column(c.name, "label") if i == at else c for i, c in enumerate(schema.columns))
-    return replace(schema, label=names[at], columns=columns)
+        free = {i: survey for i, survey in surveys.items() if i not in claims}
+        at, guessed = choose_label(names, free, schema.named, ratings)
+    columns = list(schema.columns)
+    columns[at] = Column(names[at], "label", "a guess" if guessed else "")
+    return replace(schema, label=names[at], columns=tuple(columns))
 
 
 def _with_task(
@@ -230,6 +243,8 @@ def _with_task(
     if schema.sampled and has_classes and not classes and tally.may_lack_classes():
         _scan_labels(paths, schema, tally)
     merge_synonyms(tally, per_file)
+    if task != "multiclass":
+        tally.drop_stray()
     task = task or choose_task(tally, schema.label)
     if task == "regression":
         return schema

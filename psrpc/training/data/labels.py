@@ -59,7 +59,10 @@ class Tally:
         identities, firsts, counts = np.unique(found.categories, return_index=True, return_counts=True)
         for identity, row, count in zip(identities.tolist(), firsts.tolist(), counts.tolist(), strict=True):
             if identity not in self.labels and identity != MISSING and len(self.labels) <= MAX_CLASSES:
-                self.labels[identity] = _Label(cells.text(place, row), found.numbers[row])
+                spelling, number = cells.text(place, row), found.numbers[row]
+                if "e" in spelling and abs(number) < 1e15:  # NumPy writes 1 as 1.000000000000000000e+00.
+                    spelling = repr(float(number)).removesuffix(".0")
+                self.labels[identity] = _Label(spelling, number)
             if identity in self.labels:
                 self.labels[identity].rows += count
         return set(identities.tolist()) - {int(MISSING)}
@@ -68,6 +71,12 @@ class Tally:
     def numeric(self) -> bool:
         """A few words among numbers are faults, to be reported by line, rather than classes."""
         return self.words <= max(1, self.rows // 1000) and self.rows > 3 * self.words
+
+    def drop_stray(self) -> None:
+        """A lone third label beside two common ones is a fault, to be reported by line, and not a class."""
+        counts = sorted((label.rows, identity) for identity, label in self.labels.items())
+        if len(counts) == 3 and counts[0][0] == 1 and counts[1][0] >= 5:
+            del self.labels[counts[0][1]]
 
     def may_lack_classes(self) -> bool:
         rarest = min((label.rows for label in self.labels.values()), default=0)
@@ -200,9 +209,8 @@ class LabelReader:
                 return self(cells)
         if self._required and bad.any():
             row = int(bad.argmax())
-            raise InvalidArgumentError(
-                f"{cells.locate(row)}: {self._fault(cells.text(place, row), found.categories[row], found.numbers[row])}"
-            )
+            fault = self._fault(cells.text(place, row), found.categories[row], found.numbers[row])
+            raise InvalidArgumentError(f"{cells.locate(row)}: {fault}")
         return labels.astype(np.float32)
 
     def _fault(self, text: str, identity: int, number: float) -> str:
@@ -215,6 +223,6 @@ class LabelReader:
         if schema.task == "regression":
             return f"the label {text[:60]!r} is not a number below 1e30; mend or delete the row"
         return (
-            f"the label {text[:60]!r} is not among the classes found for training ({listing(schema.classes)}); "
+            f"the label {text[:60]!r} is not among the training classes ({listing(schema.classes)}); "
             "mend the row, name every class with --classes, or give --task regression"
         )

@@ -2,7 +2,7 @@
 
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -63,6 +63,8 @@ def parse(file: TextFile, chunk: Chunk, format: str) -> SparseRows:
         return file.locate(chunk.offset + int(starts[row]))
 
     labels = Cells(data, starts[:rows, None], stops[:rows, None], locate)
+    if not chunk.text.isascii():
+        labels = replace(Cells.of([labels.text(0, row) for row in range(rows)]), locate=locate)
     return SparseRows(labels, offsets[: rows + 1], keys[: offsets[rows]], values[: offsets[rows]])
 
 

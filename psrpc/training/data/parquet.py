@@ -121,9 +121,7 @@ class ParquetTable:
                 )
             if pa.types.is_timestamp(column.type) and column.type.tz:
                 column = column.cast(pa.timestamp(column.type.unit))  # UTC, which needs no table of zones.
-            columns.append(
-                (column if "binary" in str(column.type) else column.cast(pa.string())).cast(pa.binary())
-            )
+            columns.append(column.cast(pa.binary() if "binary" in str(column.type) else pa.string()))
         cells = Cells.of_arrow(columns, lambda row: f"{self.path}, row {first_row + row}")
         return replace(cells, order=self._order)
 

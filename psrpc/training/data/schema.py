@@ -67,6 +67,7 @@ class Schema:
         class_shares: The fraction of the sampled rows in each class.
         label: The label column's name; None for LIBSVM and libffm.
         named: The columns have names, rather than only positions.
+        partitions: Columns that exist only in folder names, and so are not read.
         ratings: Every example is exactly (user, item), both with value 1.
         label_mean: With `label_std`, `label_min` and `label_max`: of `Examples.labels` in the sample.
         estimated_rows: In all training files. Exact unless `sampled`.
@@ -81,6 +82,7 @@ class Schema:
     label: str | None = None
     columns: tuple[Column, ...] = ()
     named: bool = False
+    partitions: tuple[str, ...] = ()
     ratings: bool = False
     scaling: Scaling = Scaling()
     label_mean: float = 0.0
@@ -126,7 +128,10 @@ class Schema:
         rows = f"{'about ' if self.sampled else ''}{self.estimated_rows:,} rows"
         lines = [f"Data: {rows}, {kind}, {self.features_per_row:.0f} features a row"]
         if self.label is not None:
-            lines.append(f"Label: column {self.label} (change with --label)")
+            guess = "a guess; " if any(c.role == "label" and c.reason for c in self.columns) else ""
+            lines.append(f"Label: column {listing([self.label])} ({guess}change with --label)")
+        if self.partitions:
+            lines.append(f"Not read: {listing(self.partitions)} (only in folder names; write into the files)")
         lines.append(f"Task: {self._describe_task()}")
         return lines + (self._describe_columns() if self.columns else [f"Values: {self._describe_scaling()}"])
 

@@ -46,7 +46,7 @@ def detect_format(path: str) -> str:
     for name, pattern in _OTHER_FORMATS.items():
         if re.match(pattern, head):
             raise InvalidArgumentError(
-                f"{path} looks like {name}; convert it to CSV, Parquet or LIBSVM, or give --format if it is one"
+                f"{path} looks like {name}; convert it to CSV, Parquet or LIBSVM, or give --format"
             )
     return libsvm.detect(head) or "table"
 
@@ -115,7 +115,7 @@ class Source:
             if lost:
                 raise InvalidArgumentError(
                     f"{self.path} lacks the training columns {listing(lost)}; its own are "
-                    f"{listing(table.names)}. Add or rename them, or train without them using --ignore"
+                    f"{listing(table.names)}. Add or rename them, or name them in --ignore or --label"
                 )
             return found
         needed = 1 + max((i for i, column in enumerate(columns) if column.role != "ignored"), default=0)
@@ -123,9 +123,10 @@ class Source:
             return list(range(len(columns)))
         label = next((i for i, column in enumerate(columns) if column.role == "label"), None)
         if label is not None and table.width == len(columns) - 1:
-            if table.names is None and table.separator == "::" and needed == table.width:
-                return [*range(needed), ABSENT]  # Three columns are ratings with no timestamp.
-            return [*range(label), ABSENT, *range(label, table.width)]
+            if schema.ratings and label + 1 == needed == table.width:
+                return [*range(needed), ABSENT]  # Ratings with no timestamp.
+            if table.separator != "::" or table.width != 3:
+                return [*range(label), ABSENT, *range(label, table.width)]
         if schema.ratings and table.width == 2 and {c.role for c in columns[:2]} == {"user", "item"}:
             return [0, 1] + [ABSENT] * (len(columns) - 2)
         raise InvalidArgumentError(
