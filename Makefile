@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 PROTOC = $(BIN)/python -m grpc_tools.protoc -Iprotos protos/psrpc/v1/*.proto
 
-.PHONY: setup demo test lint protos check-protos bench
+.PHONY: setup demo test test-slow test-clients test-compose test-kubernetes lint protos check-protos protos-baseline bench
 
 setup: $(READY)
 
@@ -19,12 +19,25 @@ demo: $(READY)
 test: $(READY)
 	$(BIN)/pytest
 
+test-slow: $(READY)
+	$(BIN)/pytest -m slow
+
+test-clients: $(READY)
+	PYTHON=$(BIN)/python tests/clients/run.sh
+
+test-compose: $(READY)
+	$(BIN)/pytest -s tests/deploy/real_compose.py
+
+test-kubernetes: $(READY)
+	$(BIN)/pytest -s tests/deploy/real_kubernetes.py
+
 lint: check-protos
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/buf lint protos
+	$(BIN)/buf breaking protos --against protos/baseline.binpb
 
 protos: $(READY)
 	$(PROTOC) --python_out=. --pyi_out=. --grpc_python_out=.
@@ -34,6 +47,9 @@ check-protos: $(READY)
 	$(PROTOC) --python_out=$$fresh --pyi_out=$$fresh --grpc_python_out=$$fresh && \
 	diff -rq -x __init__.py -x __pycache__ $$fresh/psrpc/v1 psrpc/v1 || \
 	{ echo 'psrpc/v1 is stale: run "make protos"' >&2; exit 1; }
+
+protos-baseline: $(READY)
+	$(BIN)/buf build protos --exclude-source-info -o protos/baseline.binpb
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -1,1 +1,74 @@
-"""psrpc: a parameter server for very large sparse tables."""
+"""A parameter server for very large sparse tables. Only the names here are public."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from psrpc.errors import (
+    DataLostError,
+    DeadlineError,
+    Error,
+    InvalidArgumentError,
+    PermissionDeniedError,
+    ResourceExhaustedError,
+    UnavailableError,
+)
+
+if TYPE_CHECKING:
+    from psrpc import aio, init, optim
+    from psrpc.checkpoint.reader import read_checkpoint
+    from psrpc.client.blocking import Client, Table, Tensor, connect
+    from psrpc.launch.local import LocalCluster
+    from psrpc.launch.training import train
+    from psrpc.training.model import Model, load_model
+    from psrpc.training.result import Result
+
+__version__ = "0.1.0"
+__all__ = [
+    "Client",
+    "DataLostError",
+    "DeadlineError",
+    "Error",
+    "InvalidArgumentError",
+    "LocalCluster",
+    "Model",
+    "PermissionDeniedError",
+    "ResourceExhaustedError",
+    "Result",
+    "Table",
+    "Tensor",
+    "UnavailableError",
+    "aio",
+    "connect",
+    "init",
+    "load_model",
+    "optim",
+    "read_checkpoint",
+    "train",
+]
+
+# Imported on first use, so that each process loads only what its role needs.
+_MODULES = ("aio", "init", "optim")
+_HOMES = {
+    "Client": "client.blocking",
+    "LocalCluster": "launch.local",
+    "Model": "training.model",
+    "Result": "training.result",
+    "Table": "client.blocking",
+    "Tensor": "client.blocking",
+    "connect": "client.blocking",
+    "load_model": "training.model",
+    "read_checkpoint": "checkpoint.reader",
+    "train": "launch.training",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name in _MODULES:
+            return importlib.import_module(f"psrpc.{name}")
+        if name in _HOMES:
+            return getattr(importlib.import_module(f"psrpc.{_HOMES[name]}"), name)
+        raise AttributeError(f"module 'psrpc' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return __all__

@@ -33,6 +33,8 @@ class Call:
     """Another session and its sequence, for a call that is sent on its behalf, as one request."""
     clock: Clock | None = None
     """If set, the clock to send in place of the session's own."""
+    is_shared = False
+    """It carries several callers' pushes."""
 
     def __init__(self, tables: list[OpenTable], steps: list[Step]) -> None:
         self.tables = tables
@@ -40,6 +42,8 @@ class Call:
         self.writes = steps[0].kind in WRITES
         self.nbytes = sum([step.nbytes for step in steps])
         self.waiters: list[Any] = []
+        self.pending: list[Any] = []
+        """Waiters with no deadline."""
         self.deadline_s = 0.0
         self.chunks: Iterator[Chunk] | None = None
         self.next_chunk: Chunk | None = None
@@ -49,6 +53,11 @@ class Call:
         self.some_applied = False
         self.error: Error | None = None
         self.is_lent = True
+
+    def result(self) -> Any:
+        """What a finished call returns: its last step's rows, if it pulls."""
+        last = self.steps[-1]
+        return last.finish() if isinstance(last, Pull) else None
 
     def fail(self, error: Error) -> None:
         if self.error is None:
@@ -62,7 +71,7 @@ class Call:
         if error is not None and self.some_applied:
             if isinstance(error, InvalidArgumentError):  # That kind promises that nothing changed.
                 error = Error(f"{error} (the rest of the call was applied)")
-            error.applied = "some"
+            error.applied = "unknown" if self.is_shared else "some"
         return error
 
     def applied_so_far(self) -> Applied:

@@ -93,6 +93,7 @@ class Session:
         self.tables: dict[int, OpenTable] = {}
         self.calls: dict[Call, None] = {}
         self.queued_bytes = 0
+        self.retired = 0
         self.ended: Error | None = None
         self.finished: list[Call] = []
         """Calls that are over. The owner empties this list."""
@@ -108,6 +109,10 @@ class Session:
         self._is_issuing = False
         self._in_barrier = False
         self._next_deadline_s = math.inf
+
+    @property
+    def unanswered_bytes(self) -> int:
+        return self.queued_bytes + self.pushes.nbytes + self._pulls.nbytes
 
     def set_view(self, view: common_pb2.View, now_s: float) -> None:
         if view.version <= self.view.version or self.ended:
@@ -125,8 +130,7 @@ class Session:
             return
         self.calls[call] = None
         self.queued_bytes += call.nbytes
-        call.deadline_s = now_s + self._limits.timeout_s
-        self._next_deadline_s = min(self._next_deadline_s, call.deadline_s)
+        self.start_waiting(call, now_s)
         for table in call.tables:
             table.queue.append(call)
             self._busy_tables[table] = None
@@ -149,13 +153,17 @@ class Session:
             for call in self.calls:
                 if call.deadline_s <= now_s:
                     self.overdue.append((call, self.explain_wait(call, now_s)))
-                    self.stop_waiting(call)
+                    call.deadline_s = math.inf
+                    self.take_back_arrays(call)
             self._next_deadline_s = min((call.deadline_s for call in self.calls), default=math.inf)
         return min(self.outbox.tick(now_s), self._next_deadline_s if self.calls else math.inf)
 
-    def stop_waiting(self, call: Call) -> None:
+    def start_waiting(self, call: Call, now_s: float) -> None:
+        call.deadline_s = now_s + self._limits.timeout_s
+        self._next_deadline_s = min(self._next_deadline_s, call.deadline_s)
+
+    def take_back_arrays(self, call: Call) -> None:
         """The caller has left. The call goes on, with copies of its arrays."""
-        call.deadline_s = math.inf
         call.abandon_out()
         if call.is_lent:
             call.detach()
@@ -183,6 +191,7 @@ class Session:
         for table in request.read_tables:
             table.reads_in_flight -= 1
         call.requests_in_flight -= 1
+        self.retired += 1
         if call.deadline_s != math.inf:
             call.deadline_s = now_s + self._limits.timeout_s
         self._finish(call)
@@ -234,7 +243,8 @@ class Session:
             call.next_chunk = next(call.chunks, None)
         if call.next_chunk:
             window = self.pushes if call.next_chunk[0].header.kind in WRITES else self._pulls
-            if not self._has_room(window, table):
+            # Another session's pull may wait for a push that is queued behind it.
+            if not call.identity and not self._has_room(window, table):
                 return False
             self._send_request(call, window, now_s)
         if not call.next_chunk:

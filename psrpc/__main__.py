@@ -1,0 +1,3 @@
+from psrpc.cli.main import main
+
+main()

@@ -1,0 +1,316 @@
+"""The client for asyncio. Its calls mean what the blocking client's do, and work on any event loop."""
+
+import asyncio
+from collections.abc import AsyncIterator, Coroutine, Generator, Mapping, Sequence
+from typing import Any, TypeVar
+
+from numpy.typing import ArrayLike
+
+from psrpc.client import handles
+from psrpc.client.connection import FAREWELL_S, Connection, Options
+from psrpc.client.engine import Engine
+from psrpc.client.outcome import Outcome, finished
+from psrpc.errors import Error, ResourceExhaustedError
+from psrpc.init import Initializer
+from psrpc.optim import Optimizer
+from psrpc.protocol.call import Call
+from psrpc.protocol.operation import Array
+from psrpc.transport import loop
+from psrpc.transport.security import Security
+
+__all__ = ["Client", "Table", "Tensor", "connect"]
+
+_MAX_QUEUED_BYTES = 2**30
+_MAX_CALLS = 2**18
+_T = TypeVar("_T")
+
+
+async def _on_shared_loop(coroutine: Coroutine[Any, Any, _T]) -> _T:
+    return await asyncio.wrap_future(loop.start(coroutine))
+
+
+class _Awaitable(asyncio.Future[Any]):
+    """A failure counts as seen only when the user takes it from here."""
+
+    def __init__(self, outcome: Outcome) -> None:
+        super().__init__()
+        self._outcome = outcome
+        outcome.add_done_callback(self._hand_over)
+
+    def __await__(self) -> Generator[Any, None, Any]:
+        try:
+            return (yield from super().__await__())
+        except Error:
+            self._outcome.is_seen = True
+            raise
+
+    def result(self) -> Any:
+        self._outcome.is_seen |= self.done() and not self.cancelled()
+        return super().result()
+
+    def exception(self) -> BaseException | None:
+        error = super().exception()
+        self._outcome.is_seen = True
+        return error
+
+    def _hand_over(self, _: object) -> None:
+        if not self.get_loop().is_closed():
+            self.get_loop().call_soon_threadsafe(self._settle)
+
+    def _settle(self) -> None:
+        if self.done():
+            return
+        if error := self._outcome.peek():
+            self.set_exception(error)
+            super().exception()  # `flush` reports it, so asyncio need not.
+        else:
+            self.set_result(self._outcome.result())
+
+
+def _check_room(engine: Engine) -> None:
+    """An `_async` call cannot wait for room, so it is refused instead."""
+    if engine.session.queued_bytes > _MAX_QUEUED_BYTES or len(engine.session.calls) > _MAX_CALLS:
+        raise ResourceExhaustedError(
+            f"over 1 GiB or {_MAX_CALLS} calls are waiting to be sent; await earlier calls, or flush()"
+        )
+
+
+def _start(engine: Engine, call: Call, copy: bool) -> "asyncio.Future[Any]":
+    if copy:
+        call.detach()
+    outcome = engine.start(call)
+    future = _Awaitable(outcome)
+    future.add_done_callback(lambda _: engine.abandon(call, outcome) if future.cancelled() else None)
+    return future
+
+
+class Table(handles.TableHandle):
+    """See `psrpc.Table`. An `_async` call is sent at once, in order, and returns an asyncio future."""
+
+    async def pull(self, keys: ArrayLike, out: Array | None = None) -> Array:
+        rows: Array = await self._engine.perform(self._pull(keys, out))
+        return rows
+
+    async def push(self, keys: ArrayLike, values: ArrayLike) -> None:
+        if gathered := self._gather(keys, values):
+            await _Awaitable(gathered)
+        else:
+            await self._engine.perform(self._push((keys, values)))
+
+    async def push_pull(self, keys: ArrayLike, values: ArrayLike, out: Array | None = None) -> Array:
+        rows: Array = await self._engine.perform(self._push_pull((keys, values), keys, out))
+        return rows
+
+    def pull_async(
+        self, keys: ArrayLike, out: Array | None = None, *, copy: bool = True
+    ) -> asyncio.Future[Array]:
+        _check_room(self._engine)
+        return _start(self._engine, self._pull(keys, out), copy)
+
+    def push_async(self, keys: ArrayLike, values: ArrayLike, *, copy: bool = True) -> asyncio.Future[None]:
+        _check_room(self._engine)
+        if gathered := self._gather(keys, values):
+            return _Awaitable(gathered)
+        return _start(self._engine, self._push((keys, values)), copy)
+
+    def push_pull_async(
+        self, keys: ArrayLike, values: ArrayLike, out: Array | None = None, *, copy: bool = True
+    ) -> asyncio.Future[Array]:
+        _check_room(self._engine)
+        return _start(self._engine, self._push_pull((keys, values), keys, out), copy)
+
+    async def assign(self, keys: ArrayLike, values: ArrayLike) -> None:
+        await self._engine.perform(self._assign(keys, values))
+
+    async def delete(self, keys: ArrayLike) -> None:
+        await self._engine.perform(self._delete(keys))
+
+    async def set_lr(self, lr: float) -> None:
+        await self._engine.perform(self._set_lr(lr))
+
+    async def size(self) -> int:
+        return int(await self._engine.perform(self._size()))
+
+    async def items(self) -> AsyncIterator[tuple[Array, Array]]:
+        scans = self._scans()
+        while scans:
+            keys, more = await self._engine.perform(scans.pop())
+            scans += [more] if more else []
+            for block in self._blocks(keys):
+                yield block, await self.pull(block)
+
+
+class Tensor(handles.TensorHandle):
+    """See `psrpc.Tensor`."""
+
+    async def pull(self, out: Array | None = None) -> Array:
+        values: Array = await self._engine.perform(self._pull(None, out))
+        return values
+
+    async def push(self, values: ArrayLike) -> None:
+        await self._engine.perform(self._push(values))
+
+    async def push_pull(self, values: ArrayLike, out: Array | None = None) -> Array:
+        pulled: Array = await self._engine.perform(self._push_pull(values, None, out))
+        return pulled
+
+    def pull_async(self, out: Array | None = None) -> asyncio.Future[Array]:
+        _check_room(self._engine)
+        return _start(self._engine, self._pull(None, out), False)
+
+    def push_async(self, values: ArrayLike, *, copy: bool = True) -> asyncio.Future[None]:
+        _check_room(self._engine)
+        return _start(self._engine, self._push(values), copy)
+
+    def push_pull_async(
+        self, values: ArrayLike, out: Array | None = None, *, copy: bool = True
+    ) -> asyncio.Future[Array]:
+        _check_room(self._engine)
+        return _start(self._engine, self._push_pull(values, None, out), copy)
+
+    async def assign(self, values: ArrayLike) -> None:
+        await self._engine.perform(self._assign(values))
+
+    def assign_async(self, values: ArrayLike, *, copy: bool = True) -> asyncio.Future[None]:
+        _check_room(self._engine)
+        return _start(self._engine, self._assign(values), copy)
+
+    async def set_lr(self, lr: float) -> None:
+        await self._engine.perform(self._set_lr(lr))
+
+
+class Client:
+    """See `psrpc.Client`."""
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._engine = connection.engine
+
+    @property
+    def rank(self) -> int | None:
+        return self._connection.rank
+
+    @property
+    def workers(self) -> int | None:
+        return self._connection.workers
+
+    async def table(
+        self,
+        name: str,
+        dim: int | None = None,
+        *,
+        dtype: Any = None,
+        optimizer: Optimizer | None = None,
+        init: Initializer | None = None,
+        consistency: str | None = None,
+        max_staleness: int | None = None,
+        reduce: str | None = None,
+    ) -> Table:
+        options = handles.table_options(locals())
+        return Table(self._engine, await _on_shared_loop(self._connection.open_table(options)))
+
+    async def tensor(
+        self,
+        name: str,
+        shape: int | Sequence[int],
+        *,
+        dtype: Any = None,
+        optimizer: Optimizer | None = None,
+        init: Initializer | None = None,
+        consistency: str | None = None,
+        max_staleness: int | None = None,
+        reduce: str | None = None,
+    ) -> Tensor:
+        options = handles.table_options(locals())
+        return Tensor(self._engine, await _on_shared_loop(self._connection.open_table(options)))
+
+    async def pull_many(self, pulls: Mapping[Any, Any]) -> dict[Any, Array]:
+        call = handles.pull_many(self._engine, pulls)
+        return await self._engine.perform(call) if call else {}
+
+    async def push_many(self, pushes: Mapping[Any, Any]) -> None:
+        if call := handles.push_many(self._engine, pushes):
+            await self._engine.perform(call)
+
+    def pull_many_async(
+        self, pulls: Mapping[Any, Any], *, copy: bool = True
+    ) -> asyncio.Future[dict[Any, Array]]:
+        _check_room(self._engine)
+        call = handles.pull_many(self._engine, pulls)
+        return _start(self._engine, call, copy) if call else _Awaitable(finished({}))
+
+    def push_many_async(self, pushes: Mapping[Any, Any], *, copy: bool = True) -> asyncio.Future[None]:
+        _check_room(self._engine)
+        call = handles.push_many(self._engine, pushes)
+        return _start(self._engine, call, copy) if call else _Awaitable(finished())
+
+    async def flush(self) -> None:
+        await _on_shared_loop(self._engine.flush())
+
+    async def barrier(self) -> None:
+        await _on_shared_loop(self._connection.barrier())
+
+    async def checkpoint(self, name: str) -> str:
+        return await _on_shared_loop(self._connection.checkpoint(name))
+
+    async def drop_table(self, name: str) -> None:
+        await _on_shared_loop(self._connection.drop_table(name))
+
+    async def close(self) -> None:
+        await asyncio.shield(_on_shared_loop(self._connection.close()))
+
+    async def __aenter__(self) -> "Client":
+        return self
+
+    async def __aexit__(self, _: object, error: BaseException | None, __: object) -> None:
+        if error is None:
+            await self.close()
+        else:
+            await asyncio.shield(_on_shared_loop(self._connection.close_quietly(FAREWELL_S)))
+
+
+class _Connecting(Coroutine[Any, Any, Client]):
+    """A coroutine that also works with `async with`."""
+
+    def __init__(self, opening: Coroutine[Any, Any, Client]) -> None:
+        self._opening = opening
+
+    def __await__(self) -> Generator[Any, None, Client]:
+        return self._opening.__await__()
+
+    def send(self, value: Any) -> Any:
+        return self._opening.send(value)
+
+    def throw(self, *error: Any) -> Any:
+        return self._opening.throw(*error)
+
+    def close(self) -> None:
+        self._opening.close()
+
+    async def __aenter__(self) -> Client:
+        self._client = await self._opening
+        return self._client
+
+    async def __aexit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        await self._client.__aexit__(kind, error, trace)
+
+
+def connect(
+    address: str | None = None,
+    *,
+    rank: int | None = None,
+    workers: int | None = None,
+    group: str = "default",
+    transport: str = "auto",
+    timeout_s: float = 60,
+    token: str | None = None,
+) -> _Connecting:
+    """See `psrpc.connect`. Await it, or use it with `async with`."""
+
+    async def open_client() -> Client:
+        options = Options(address, rank, workers, group, transport, timeout_s)
+        connection = Connection(options, Security.from_environment(token))
+        await _on_shared_loop(connection.open())
+        return Client(connection)
+
+    return _Connecting(open_client())

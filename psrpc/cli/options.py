@@ -1,0 +1,75 @@
+"""Flags that several commands share."""
+
+import os
+import re
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import click
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+
+_SECURITY = {
+    "token-file": "A file with the cluster's token. PSRPC_TOKEN may hold the token itself.",
+    "tls-ca": "Use TLS, and trust certificates signed by this PEM file.",
+    "tls-cert": "This process's certificate chain, in PEM.",
+    "tls-key": "That certificate's key, in PEM.",
+    "tls-server-name": "The name to expect in peers' certificates, in place of their addresses.",
+    "tls-mutual": "Require a certificate from every caller.",
+    "insecure": "Listen beyond loopback with no token and no mutual TLS.",
+}
+
+
+def setting(flag: str, *names: str, **options: Any) -> Callable[[Command], Command]:
+    """A flag that is also a PSRPC_* variable."""
+    return click.option(f"--{flag}", *names, envvar=_variable(flag), show_envvar=True, **options)
+
+
+def scheduler_option(command: Command) -> Command:
+    return setting("scheduler", required=True, metavar="HOST:PORT", help="The scheduler's address.")(command)
+
+
+def listen_options(command: Command) -> Command:
+    advertise = setting(
+        "advertise", metavar="HOST[:PORT]", help="The address that others use, if it differs."
+    )
+    listen = setting("listen", default="127.0.0.1:0", metavar="HOST:PORT", help="Port 0 takes a free one.")
+    return listen(advertise(command))
+
+
+def security_options(command: Command) -> Command:
+    """These set their variables, which is where every channel, listener and child process finds them."""
+    for flag, text in reversed(_SECURITY.items()):
+        kind: dict[str, Any] = {"metavar": "NAME" if flag.endswith("name") else "FILE"}
+        if flag in ("tls-mutual", "insecure"):
+            kind = {"is_flag": True}
+        command = setting(flag, help=text, expose_value=False, callback=_export, **kind)(command)
+    return command
+
+
+class Size(click.ParamType):  # type: ignore[type-arg]
+    """Bytes, written as 512MB, 1.5GiB or 4G. KB, MB, ... are powers of 1000; the rest, of 1024."""
+
+    name = "size"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> int:
+        if not (
+            match := re.fullmatch(
+                r"(\d{1,18}(?:\.\d+)?) *(?:([kmgt])(i?)(b?)|b?)", str(value).strip().lower()
+            )
+        ):
+            self.fail(f"{value!r} is not a size; write one such as 512MB or 4GiB", param, ctx)
+        number, unit, binary, is_spelled = match.groups()
+        base = 1000 if is_spelled and not binary else 1024
+        return min(int(float(number) * base ** " kmgt".index(unit or " ")), 2**63)
+
+
+def _variable(flag: str) -> str:
+    return "PSRPC_" + flag.upper().replace("-", "_")
+
+
+def _export(context: click.Context, parameter: click.Parameter, value: str | bool | None) -> None:
+    if value and context.get_parameter_source(parameter.name or "") is click.core.ParameterSource.COMMANDLINE:
+        os.environ[str(parameter.envvar)] = "1" if value is True else value
+        if parameter.name == "token_file":
+            os.environ.pop("PSRPC_TOKEN", None)

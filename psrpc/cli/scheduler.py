@@ -1,0 +1,41 @@
+"""psrpc scheduler"""
+
+from functools import partial
+from pathlib import Path
+
+import click
+
+from psrpc.cli.options import security_options, setting
+
+
+@click.command("scheduler")
+@setting("listen", default="127.0.0.1:7400", metavar="HOST:PORT", help="The address to serve on.")
+@setting("servers", type=click.IntRange(1, 1024), default=1, help="Serve tables once this many have joined.")
+@setting("replicas", type=click.IntRange(1, 8), help="Copies of each shard.  [default: 1]")
+@setting("shards", type=click.IntRange(1, 4096), help="Fixed when the cluster is made.  [default: 256]")
+@setting("state-dir", type=click.Path(path_type=Path), help="Keep state here, to go on after a restart.")
+@setting("checkpoint-dir", metavar="PATH", help="A folder or fsspec URL that every server can write to.")
+@setting("checkpoint-every", type=float, metavar="SECONDS", help="Save a checkpoint this often.")
+@setting("checkpoint-keep", type=int, default=3, help="Automatic checkpoints to keep.")
+@setting("restore", metavar="PATH|latest", help="Start from this checkpoint, unless live shards have tables.")
+@security_options
+def command(
+    listen: str,
+    servers: int,
+    replicas: int | None,
+    shards: int | None,
+    state_dir: Path | None,
+    checkpoint_dir: str | None,
+    checkpoint_every: float | None,
+    checkpoint_keep: int,
+    restore: str | None,
+) -> None:
+    """Run a cluster's scheduler."""
+    from psrpc.scheduler.checkpoints import CheckpointSettings
+    from psrpc.scheduler.service import SchedulerSettings, serve
+    from psrpc.transport.process import run_service
+
+    checkpoints = CheckpointSettings(checkpoint_dir, checkpoint_every, checkpoint_keep, restore)
+    run_service(
+        partial(serve, settings=SchedulerSettings(listen, servers, replicas, shards, state_dir, checkpoints))
+    )

@@ -1,0 +1,113 @@
+"""Checking what a user passes, before any of it is sent."""
+
+import operator
+from typing import Any
+
+import numpy as np
+
+from psrpc.errors import InvalidArgumentError
+from psrpc.protocol.checks import check_finite
+from psrpc.protocol.chunks import flat
+from psrpc.protocol.operation import Array
+from psrpc.spec import TableSpec
+
+MAX_KEYS = 2**31
+_BLOCK = 2**18  # Numbers cast at once.
+_UINT64, _INT64 = np.dtype(np.uint64), np.dtype(np.int64)
+
+
+def as_keys(keys: Any) -> Array:
+    """Contiguous uint64[n]. Signed keys are read as their 64 bits."""
+    array = keys if type(keys) is np.ndarray else _as_array(keys, "keys")
+    if array.ndim != 1:
+        raise InvalidArgumentError(f"keys must have one axis, not shape {array.shape}; try np.ravel(keys)")
+    if len(array) > MAX_KEYS:
+        raise InvalidArgumentError(f"a call takes at most {MAX_KEYS} keys; make several")
+    if array.dtype != _UINT64:
+        if array.dtype == _INT64:
+            array = array.view(_UINT64)
+        elif array.dtype.kind in "iu" or not len(array):
+            array = array.astype(_UINT64)
+        else:
+            array = _from_integers(keys, array.dtype)
+    return array if (flags := array.flags).c_contiguous and flags.aligned else array.copy()
+
+
+def as_rows(values: Any, count: int, spec: TableSpec) -> Array:
+    """[count, dim], in any layout, of numbers that the table can take."""
+    array = values if type(values) is np.ndarray else _as_array(values, "values")
+    if array.shape != (count, spec.dim):
+        if not (array.shape == (count,) and (spec.dim == 1 or not count)):
+            raise InvalidArgumentError(
+                f"table {spec.name!r} has dim {spec.dim}, so {count} keys need values of shape "
+                f"{(count, spec.dim)}, not {array.shape}"
+            )
+        array = array.reshape(count, spec.dim)
+    return _checked_numbers(array, spec)
+
+
+def as_tensor(values: Any, spec: TableSpec) -> Array:
+    array = _as_array(values, "values")
+    if array.shape != spec.shape:
+        raise InvalidArgumentError(f"tensor {spec.name!r} has shape {spec.shape}, not {array.shape}")
+    return _checked_numbers(array, spec)
+
+
+def as_out(out: Any, shape: tuple[int, ...], spec: TableSpec) -> Array:
+    if out is None:
+        return np.empty(shape, spec.dtype)
+    if not (
+        isinstance(out, np.ndarray) and out.shape == shape and out.dtype == spec.dtype and out.flags.writeable
+    ):
+        given = f"{out.dtype}{list(out.shape)}" if isinstance(out, np.ndarray) else type(out).__name__
+        raise InvalidArgumentError(
+            f"out must be a writable NumPy array of {spec.dtype}{list(shape)}, not {given}"
+        )
+    return out
+
+
+def _as_array(given: Any, what: str) -> Array:
+    try:
+        return np.asarray(given)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise InvalidArgumentError(f"{what} must be an array, or lists of equal length: {error}") from None
+
+
+def _from_integers(keys: Any, dtype: np.dtype) -> Array:
+    """NumPy makes floats or objects of a list that has both negative and very large integers."""
+    try:
+        numbers = [operator.index(key) for key in keys] if dtype.kind in "fO" else None
+    except TypeError:
+        numbers = None
+    if numbers is None:
+        raise InvalidArgumentError(f"keys must be integers, not {dtype}; convert ids exactly, or hash text")
+    if not -(2**63) <= min(numbers) <= max(numbers) < 2**64:
+        raise InvalidArgumentError("keys must fit in 64 bits; hash larger ids")
+    return np.array([number % 2**64 for number in numbers], _UINT64)
+
+
+def _checked_numbers(array: Array, spec: TableSpec) -> Array:
+    if array.dtype == spec.dtype:
+        if not spec.optimizer:
+            return array
+        if (flags := array.flags).c_contiguous and flags.aligned:
+            check_finite(array, spec.name)
+            return array
+    elif array.dtype.kind not in "biuf":
+        raise InvalidArgumentError(f"values for table {spec.name!r} must be real numbers, not {array.dtype}")
+    if spec.optimizer or spec.dtype.startswith("int"):
+        numbers = flat(array)
+        for start in range(0, array.size, _BLOCK):
+            _check_cast(numbers[start : start + _BLOCK], spec)
+    return array
+
+
+def _check_cast(block: Array, spec: TableSpec) -> None:
+    with np.errstate(all="ignore"):
+        cast = block.astype(spec.dtype)
+    if spec.optimizer:
+        check_finite(cast, spec.name)
+    elif not np.array_equal(cast, block):
+        raise InvalidArgumentError(
+            f"table {spec.name!r} is {spec.dtype}, so values must be whole numbers that fit it"
+        )

@@ -1,0 +1,280 @@
+"""The client for ordinary code. Every object here is thread-safe."""
+
+import concurrent.futures
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from typing import Any
+
+from numpy.typing import ArrayLike
+
+from psrpc.client import handles
+from psrpc.client.connection import FAREWELL_S, Connection, Options
+from psrpc.client.engine import MAX_QUEUED_BYTES, Engine
+from psrpc.client.outcome import Outcome, finished
+from psrpc.errors import Error
+from psrpc.init import Initializer
+from psrpc.optim import Optimizer
+from psrpc.protocol.call import Call
+from psrpc.protocol.operation import READS, Array
+from psrpc.transport import loop
+from psrpc.transport.security import Security
+
+
+def _perform(engine: Engine, call: Call) -> Any:
+    if loop.is_current():
+        loop.check_not_forked()
+        raise loop.blocked_error()
+    outcome = engine.start(call)
+    try:
+        return outcome.result()
+    except Error:
+        raise
+    except BaseException:
+        engine.abandon(call, outcome)
+        raise
+
+
+def _make_room(engine: Engine) -> None:
+    if engine.is_crowded and not loop.is_current():
+        engine.wait_for_room()
+
+
+def _start(engine: Engine, call: Call, copy: bool) -> Outcome:
+    if not copy:
+        return engine.start(call)
+    if call.nbytes <= 2 * MAX_QUEUED_BYTES or call.steps[-1].kind in READS or loop.is_current():
+        call.detach()
+        return engine.start(call)
+    outcome = engine.start(call)  # Too large to copy, so the caller waits instead.
+    try:
+        concurrent.futures.wait([outcome])
+    except BaseException:
+        engine.abandon(call, outcome)
+        raise
+    return outcome
+
+
+class Table(handles.TableHandle):
+    """Rows of `dim` numbers by 64-bit key.
+
+    An `_async` call returns at once, unless much is queued. With `copy=False` its arrays must stay as they are
+    until its future is done.
+    """
+
+    def pull(self, keys: ArrayLike, out: Array | None = None) -> Array:
+        """The rows, [len(keys), dim], in the order asked. An unknown key gives its initial value."""
+        rows: Array = _perform(self._engine, self._pull(keys, out))
+        return rows
+
+    def push(self, keys: ArrayLike, values: ArrayLike) -> None:
+        """Sum the values of repeated keys, and step the optimizer once. Returns when that is applied."""
+        _perform(self._engine, self._push((keys, values)))
+
+    def push_pull(self, keys: ArrayLike, values: ArrayLike, out: Array | None = None) -> Array:
+        """Push, then pull the same keys, in one round trip."""
+        rows: Array = _perform(self._engine, self._push_pull((keys, values), keys, out))
+        return rows
+
+    def pull_async(self, keys: ArrayLike, out: Array | None = None, *, copy: bool = True) -> Future[Array]:
+        _make_room(self._engine)
+        return _start(self._engine, self._pull(keys, out), copy)
+
+    def push_async(self, keys: ArrayLike, values: ArrayLike, *, copy: bool = True) -> Future[None]:
+        _make_room(self._engine)
+        return self._gather(keys, values) or _start(self._engine, self._push((keys, values)), copy)
+
+    def push_pull_async(
+        self, keys: ArrayLike, values: ArrayLike, out: Array | None = None, *, copy: bool = True
+    ) -> Future[Array]:
+        _make_room(self._engine)
+        return _start(self._engine, self._push_pull((keys, values), keys, out), copy)
+
+    def assign(self, keys: ArrayLike, values: ArrayLike) -> None:
+        """Overwrite rows, and keep their optimizer state. Of a repeated key, the last value stays."""
+        _perform(self._engine, self._assign(keys, values))
+
+    def delete(self, keys: ArrayLike) -> None:
+        """Remove rows and their optimizer state."""
+        _perform(self._engine, self._delete(keys))
+
+    def set_lr(self, lr: float) -> None:
+        _perform(self._engine, self._set_lr(lr))
+
+    def size(self) -> int:
+        """The number of rows stored."""
+        return int(_perform(self._engine, self._size()))
+
+    def items(self) -> Iterator[tuple[Array, Array]]:
+        """Every stored row, as blocks of (keys, rows) in no set order. It is not a snapshot."""
+        scans = self._scans()
+        while scans:
+            keys, more = _perform(self._engine, scans.pop())
+            scans += [more] if more else []
+            for block in self._blocks(keys):
+                yield block, self.pull(block)
+
+
+class Tensor(handles.TensorHandle):
+    """A dense array. Its calls are those of a `Table`, on all of it."""
+
+    def pull(self, out: Array | None = None) -> Array:
+        values: Array = _perform(self._engine, self._pull(None, out))
+        return values
+
+    def push(self, values: ArrayLike) -> None:
+        _perform(self._engine, self._push(values))
+
+    def push_pull(self, values: ArrayLike, out: Array | None = None) -> Array:
+        pulled: Array = _perform(self._engine, self._push_pull(values, None, out))
+        return pulled
+
+    def pull_async(self, out: Array | None = None) -> Future[Array]:
+        _make_room(self._engine)
+        return _start(self._engine, self._pull(None, out), False)
+
+    def push_async(self, values: ArrayLike, *, copy: bool = True) -> Future[None]:
+        _make_room(self._engine)
+        return _start(self._engine, self._push(values), copy)
+
+    def push_pull_async(
+        self, values: ArrayLike, out: Array | None = None, *, copy: bool = True
+    ) -> Future[Array]:
+        _make_room(self._engine)
+        return _start(self._engine, self._push_pull(values, None, out), copy)
+
+    def assign(self, values: ArrayLike) -> None:
+        _perform(self._engine, self._assign(values))
+
+    def assign_async(self, values: ArrayLike, *, copy: bool = True) -> Future[None]:
+        _make_room(self._engine)
+        return _start(self._engine, self._assign(values), copy)
+
+    def set_lr(self, lr: float) -> None:
+        _perform(self._engine, self._set_lr(lr))
+
+
+class Client:
+    """One session with a cluster. Get it from `connect`."""
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._engine = connection.engine
+
+    @property
+    def rank(self) -> int | None:
+        """This worker's place in its group, or None outside any."""
+        return self._connection.rank
+
+    @property
+    def workers(self) -> int | None:
+        return self._connection.workers
+
+    def table(
+        self,
+        name: str,
+        dim: int | None = None,
+        *,
+        dtype: Any = None,
+        optimizer: Optimizer | None = None,
+        init: Initializer | None = None,
+        consistency: str | None = None,
+        max_staleness: int | None = None,
+        reduce: str | None = None,
+    ) -> Table:
+        """Create or open a table. An omitted option matches an existing table.
+
+        A new table defaults to dim 1, float32, pushes that are added, zeros, and "async".
+        """
+        options = handles.table_options(locals())
+        return Table(self._engine, loop.run(self._connection.open_table(options)))
+
+    def tensor(
+        self,
+        name: str,
+        shape: int | Sequence[int],
+        *,
+        dtype: Any = None,
+        optimizer: Optimizer | None = None,
+        init: Initializer | None = None,
+        consistency: str | None = None,
+        max_staleness: int | None = None,
+        reduce: str | None = None,
+    ) -> Tensor:
+        """Create or open a dense array, with the options of `table`."""
+        options = handles.table_options(locals())
+        return Tensor(self._engine, loop.run(self._connection.open_table(options)))
+
+    def pull_many(self, pulls: Mapping[Any, Any]) -> dict[Any, Array]:
+        """`{table: keys, tensor: None}` gives `{table: rows, tensor: values}`, in one round trip."""
+        call = handles.pull_many(self._engine, pulls)
+        return _perform(self._engine, call) if call else {}
+
+    def push_many(self, pushes: Mapping[Any, Any]) -> None:
+        """Push `{table: (keys, values), tensor: values}` in one round trip."""
+        if call := handles.push_many(self._engine, pushes):
+            _perform(self._engine, call)
+
+    def pull_many_async(self, pulls: Mapping[Any, Any], *, copy: bool = True) -> Future[dict[Any, Array]]:
+        _make_room(self._engine)
+        call = handles.pull_many(self._engine, pulls)
+        return _start(self._engine, call, copy) if call else finished({})
+
+    def push_many_async(self, pushes: Mapping[Any, Any], *, copy: bool = True) -> Future[None]:
+        _make_room(self._engine)
+        call = handles.push_many(self._engine, pushes)
+        return _start(self._engine, call, copy) if call else finished()
+
+    def flush(self) -> None:
+        """Wait for earlier pushes, and raise if one has failed unseen."""
+        loop.run(self._engine.flush())
+
+    def barrier(self) -> None:
+        """Flush, then wait for every worker of the group. Later pulls see all their earlier pushes."""
+        loop.run(self._connection.barrier())
+
+    def checkpoint(self, name: str) -> str:
+        """Flush, then save every table under the scheduler's --checkpoint-dir. Returns the path."""
+        return loop.run(self._connection.checkpoint(name))
+
+    def drop_table(self, name: str) -> None:
+        """Remove a table or tensor and its rows, if it exists."""
+        loop.run(self._connection.drop_table(name))
+
+    def close(self) -> None:
+        """Flush, then end the session. Safe to repeat."""
+        if not loop.is_forked:  # The session is the parent's.
+            loop.run(self._connection.close())
+
+    def __enter__(self) -> "Client":
+        return self
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        if error is None:
+            self.close()
+        elif not loop.is_forked:
+            loop.run(self._connection.close_quietly(FAREWELL_S))
+
+
+def connect(
+    address: str | None = None,
+    *,
+    rank: int | None = None,
+    workers: int | None = None,
+    group: str = "default",
+    transport: str = "auto",
+    timeout_s: float = 60,
+    token: str | None = None,
+) -> Client:
+    """Open a session with the scheduler at HOST:PORT, by default PSRPC_SCHEDULER.
+
+    Args:
+        rank: With `workers`, the place to take in `group`. Both default to what a launcher has set.
+        workers: The group's size. 0 joins no group, even under a launcher.
+        transport: "auto", "grpc", "tcp" or "shm". A lane asked for by name is used or fails.
+        timeout_s: How long any call may go without progress.
+        token: By default PSRPC_TOKEN, or the content of PSRPC_TOKEN_FILE.
+    """
+    options = Options(address, rank, workers, group, transport, timeout_s)
+    connection = Connection(options, Security.from_environment(token))
+    loop.run(connection.open())
+    return Client(connection)

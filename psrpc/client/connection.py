@@ -1,0 +1,285 @@
+"""A client's dealings with the scheduler: its session, its tables and its barriers. All run on the shared loop."""
+
+import asyncio
+import atexit
+import contextlib
+import logging
+import math
+import secrets
+import time
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any, ClassVar
+
+import grpc
+
+from psrpc.client import ranks
+from psrpc.client.control import RETRY_PAUSE_S, Control, scheduler_address
+from psrpc.client.engine import Engine
+from psrpc.client.outcome import Outcome
+from psrpc.errors import DeadlineError, Error, InvalidArgumentError, UnavailableError
+from psrpc.protocol import clocks
+from psrpc.protocol.call import Call, OpenTable
+from psrpc.protocol.chunks import Step
+from psrpc.protocol.failures import SessionEndedError
+from psrpc.protocol.operation import ENTER
+from psrpc.protocol.roster import MAX_SESSIONS
+from psrpc.protocol.session import describe_ranks, tick_call
+from psrpc.spec import check_choice, check_count, check_name, options_to_proto
+from psrpc.store import keys
+from psrpc.transport import direct, loop
+from psrpc.transport.lane import LANES
+from psrpc.transport.rpc import translate
+from psrpc.transport.security import Security
+from psrpc.transport.settings import Settings
+from psrpc.v1 import common_pb2
+from psrpc.v1 import scheduler_pb2 as pb
+
+FAREWELL_S = 2.0
+MAX_TIMEOUT_S = 10**8
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Options:
+    address: str | None = None
+    rank: int | None = None
+    workers: int | None = None
+    group: str = "default"
+    transport: str = "auto"
+    timeout_s: float = 60
+    restorer: bool = False
+
+
+class Connection:
+    _launched: ClassVar["Connection | None"] = None
+    """A launcher gives a process one rank, so only one open connection takes it."""
+
+    engine: Engine
+
+    def __init__(self, options: Options, security: Security) -> None:
+        check_choice("transport", options.transport, ("auto", *LANES))
+        check_name(options.group, "group")
+        if not isinstance(options.timeout_s, Real) or not options.timeout_s > 0:
+            raise InvalidArgumentError(f"timeout_s must be above 0, not {options.timeout_s!r}")
+        if options.transport in ("tcp", "shm"):
+            direct.check_allowed(options.transport, security)
+        self.address = scheduler_address(options.address)
+        self.rank: int | None = None
+        self.workers: int | None = None
+        self._options = options
+        self._timeout_s = min(float(options.timeout_s), MAX_TIMEOUT_S)
+        self._security = security
+        self._settings = Settings.from_environment()
+        self._opened = pb.OpenSessionResponse()
+        self._opening_tables = asyncio.Lock()
+        self._barrier: Outcome | None = None
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._is_closed = False
+
+    async def open(self) -> None:
+        options = self._options
+        self._control = Control(self.address, self._security)
+        try:
+            request = self._request()
+            opened = self._opened = await self._control.call("OpenSession", request, self._timeout_s)
+        except BaseException:
+            self._release_rank()
+            await self._control.close()
+            raise
+        if opened.group:
+            self.rank, self.workers = opened.rank, request.workers
+        log.info(
+            "opened session %d with %s%s",
+            opened.session,
+            self._control.peer,
+            f" as rank {self.rank}" * bool(opened.group),
+        )
+        self.engine = Engine(
+            opened.session, options.transport, self._timeout_s, self._security, self._settings
+        )
+        self.engine.set_view(opened.view)
+        self._spawn(self._watch())
+        atexit.register(self._close_at_exit)
+        try:
+            if options.transport in ("tcp", "shm"):
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(self.engine.dialer.first_attempts(), min(self._timeout_s, 5))
+                self._check_open()
+        except BaseException:
+            await self.close_quietly(FAREWELL_S)
+            raise
+
+    async def open_table(self, options: dict[str, Any]) -> OpenTable:
+        request = pb.OpenTableRequest(spec=options_to_proto(options), session=self._opened.session)
+        response = await self._call("OpenTable", request)
+        definition = response.table
+        self.engine.set_view(response.view)
+        table = self.engine.adopt(definition)
+        await asyncio.to_thread(keys.prepare, table.spec.dtype)  # Or the first call would, under the lock.
+        async with self._opening_tables:
+            if table.clock is None and definition.group and definition.group == self._opened.group:
+                await self._start_clock(table, definition.claimed)
+        return table
+
+    async def drop_table(self, name: str) -> None:
+        check_name(name)
+        with contextlib.suppress(Error):  # The drop would make them fail.
+            await self.engine.wait_for_writes()
+        self.engine.set_view((await self._call("DropTable", pb.DropTableRequest(name=name))).view)
+
+    async def checkpoint(self, name: str) -> str:
+        check_name(name, "checkpoint")
+        await self.engine.flush()
+        self._check_open()
+        request = pb.SaveCheckpointRequest(name=name)
+        return str((await self._control.call("SaveCheckpoint", request, math.inf, self._timeout_s)).path)
+
+    async def barrier(self) -> None:
+        if not self._opened.group:
+            raise InvalidArgumentError("a barrier needs a group; connect with rank and workers")
+        while self._barrier is None or self._barrier.done():
+            await self.engine.flush()
+            self._check_open()
+            with self.engine as session:
+                # Another thread may have pushed meanwhile, and its round must not close without it.
+                if any(call.writes and any(t.clock for t in call.tables) for call in session.calls):
+                    continue
+                session.enter_barrier()
+            if self._barrier is None or self._barrier.done():
+                self._barrier = Outcome()
+                self._spawn(self._pass_barrier(self._barrier))
+        passing = self._barrier
+        try:
+            await asyncio.wait_for(asyncio.wrap_future(passing), self._timeout_s)
+        except TimeoutError:
+            error = await self._explain_barrier()
+            error.pending = passing
+            raise error from None
+
+    async def close(self, patience_s: float | None = None) -> None:
+        """Wait for earlier pushes, for at most `patience_s` in all, then end the session."""
+        if self._is_closed:
+            return
+        self._is_closed = True
+        atexit.unregister(self._close_at_exit)
+        try:
+            await asyncio.wait_for(self.engine.flush(), patience_s)
+        except TimeoutError as error:
+            if isinstance(error, Error):
+                raise
+            log.warning("closed before every push was acknowledged")
+        finally:
+            self._release_rank()
+            self.engine.end(UnavailableError("this client is closed; connect again"))
+            await loop.cancel(*self._tasks)
+            request = pb.CloseSessionRequest(
+                session=self._opened.session, cluster_id=self._opened.view.cluster_id
+            )
+            with contextlib.suppress(Error):  # The lease will end it.
+                await self._control.call("CloseSession", request, FAREWELL_S, 0)
+            await self.engine.dialer.close()
+            await self._control.close()
+
+    async def close_quietly(self, patience_s: float | None) -> None:
+        """For when an error cannot be raised, or would hide another."""
+        try:
+            await self.close(patience_s)
+        except Error as error:
+            log.warning("a push failed before the client closed: %s", error)
+
+    def _close_at_exit(self) -> None:
+        if not loop.is_forked:
+            loop.run(self.close_quietly(None))
+
+    def _request(self) -> pb.OpenSessionRequest:
+        rank, workers = self._options.rank, self._options.workers
+        if rank is None and workers is None and Connection._launched is None:
+            rank, workers = ranks.from_environment()
+            Connection._launched = self
+        if workers is not None:
+            check_count("workers", workers, 0, MAX_SESSIONS)
+        if rank is not None:
+            if not workers:
+                raise InvalidArgumentError("a rank needs the size of its group; pass workers too")
+            check_count("rank", rank, 0, workers - 1)
+        return pb.OpenSessionRequest(
+            group=self._options.group,
+            workers=workers,
+            rank=rank,
+            nonce=secrets.token_hex(16),
+            restorer=self._options.restorer,
+        )
+
+    def _release_rank(self) -> None:
+        if Connection._launched is self:
+            Connection._launched = None
+
+    def _check_open(self) -> None:
+        if ended := self.engine.session.ended:
+            raise type(ended)(*ended.args)
+
+    async def _call(self, method: str, request: Any) -> Any:
+        self._check_open()
+        return await self._control.call(method, request, self._timeout_s)
+
+    def _spawn(self, work: Any) -> None:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    async def _watch(self) -> None:
+        request = pb.WatchSessionRequest(
+            session=self._opened.session, cluster_id=self._opened.view.cluster_id
+        )
+        while not self.engine.session.ended:
+            try:
+                async for response in self._control.stub.WatchSession(request):
+                    self.engine.set_view(response.view)
+            except grpc.RpcError as failure:
+                error = translate(failure, self._control.peer)
+                if isinstance(error, SessionEndedError):
+                    self.engine.end(error)
+                log.debug("%s", error)
+            await asyncio.sleep(4 * RETRY_PAUSE_S)
+
+    async def _start_clock(self, table: OpenTable, claimed: int) -> None:
+        clock = max(self._opened.generation, claimed), 0
+        if self._opened.returning:  # Rounds may have closed without this rank.
+            entering = Call([table], [step := Step(table.id, ENTER)])
+            entering.clock = clock
+            await self.engine.perform(entering)
+            tick = tick_call(table)
+            tick.clock = clock = max(clock, *(clocks.from_proto(result.clock) for result, _ in step.results))
+            await self.engine.perform(tick)
+        with self.engine:
+            table.clock = max(clock, (self._opened.generation, 0))
+
+    async def _pass_barrier(self, passing: Outcome) -> None:
+        request = pb.BarrierRequest(session=self._opened.session, generation=self._opened.generation)
+        try:
+            response = await self._control.call("Barrier", request, math.inf)
+        except Error as error:
+            self.engine.end(error)
+            passing.set_exception(error)
+        except asyncio.CancelledError:
+            passing.set_exception(UnavailableError("the client was closed in a barrier"))
+            raise
+        else:
+            self._opened.generation = response.generation
+            self.engine.set_view(response.view)
+            with self.engine as session:
+                session.leave_barrier(response.generation, time.monotonic())
+            passing.set_result(None)
+
+    async def _explain_barrier(self) -> Error:
+        try:
+            status = await self._control.call("GetStatus", pb.GetStatusRequest(skip_rows=True), FAREWELL_S, 0)
+        except Error as error:
+            return error
+        awaited = (common_pb2.RANK_STATE_AWAITED, common_pb2.RANK_STATE_ACTIVE)
+        group = next((group for group in status.view.groups if group.id == self._opened.group), None)
+        late = [rank for rank, state in enumerate(group.ranks if group else []) if state in awaited]
+        whom = describe_ranks(late) if late else self._control.peer
+        return DeadlineError(f"waited {self._timeout_s:g} s in a barrier for {whom}")

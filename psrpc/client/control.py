@@ -1,0 +1,75 @@
+"""Calls to the scheduler. Each is safe to repeat, so they ride out its restart."""
+
+import asyncio
+import math
+import os
+import time
+from typing import Any
+
+import grpc
+
+from psrpc.errors import InvalidArgumentError, UnavailableError
+from psrpc.protocol.failures import SessionEndedError
+from psrpc.transport import addresses, loop
+from psrpc.transport.rpc import open_channel, translate
+from psrpc.transport.security import Security
+from psrpc.v1.scheduler_pb2_grpc import SchedulerStub
+
+RETRY_PAUSE_S = 0.05
+REACH_S = 5.0
+"""How long a command looks for the scheduler."""
+
+
+def scheduler_address(given: str | None) -> str:
+    address = os.environ.get("PSRPC_SCHEDULER") if given is None else given
+    if given is None and not address and (host := os.environ.get("DMLC_PS_ROOT_URI")):
+        address = f"{f'[{host}]' if ':' in host else host}:{os.environ.get('DMLC_PS_ROOT_PORT', '')}"
+    if address is None:
+        raise InvalidArgumentError("no scheduler was named; give its HOST:PORT, or set PSRPC_SCHEDULER")
+    return addresses.join(*addresses.split(address))
+
+
+class Control:
+    def __init__(self, address: str, security: Security) -> None:
+        self.peer = f"the scheduler at {address}"
+        self._channel = open_channel(address, security)
+        self.stub: Any = SchedulerStub(self._channel)
+
+    async def call(self, method: str, request: Any, timeout_s: float, reach_s: float | None = None) -> Any:
+        """Wait `timeout_s`, which may be infinite, for the answer, and at most `reach_s` for a connection."""
+        deadline_s = time.monotonic() + timeout_s
+        reach_s = timeout_s if reach_s is None else reach_s
+        absent_since_s = time.monotonic()
+        while True:
+            started_s = time.monotonic()
+            try:
+                left_s = None if timeout_s == math.inf else max(deadline_s - started_s, 0.2)
+                return await getattr(self.stub, method)(request, timeout=left_s)
+            except grpc.RpcError as failure:
+                error = translate(failure, self.peer)
+            if not isinstance(error, UnavailableError) or isinstance(error, SessionEndedError):
+                raise error
+            now_s = time.monotonic()
+            if now_s - started_s > 2 * REACH_S:  # It was there, at work on the call.
+                absent_since_s = now_s
+            if now_s + RETRY_PAUSE_S >= min(deadline_s, absent_since_s + reach_s):
+                if "Socket closed" in str(error) or "handshake" in str(error).lower():
+                    raise UnavailableError(f"{error}; check that both ends have the same TLS settings")
+                raise error
+            await asyncio.sleep(RETRY_PAUSE_S)
+
+    async def close(self) -> None:
+        await self._channel.close()
+
+
+def ask(address: str, method: str, request: Any, timeout_s: float | None) -> Any:
+    """Make one call, from any thread but the loop's. None waits for as long as the scheduler works on it."""
+
+    async def once() -> Any:
+        control = Control(scheduler_address(address), Security.from_environment())
+        try:
+            return await control.call(method, request, timeout_s or math.inf, REACH_S)
+        finally:
+            await control.close()
+
+    return loop.run(once())

@@ -1,0 +1,247 @@
+"""A session at work: its lanes, its timer and its callers' futures, behind one lock.
+
+Callers send from their own threads. Answers arrive on the shared loop.
+"""
+
+import asyncio
+import threading
+import time
+from collections import deque
+from typing import Any
+
+from psrpc.client.gather import Gathered
+from psrpc.client.outcome import Outcome
+from psrpc.errors import Error, UnavailableError
+from psrpc.protocol.call import Call, OpenTable
+from psrpc.protocol.operation import Array, Send
+from psrpc.protocol.session import Limits, Session
+from psrpc.spec import TableSpec
+from psrpc.transport import loop
+from psrpc.transport.dialer import Dialer
+from psrpc.transport.security import Security
+from psrpc.transport.settings import Settings
+from psrpc.v1 import common_pb2, server_pb2
+
+MAX_QUEUED_BYTES = 2**25
+MAX_CALLS = 4096
+_MAX_UNSEEN = 1024
+
+
+class Engine:
+    def __init__(
+        self, session_id: int, transport: str, timeout_s: float, security: Security, settings: Settings
+    ) -> None:
+        limits = Limits(timeout_s=timeout_s, window_requests=settings.window_requests)
+        self.session = Session(session_id, limits, settings.resend)
+        self.dialer = Dialer(self, transport, security, settings.drop_percent)
+        self.timeout_s = timeout_s
+        self.may_gather = False
+        """Only while every server is live and takes any row, since gathered pushes fail together."""
+        self._lock = threading.Lock()
+        self._room = threading.Condition(self._lock)
+        self._crowded = 0
+        self._alarm = loop.Alarm(self._on_alarm)
+        self._gathered: dict[OpenTable, Gathered] = {}
+        self._failed: deque[Outcome] = deque()
+
+    def __enter__(self) -> Session:
+        """Take the lock. Leaving settles the calls that have ended."""
+        if loop.is_forked:
+            loop.check_not_forked()
+        self._lock.acquire()
+        return self.session
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        session = self.session
+        try:
+            if error is not None:  # Such as Ctrl-C between numbering a request and sending it.
+                session.end(UnavailableError(f"this client was stopped halfway by {error!r}; connect again"))
+            self._alarm.set(session.tick(time.monotonic()))
+            if self._crowded:
+                self._room.notify_all()
+            if not session.finished and not session.overdue:
+                return
+            settled = self._take_settled()
+        finally:
+            self._lock.release()
+        for waiter, value, failure in settled:  # Without the lock, since callbacks may call again.
+            if failure is None:
+                waiter.set_result(value)
+            else:
+                waiter.set_exception(failure)
+
+    def adopt(self, table: common_pb2.Table) -> OpenTable:
+        spec = TableSpec.from_proto(table.spec)
+        with self as session:
+            return session.tables.setdefault(table.id, OpenTable(table.id, spec))
+
+    def set_view(self, view: common_pb2.View) -> None:
+        """For the loop's thread only."""
+        with self as session:
+            session.set_view(view, time.monotonic())
+            members = session.view.servers
+            peers = (
+                [] if session.ended else [member for member in members if member.id in session.outbox.links]
+            )
+            self.may_gather = all(
+                m.state == common_pb2.MEMBER_STATE_LIVE and not m.max_memory_bytes for m in members
+            )
+        self.dialer.set_peers(peers)
+
+    def start(self, call: Call) -> Outcome:
+        outcome = Outcome()
+        call.waiters.append(outcome)
+        with self as session:
+            if self._gathered:
+                self._submit_gathered()
+            session.submit(call, time.monotonic())
+        return outcome
+
+    async def perform(self, call: Call) -> Any:
+        return await self.wait(call, self.start(call))
+
+    async def wait(self, call: Call | None, outcome: Outcome) -> Any:
+        """Wait on any event loop."""
+        try:
+            return await asyncio.wrap_future(outcome)
+        except asyncio.CancelledError:
+            self.abandon(call, outcome)
+            raise
+
+    def abandon(self, call: Call | None, outcome: Outcome) -> None:
+        """The caller has stopped waiting and takes its arrays back. A failure is left for `flush`."""
+        with self as session:
+            if call in session.calls and outcome in call.waiters:
+                call.waiters.remove(outcome)
+                call.pending.append(Outcome())
+                session.take_back_arrays(call)
+                self._detach_lanes()
+
+    @property
+    def is_pushing(self) -> bool:
+        return bool(self._gathered or self.session.pushes.requests)
+
+    def gather(self, table: OpenTable, keys: Array, values: Array) -> Outcome:
+        """Send a small push with any others that come before the loop's next turn."""
+        loop.check_not_forked()
+        outcome = Outcome()
+        with self._lock:
+            is_first = not self._gathered
+            if (gathered := self._gathered.get(table)) is None:
+                gathered = self._gathered[table] = Gathered(table)
+            has_room = gathered.add(keys, values, outcome)
+        if not has_room:
+            self._send_gathered()
+        elif is_first:
+            loop.shared().call_soon_threadsafe(self._send_gathered)
+        return outcome
+
+    @property
+    def is_crowded(self) -> bool:
+        return self.session.queued_bytes > MAX_QUEUED_BYTES or len(self.session.calls) > MAX_CALLS
+
+    def wait_for_room(self) -> None:
+        loop.check_not_forked()
+        with self._room:
+            self._crowded += 1
+            try:
+                while self.is_crowded:
+                    before = self.session.retired
+                    if not self._room.wait_for(lambda: not self.is_crowded, self.timeout_s):
+                        if self.session.retired == before:
+                            cause = self.session.explain_wait(
+                                next(iter(self.session.calls)), time.monotonic()
+                            )
+                            raise type(cause)(f"nothing was sent, since earlier calls are stuck: {cause}")
+            finally:
+                self._crowded -= 1
+
+    async def wait_for_writes(self) -> None:
+        with self as session:
+            self._submit_gathered()
+            writes = [call for call in session.calls if call.writes]
+        for call in writes:
+            watcher = Outcome()
+            watcher.is_seen = True
+            with self as session:
+                if call not in session.calls:
+                    continue
+                if not call.waiters:
+                    session.start_waiting(call, time.monotonic())
+                call.waiters.append(watcher)
+            try:
+                await asyncio.wrap_future(watcher)
+            except Error as error:
+                if error.pending:
+                    raise
+
+    async def flush(self) -> None:
+        """Wait for the writes made so far, and raise a failure that nobody has seen."""
+        await self.wait_for_writes()
+        with self._lock:
+            failed, self._failed = self._failed, deque()
+        for outcome in failed:
+            if not outcome.is_seen:
+                await asyncio.wrap_future(outcome)
+
+    def end(self, error: Error) -> None:
+        """For the loop's thread only."""
+        with self as session:
+            self._submit_gathered()
+            session.end(error)
+        self.dialer.set_peers([])
+
+    def on_lane(self, peer: int, send: Send | None) -> None:
+        with self as session:
+            session.outbox.connect(peer, send, time.monotonic())
+
+    def on_response(self, peer: int, response: server_pb2.ExchangeResponse, payload: memoryview) -> None:
+        with self as session:
+            session.outbox.receive(peer, response, payload, time.monotonic())
+
+    def on_refusal(self, error: Error) -> None:
+        self.end(error)
+
+    def _on_alarm(self) -> None:
+        with self:
+            pass
+
+    def _send_gathered(self) -> None:
+        with self:
+            self._submit_gathered()
+
+    def _submit_gathered(self) -> None:
+        gathered, self._gathered = self._gathered, {}
+        for pushes in gathered.values():
+            self.session.submit(pushes.to_call(), time.monotonic())
+
+    def _detach_lanes(self) -> None:
+        for lane in tuple(self.dialer.lanes.values()):
+            lane.detach()
+
+    def _take_settled(self) -> list[tuple[Outcome, Any, Error | None]]:
+        session = self.session
+        settled: list[tuple[Outcome, Any, Error | None]] = []
+        self._detach_lanes()
+        for call, late in session.overdue:
+            waiters, call.waiters = call.waiters, []
+            if not call.pending:
+                call.pending.append(Outcome())
+            late.pending = call.pending[0]
+            settled += [(waiter, None, late) for waiter in waiters]
+        for call in session.finished:
+            error = call.outcome()
+            value = None if error else call.result()
+            settled += [(waiter, value, error) for waiter in call.waiters + call.pending]
+            if error and call.writes:
+                self._remember_failure(call.waiters + call.pending)
+        session.overdue.clear()
+        session.finished.clear()
+        return settled
+
+    def _remember_failure(self, outcomes: list[Outcome]) -> None:
+        if len(self._failed) >= _MAX_UNSEEN:
+            self._failed = deque(
+                [outcome for outcome in self._failed if not outcome.is_seen][: _MAX_UNSEEN // 2]
+            )
+        self._failed.extend(outcomes)

@@ -1,0 +1,240 @@
+"""What the blocking and the asyncio client share: turning a user's arguments into calls."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Mapping
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+
+from psrpc.client import arrays
+from psrpc.client.engine import Engine
+from psrpc.client.gather import SMALL_BYTES
+from psrpc.client.outcome import Outcome
+from psrpc.errors import InvalidArgumentError
+from psrpc.protocol import checks
+from psrpc.protocol.call import Call, OpenTable
+from psrpc.protocol.chunks import (
+    SLAB_BYTES,
+    Distinct,
+    Pull,
+    Step,
+    SummedPush,
+    TensorPull,
+    TensorWrite,
+    Write,
+    cuts,
+)
+from psrpc.protocol.operation import ASSIGN, COUNT, DELETE, PUSH, SCAN, SET_LR, Array
+from psrpc.protocol.session import tick_call
+from psrpc.store.keys import unique
+
+_REMEMBERED_KEYS = range(256, 2**20)
+
+
+class Handle:
+    """A table or a tensor."""
+
+    def __init__(self, engine: Engine, table: OpenTable) -> None:
+        self._engine = engine
+        self._table = table
+        self._spec = table.spec
+        self._dtype = np.dtype(table.spec.dtype)
+
+    @property
+    def name(self) -> str:
+        return self._spec.name
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self._dtype
+
+    @property
+    def consistency(self) -> str:
+        return self._spec.consistency
+
+    def __repr__(self) -> str:
+        return f"<psrpc {type(self).__name__} {self.name!r} {self._spec.shape or self._spec.dim} x {self._dtype}>"
+
+    def _push_step(self, given: Any) -> Step:
+        raise NotImplementedError
+
+    def _pull_step(self, keys: Any, out: Any) -> Pull:
+        raise NotImplementedError
+
+    def _pull(self, keys: Any, out: Any) -> Call:
+        return Call([self._table], [self._pull_step(keys, out)])
+
+    def _push(self, given: Any) -> Call:
+        return _pushing([self], lambda: [self._push_step(given)])
+
+    def _push_pull(self, given: Any, keys: Any, out: Any) -> Call:
+        return _pushing([self], lambda: [self._push_step(given), self._pull_step(keys, out)])
+
+    def _set_lr(self, lr: float) -> Call:
+        if isinstance(lr, bool) or not isinstance(lr, Real):
+            raise InvalidArgumentError(f"lr must be a number, not {lr!r}")
+        checks.check_lr(float(lr), self.name, self._spec.optimizer is not None)
+        return Call([self._table], [Step(self._table.id, SET_LR, lr=float(lr))])
+
+
+class TableHandle(Handle):
+    _last: tuple[Array, Distinct] | None = None
+
+    @property
+    def dim(self) -> int:
+        return self._spec.dim
+
+    def _distinct(self, keys: Array) -> Distinct:
+        """A push usually has the keys of the pull before it, and comparing is cheaper than seeking repeats."""
+        if len(keys) not in _REMEMBERED_KEYS:
+            return Distinct(*unique(keys))
+        last = self._last
+        if last is None or len(last[0]) != len(keys) or last[0][0] != keys[0] or (last[0] != keys).any():
+            keys = keys.copy()
+            last = self._last = keys, Distinct(*unique(keys))
+        return last[1]
+
+    def _fits_slab(self, keys: Array) -> bool:
+        return len(keys) * (8 + self._spec.row_bytes) <= SLAB_BYTES
+
+    def _pull_step(self, keys: Any, out: Any) -> Pull:
+        keys = arrays.as_keys(keys)
+        out = arrays.as_out(out, (len(keys), self._spec.dim), self._spec)
+        distinct = self._distinct(keys) if self._fits_slab(keys) else Distinct(keys, None)
+        return Pull(self._table.id, self._spec, distinct, out)
+
+    def _push_step(self, given: Any) -> Step:
+        if not isinstance(given, tuple | list) or len(given) != 2:
+            raise InvalidArgumentError(f"a push to table {self.name!r} is a pair, (keys, values)")
+        keys = arrays.as_keys(given[0])
+        values = arrays.as_rows(given[1], len(keys), self._spec)
+        distinct = self._distinct(keys) if self._fits_slab(keys) else None
+        if distinct and distinct.inverse is None:
+            return Write(self._table.id, PUSH, keys, values, self._dtype)
+        return SummedPush(self._table.id, keys, values, self._dtype, distinct)
+
+    def _gather(self, keys: Any, values: Any) -> Outcome | None:
+        """Join a small push to others, if some are on their way already."""
+        engine, spec = self._engine, self._spec
+        if not (engine.is_pushing and engine.may_gather) or spec.clocked:
+            return None
+        keys = arrays.as_keys(keys)
+        if not 0 < len(keys) * (8 + spec.row_bytes) <= SMALL_BYTES or unique(keys)[1] is not None:
+            return None
+        return engine.gather(
+            self._table, keys, np.asarray(arrays.as_rows(values, len(keys), spec), self._dtype)
+        )
+
+    def _assign(self, keys: Any, values: Any) -> Call:
+        keys = arrays.as_keys(keys)
+        values = arrays.as_rows(values, len(keys), self._spec)
+        return Call([self._table], [Write(self._table.id, ASSIGN, keys, values, self._dtype)])
+
+    def _delete(self, keys: Any) -> Call:
+        return Call([self._table], [Write(self._table.id, DELETE, arrays.as_keys(keys), None, self._dtype)])
+
+    def _size(self) -> Call:
+        return _Count([self._table], [Step(self._table.id, COUNT)])
+
+    def _scans(self) -> list["Scan"]:
+        return [Scan(self._table, shard, 0) for shard in range(self._engine.session.view.shards)]
+
+    def _blocks(self, keys: Array) -> list[Array]:
+        return [keys[cut] for cut in cuts(len(keys), 8 + self._spec.row_bytes, SLAB_BYTES)]
+
+
+class TensorHandle(Handle):
+    @property
+    def shape(self) -> tuple[int, ...]:
+        assert self._spec.shape is not None
+        return self._spec.shape
+
+    def _pull_step(self, keys: Any, out: Any) -> Pull:
+        if keys is not None:
+            raise InvalidArgumentError(f"tensor {self.name!r} is pulled whole; give None for its keys")
+        return TensorPull(self._table.id, self._spec, arrays.as_out(out, self.shape, self._spec))
+
+    def _push_step(self, given: Any) -> Step:
+        return TensorWrite(self._table.id, PUSH, self._spec, arrays.as_tensor(given, self._spec))
+
+    def _assign(self, values: Any) -> Call:
+        values = arrays.as_tensor(values, self._spec)
+        return Call([self._table], [TensorWrite(self._table.id, ASSIGN, self._spec, values)])
+
+
+class _Count(Call):
+    def result(self) -> int:
+        return sum(result.count for result, _ in self.steps[0].results)
+
+
+class Scan(Call):
+    """Its result is some of a shard's keys, and the scan for the rest, if any."""
+
+    def __init__(self, table: OpenTable, shard: int, first_key: int) -> None:
+        super().__init__([table], [Step(table.id, SCAN, first_key=first_key)])
+        self.shards = 1 << shard
+
+    def result(self) -> tuple[Array, "Scan | None"]:
+        ((result, data),) = self.steps[0].results
+        keys = np.frombuffer(data, np.uint64)
+        shard = self.shards.bit_length() - 1
+        return keys, Scan(self.tables[0], shard, int(keys[-1]) + 1) if result.count else None
+
+
+class _PullMany(Call):
+    asked: list[Any]
+
+    def result(self) -> dict[Any, Array]:
+        return {table: step.finish() for table, step in zip(self.asked, self.steps, strict=True)}  # type: ignore[attr-defined]
+
+
+def pull_many(engine: Engine, pulls: Mapping[Any, Any]) -> Call | None:
+    if not (handles := _handles(engine, pulls)):
+        return None
+    steps: list[Step] = [handle._pull_step(keys, None) for handle, keys in pulls.items()]
+    call = _PullMany([handle._table for handle in handles], steps)
+    call.asked = handles
+    return call
+
+
+def push_many(engine: Engine, pushes: Mapping[Any, Any]) -> Call | None:
+    if not (handles := _handles(engine, pushes)):
+        return None
+    return _pushing(handles, lambda: [handle._push_step(given) for handle, given in pushes.items()])
+
+
+def table_options(arguments: dict[str, Any]) -> dict[str, Any]:
+    """The arguments of `table` or `tensor`, as a definition's options."""
+    options = {option: value for option, value in arguments.items() if option != "self"}
+    if options["dtype"] is not None:
+        with contextlib.suppress(TypeError):  # The definition's own check names the choices.
+            options["dtype"] = np.dtype(options["dtype"]).name
+    if "shape" in options:
+        if not isinstance(shape := options["shape"], Integral | Iterable):
+            raise InvalidArgumentError(f"shape must be whole numbers, such as (3, 4), not {shape!r}")
+        options["shape"] = (shape,) if isinstance(shape, Integral) else tuple(shape)
+    return options
+
+
+def _handles(engine: Engine, given: Mapping[Any, Any]) -> list[Handle]:
+    if not isinstance(given, Mapping) or not all(
+        isinstance(h, Handle) and h._engine is engine for h in given
+    ):
+        raise InvalidArgumentError("pass a dict whose keys are this client's tables, as in {users: keys}")
+    if len({handle._table for handle in given}) < len(given):
+        raise InvalidArgumentError("a table appears twice; join its keys into one array")
+    return list(given)
+
+
+def _pushing(handles: list[Handle], make_steps: Callable[[], list[Step]]) -> Call:
+    try:
+        for handle in handles:
+            if handle._table.clock is None and handle._spec.clocked:
+                raise checks.outsider_error(handle.name, handle.consistency)
+        return Call([handle._table for handle in handles], make_steps())
+    except InvalidArgumentError:
+        for handle in handles:
+            if handle._table.clock is not None:  # The others must not wait for a batch that is skipped.
+                handle._engine.start(tick_call(handle._table))
+        raise

@@ -1,0 +1,36 @@
+"""The future of a call."""
+
+from concurrent.futures import Future
+from typing import Any
+
+
+class Outcome(Future[Any]):
+    """It knows whether anyone has looked, so that `flush` can raise a failure that nobody saw."""
+
+    is_seen = False
+
+    def cancel(self) -> bool:
+        """A numbered request cannot be taken back."""
+        return False
+
+    def result(self, timeout: float | None = None) -> Any:
+        try:
+            return super().result(timeout)
+        except BaseException:
+            self.is_seen = self.done()
+            raise
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        error = super().exception(timeout)
+        self.is_seen = True
+        return error
+
+    def peek(self) -> BaseException | None:
+        """The error of a finished call, without counting as seen."""
+        return super().exception(0)
+
+
+def finished(value: Any = None) -> Outcome:
+    outcome = Outcome()
+    outcome.set_result(value)
+    return outcome

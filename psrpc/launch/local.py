@@ -1,0 +1,186 @@
+"""A cluster of real processes on this machine."""
+
+import atexit
+import contextlib
+import os
+import select
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+
+from psrpc.errors import DeadlineError, InvalidArgumentError, UnavailableError
+from psrpc.transport.parent import PARENT_VARIABLE, READY_VARIABLE
+
+START_S = 300.0
+"""A first start compiles kernels."""
+LAST_CHECKPOINT_S = 600.0
+MAX_PROCESSES = 256
+_INHERITED = ("PSRPC_TOKEN", "PSRPC_TLS_", "PSRPC_LOG_", "PSRPC_TRACE", "PSRPC_PLUGIN", "PSRPC_MAX_MEMORY")
+
+Process = subprocess.Popen[bytes]
+Path = str | os.PathLike[str]
+
+
+class LocalCluster:
+    """A scheduler and servers on free loopback ports. They end with `close`, or with this process.
+
+    Args:
+        workers: Worker services to start, for `psrpc.train`.
+        checkpoint_dir: Where checkpoints go. With it, `close` writes a last one.
+        scheduler_args: More flags for `psrpc scheduler`; `server_args` likewise.
+        wait: Return only when the servers have joined.
+
+    Attributes:
+        address: The scheduler's HOST:PORT.
+        scheduler: Its process.
+        servers: Their processes, by name.
+    """
+
+    def __init__(
+        self,
+        servers: int = 2,
+        replicas: int = 1,
+        *,
+        workers: int = 0,
+        checkpoint_dir: Path | None = None,
+        state_dir: Path | None = None,
+        scheduler_args: Sequence[str] = (),
+        server_args: Sequence[str] = (),
+        wait: bool = True,
+    ) -> None:
+        for what, count, low in (("servers", servers, 1), ("replicas", replicas, 1), ("workers", workers, 0)):
+            if not hasattr(count, "__index__") or not low <= count <= MAX_PROCESSES:
+                raise InvalidArgumentError(f"{what} must be from {low} to {MAX_PROCESSES}, not {count!r}")
+        if replicas > servers:
+            raise InvalidArgumentError(f"{replicas} replicas need at least {replicas} servers, not {servers}")
+        self.servers: dict[str, Process] = {}
+        self._owner = os.getpid()
+        self._processes: list[Process] = []
+        self._starting: dict[int, tuple[str, Process]] = {}
+        self._saves_at_close = False
+        self._server_args = list(server_args)
+        # Linux lets the scheduler bind beside this socket, which keeps the port from everyone else.
+        self._reservation = socket.socket()
+        self._reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        self._reservation.bind(("127.0.0.1", 0))
+        self.address = f"127.0.0.1:{self._reservation.getsockname()[1]}"
+        if sys.platform != "linux":
+            self._reservation.close()
+        self._scheduler_args = [f"--listen={self.address}", f"--servers={servers}", f"--replicas={replicas}"]
+        for flag, path in (("checkpoint-dir", checkpoint_dir), ("state-dir", state_dir)):
+            self._scheduler_args += [] if path is None else [f"--{flag}={os.fspath(path)}"]
+        self._scheduler_args += scheduler_args
+        atexit.register(self.close)
+        try:
+            self.scheduler = self._start("the scheduler", "scheduler", self._scheduler_args)
+            for _ in range(servers):
+                self._start_server(None)
+            for index in range(workers):
+                flags = [f"--scheduler={self.address}", f"--name=worker-{index}", "--data-root=/"]
+                self._start(None, "worker", flags)
+            if wait:
+                self._wait_until_ready()
+        except BaseException:
+            self.close()
+            raise
+        self._saves_at_close = checkpoint_dir is not None
+
+    def add_server(self, name: str | None = None) -> str:
+        """Start a server, new or in the place of one that has ended. Returns its name once it has joined."""
+        if name in self.servers and self.servers[name].poll() is None:
+            raise InvalidArgumentError(f"server {name} is still running; end it first")
+        name = self._start_server(name)
+        self._wait_until_ready()
+        return name
+
+    def restart_scheduler(self) -> None:
+        """Kill the scheduler if it runs, and start another. With `state_dir`, the cluster goes on."""
+        self.scheduler.kill()
+        self.scheduler.wait()
+        self.scheduler = self._start("the scheduler", "scheduler", self._scheduler_args)
+        self._wait_until_ready()
+
+    def close(self) -> None:
+        atexit.unregister(self.close)
+        if os.getpid() != self._owner:
+            return
+        try:
+            if self._saves_at_close:
+                self._saves_at_close = False
+                self.scheduler.terminate()
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    self.scheduler.wait(LAST_CHECKPOINT_S)
+        finally:
+            for process in [*self._processes, getattr(self, "scheduler", None)][
+                ::-1
+            ]:  # It would report each death.
+                if process:
+                    process.kill()
+            while self._processes:
+                self._processes.pop().wait()
+            while self._starting:
+                os.close(self._starting.popitem()[0])
+            self._reservation.close()
+
+    def __enter__(self) -> "LocalCluster":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _start_server(self, name: str | None) -> str:
+        name = name or f"server-{len(self.servers)}"
+        flags = [f"--scheduler={self.address}", f"--name={name}", *self._server_args]
+        self.servers[name] = self._start(name, "server", flags)
+        return name
+
+    def _start(self, awaited_as: str | None, role: str, flags: list[str]) -> Process:
+        environment = {
+            "PSRPC_LOG_LEVEL": "error",
+            "OPENBLAS_NUM_THREADS": "1",
+            **{k: v for k, v in os.environ.items() if not k.startswith("PSRPC_") or k.startswith(_INHERITED)},
+            "PYTHONPATH": os.pathsep.join(
+                map(os.path.abspath, sys.path)
+            ),  # The same psrpc, and the same plugins.
+            PARENT_VARIABLE: str(self._owner),
+        }
+        reader, writer = os.pipe()
+        try:
+            process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "psrpc", role, *flags],
+                env=environment | {READY_VARIABLE: str(writer)},
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                pass_fds=[writer],
+                start_new_session=True,  # Ctrl-C in a notebook must not end the cluster.
+            )
+        except BaseException:
+            os.close(reader)
+            raise
+        finally:
+            os.close(writer)
+        self._processes = [*(other for other in self._processes if other.poll() is None), process]
+        if awaited_as:
+            self._starting[reader] = awaited_as, process
+        else:
+            os.close(reader)
+        return process
+
+    def _wait_until_ready(self) -> None:
+        deadline_s, pipes = time.monotonic() + START_S, select.poll()
+        for reader in self._starting:
+            pipes.register(reader, select.POLLIN)
+        while self._starting:
+            if not (events := pipes.poll(max(deadline_s - time.monotonic(), 0) * 1000)):
+                names = ", ".join(name for name, _ in self._starting.values())
+                raise DeadlineError(f"{names} did not start within {START_S:g} s")
+            for reader, _ in events:
+                name, process = self._starting.pop(reader)
+                pipes.unregister(reader)
+                with open(reader, "rb") as pipe:
+                    if not pipe.read(1):
+                        raise UnavailableError(
+                            f"{name} exited with status {process.wait()}; its message is on stderr"
+                        )

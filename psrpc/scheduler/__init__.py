@@ -1,0 +1,1 @@
+"""The Scheduler service, which decides who holds what."""

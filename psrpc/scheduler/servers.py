@@ -1,0 +1,69 @@
+"""The scheduler's methods for servers: joining, heartbeats and draining."""
+
+import time
+from collections.abc import AsyncIterator
+
+from psrpc.errors import Error
+from psrpc.protocol.failures import SessionEndedError
+from psrpc.protocol.membership import LIVE
+from psrpc.scheduler.checkpoints import Checkpoints
+from psrpc.scheduler.state import State
+from psrpc.transport import addresses
+from psrpc.v1 import scheduler_pb2 as pb
+
+
+class Servers:
+    def __init__(self, state: State, checkpoints: Checkpoints, heartbeat_interval_s: float) -> None:
+        self._state = state
+        self._view = state.view
+        self._membership = state.cluster.servers
+        self._checkpoints = checkpoints
+        self._heartbeat_interval_s = heartbeat_interval_s
+
+    async def register(self, request: pb.RegisterServerRequest) -> AsyncIterator[pb.RegisterServerResponse]:
+        view, server = self._view, request.server
+        if request.cluster_id not in ("", view.cluster_id):
+            raise SessionEndedError(
+                "this server's rows belong to an earlier cluster; start the scheduler with that cluster's "
+                "--state-dir, or restart this server to discard them"
+            )
+        addresses.split(server.address)
+        self._membership.attach(server, time.monotonic())
+        try:
+            self._state.publish()
+            while True:
+                version = view.version
+                yield pb.RegisterServerResponse(
+                    view=view,
+                    heartbeat_interval_s=self._heartbeat_interval_s,
+                    checkpoint_roots=self._checkpoints.roots,
+                )
+                await self._state.until(lambda version=version: view.version != version)  # type: ignore[misc]
+        finally:
+            self._membership.detach(server.incarnation, time.monotonic())
+            self._state.publish()
+
+    async def heartbeat(self, request: pb.HeartbeatRequest) -> pb.HeartbeatResponse:
+        version = self._view.version
+        self._membership.heartbeat(request.incarnation, request.finished, time.monotonic())
+        if self._view.version != version:
+            self._state.publish()
+        return pb.HeartbeatResponse()
+
+    async def drain(self, request: pb.DrainRequest) -> pb.DrainResponse:
+        membership = self._membership
+        member_id = membership.drain(request.name, request.stopping, time.monotonic()).id
+        self._state.publish()
+
+        def is_live() -> bool:
+            return any(member.id == member_id and member.state == LIVE for member in self._view.servers)
+
+        await self._state.until(
+            lambda: not (membership.holds_shards(member_id) and membership.eligible() and is_live())
+        )
+        if membership.holds_shards(member_id):
+            if not request.stopping:
+                cause = "no server is left to take its shards" if is_live() else "it has failed"
+                raise Error(f"{request.name} was not drained: {cause}; see `psrpc status`")
+            await self._checkpoints.save_last()
+        return pb.DrainResponse()

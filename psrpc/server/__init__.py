@@ -1,0 +1,1 @@
+"""The Server service, which holds rows."""

@@ -1,0 +1,121 @@
+"""Unary Push and Pull, for clients that do not route. The server's own client sends them on."""
+
+import asyncio
+import contextlib
+
+import numpy as np
+
+from psrpc.client.engine import Engine
+from psrpc.errors import InvalidArgumentError, UnavailableError
+from psrpc.protocol import checks, clocks, failures
+from psrpc.protocol.call import Call, OpenTable
+from psrpc.protocol.chunks import SLAB_BYTES, Distinct, Pull, SummedPush
+from psrpc.protocol.session import tick_call
+from psrpc.server.host import Host
+from psrpc.spec import check_name
+from psrpc.store.keys import unique
+from psrpc.v1 import common_pb2
+from psrpc.v1 import server_pb2 as pb
+
+MAX_BYTES = SLAB_BYTES
+MAX_CALLS = 4096
+MAX_BYTES_IN_FLIGHT = 2**28
+VIEW_LAG_S = 2.0
+"""The scheduler may answer a client a moment before its view reaches this server."""
+
+
+class Gateway:
+    def __init__(self, host: Host) -> None:
+        self._host = host
+
+    async def push(self, request: pb.PushRequest) -> pb.PushResponse:
+        if bool(request.session) != bool(request.sequence):
+            raise InvalidArgumentError("give both a session and a sequence from 1, or neither")
+        engine, table, clock = await self._open(request)
+        identity = (request.session, request.sequence) if request.session else None
+        try:
+            if table.spec.clocked and clock is None:
+                raise checks.outsider_error(table.spec.name, table.spec.consistency)
+            call = Call([table], [_push_step(request, table)])
+        except InvalidArgumentError:
+            if clock:  # A refused push still ticks its worker's clock.
+                await _perform(engine, tick_call(table), identity, clock)
+            raise
+        await _perform(engine, call, identity, clock)
+        return pb.PushResponse()
+
+    async def pull(self, request: pb.PullRequest) -> pb.PullResponse:
+        engine, table, clock = await self._open(request)
+        spec = table.spec
+        _check_size(len(request.keys), table)
+        out = np.empty((len(request.keys), spec.dim), spec.dtype)
+        call = Call([table], [Pull(table.id, spec, Distinct(np.array(request.keys, np.uint64), None), out)])
+        rows = await _perform(engine, call, (request.session or engine.session.id, 1), clock)
+        return pb.PullResponse(values=pb.Values(**{spec.dtype: rows.reshape(-1).tolist()}), dim=spec.dim)
+
+    async def _open(
+        self, request: pb.PushRequest | pb.PullRequest
+    ) -> tuple[Engine, OpenTable, clocks.Clock | None]:
+        check_name(request.table)
+        node = self._host.node
+
+        def find() -> list[common_pb2.Table]:
+            return [table for table in node.view.tables if table.spec.name == request.table]
+
+        def is_known() -> bool:
+            awaits_group = request.HasField("clock") and any(
+                t.spec.consistency != "async" and not t.group for t in find()
+            )
+            return node.view.version >= request.session and bool(find()) and not awaits_group
+
+        if not is_known():
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._host.until(is_known, views_only=True), VIEW_LAG_S)
+        if not node.view.epoch or node.view.restoring:
+            raise UnavailableError("the cluster is starting or restoring; try again")
+        if request.session > node.view.version:  # Sent on, it would hold up the stream that all calls share.
+            raise UnavailableError(
+                f"session {request.session} is not known here yet; check it, and try again"
+            )
+        if request.session and request.session not in node.replica.sessions:
+            raise failures.session_ended(request.session)
+        if not (found := find()):
+            raise InvalidArgumentError(
+                f"there is no table {request.table!r}; make it with Scheduler.OpenTable"
+            )
+        engine = await self._host.client()
+        table = engine.adopt(found[0])
+        is_clocked = table.spec.clocked and request.session and request.HasField("clock")
+        return engine, table, clocks.from_proto(request.clock) if is_clocked else None
+
+
+def _check_size(count: int, table: OpenTable) -> None:
+    if count * (8 + table.spec.row_bytes) > MAX_BYTES:
+        raise InvalidArgumentError(
+            f"a unary call takes at most {MAX_BYTES} bytes of keys and rows; send fewer keys"
+        )
+
+
+def _push_step(request: pb.PushRequest, table: OpenTable) -> SummedPush:
+    spec, count = table.spec, len(request.keys)
+    _check_size(count, table)
+    given = {field.name: len(numbers) for field, numbers in request.values.ListFields()}
+    if given != ({spec.dtype: count * spec.dim} if count else {}):
+        raise InvalidArgumentError(
+            f"{count} keys of table {spec.name!r} need {count * spec.dim} numbers in values.{spec.dtype}, not {given}"
+        )
+    values = np.array(getattr(request.values, spec.dtype), spec.dtype).reshape(count, spec.dim)
+    if spec.optimizer:
+        checks.check_finite(values, spec.name)
+    keys = np.array(request.keys, np.uint64)
+    return SummedPush(table.id, keys, values, values.dtype, Distinct(*unique(keys)))
+
+
+async def _perform(
+    engine: Engine, call: Call, identity: tuple[int, int] | None, clock: clocks.Clock | None
+) -> np.ndarray:
+    if len(engine.session.calls) >= MAX_CALLS or engine.session.unanswered_bytes > MAX_BYTES_IN_FLIGHT:
+        raise UnavailableError("too many unary calls are waiting at this server; try again, or try another")
+    call.identity, call.clock, call.is_lent = identity, clock, False
+    rows: np.ndarray = await engine.perform(call)
+    return rows

@@ -1,0 +1,142 @@
+"""A server's node at work: its streams in and out, its timer, and its own client."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import Callable
+
+from psrpc.client.connection import Connection, Options
+from psrpc.client.engine import Engine
+from psrpc.errors import Error
+from psrpc.protocol.inbox import Inbox
+from psrpc.protocol.node import Node
+from psrpc.protocol.operation import Send
+from psrpc.spec import TableSpec
+from psrpc.store import keys, table
+from psrpc.transport import loop
+from psrpc.transport.dialer import Dialer
+from psrpc.transport.lane import Lane, tapped
+from psrpc.transport.security import Security
+from psrpc.transport.settings import Settings
+from psrpc.v1 import common_pb2, server_pb2
+
+_RECHECK_S = 0.05
+
+log = logging.getLogger(__name__)
+
+
+async def prepare(definition: common_pb2.TableSpec) -> None:
+    """Compile a table's kernels off the loop."""
+    spec = TableSpec.from_proto(definition)
+    await asyncio.to_thread(keys.prepare, spec.dtype)
+    await asyncio.to_thread(table.prepare, spec)
+
+
+class Host:
+    def __init__(self, me: common_pb2.Member, scheduler: str, security: Security, settings: Settings) -> None:
+        self.me = me
+        self.node = Node(me, settings.resend)
+        self.checkpoint_roots: list[str] = []
+        self.finished_moves: list[common_pb2.Chain] = []
+        """Replaced, never changed, so that the heartbeat's thread can read it."""
+        self.on_move_finished: Callable[[], None] = lambda: None
+        self._scheduler = scheduler
+        self._security = security
+        self._settings = settings
+        self._lanes: dict[Inbox, Lane] = {}
+        self._dialer = Dialer(self, "auto", security, settings.drop_percent)
+        self._alarm = loop.Alarm(self._tick)
+        self._views = loop.Changes()
+        self._connection: Connection | None = None
+        self._connecting = asyncio.Lock()
+
+    async def set_view(self, view: common_pb2.View) -> None:
+        node = self.node
+        for definition in view.tables:
+            if definition.id not in node.replica.tables:
+                await prepare(definition.spec)
+        node.set_view(view, time.monotonic())
+        self._dialer.set_peers(member for member in node.view.servers if member.id in node.outbox.links)
+        for inbox, lane in self._lanes.items():
+            if inbox.broken:
+                lane.close(inbox.broken)
+        self._after_outbox()
+        self._views.notify()
+
+    async def until(self, condition: Callable[[], object], *, views_only: bool = False) -> None:
+        while not condition():
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._views.until(condition), None if views_only else _RECHECK_S)
+
+    async def serve(self, lane: Lane, peer: str) -> None:
+        """Serve one stream to its end. It raises the Error that ended it, if any."""
+        inbox = self.node.open_inbox(lane.send)
+        self._lanes[inbox] = lane
+
+        def receive(request: server_pb2.ExchangeRequest, payload: memoryview) -> None:
+            try:
+                inbox.receive(request, payload, time.monotonic())
+            except Exception as error:  # It ends the client's session, so that nothing is lost in silence.
+                log.exception("failed on a message from %s", peer)
+                raise Error(f"server {self.me.name} failed on a request: {error!r}") from error
+            if inbox.broken:
+                raise inbox.broken
+            if self.node.outbox.requests:
+                self._tick()
+
+        log.info("a %s lane from %s opened", lane.name, peer)
+        try:
+            await lane.run(tapped(receive, peer, self._settings.drop_percent))
+        except Error as error:
+            log.warning("ended the stream from %s: %s", peer, error)
+            raise
+        finally:
+            log.info("a %s lane from %s closed", lane.name, peer)
+            del self._lanes[inbox]
+            self.node.close_inbox(inbox)
+
+    async def client(self) -> Engine:
+        """A session of this server's own, for work that spans servers."""
+        async with self._connecting:
+            if self._connection:
+                session, node = self._connection.engine.session, self.node
+                if session.ended or (
+                    session.id <= node.view.version and session.id not in node.replica.sessions
+                ):
+                    await self._connection.close_quietly(0)
+                    self._connection = None
+            if self._connection is None:
+                connection = Connection(Options(self._scheduler, workers=0, restorer=True), self._security)
+                await connection.open()
+                self._connection = connection
+            return self._connection.engine
+
+    async def close(self) -> None:
+        for lane in list(self._lanes.values()):
+            lane.close()
+        await self._dialer.close()
+        if self._connection:
+            await self._connection.close_quietly(0.1)
+
+    def on_lane(self, peer: int, send: Send | None) -> None:
+        self.node.outbox.connect(peer, send, time.monotonic())
+        self._tick()
+
+    def on_response(self, peer: int, response: server_pb2.ExchangeResponse, payload: memoryview) -> None:
+        now_s = time.monotonic()
+        self.node.outbox.receive(peer, response, payload, now_s)
+        self.node.advance_moves(now_s)
+        self._after_outbox()
+
+    def on_refusal(self, error: Error) -> None:
+        log.error("cannot replicate: %s", error)
+
+    def _after_outbox(self) -> None:
+        if (finished := self.node.finished_moves()) != self.finished_moves:
+            self.finished_moves = finished
+            self.on_move_finished()
+        self._tick()
+
+    def _tick(self) -> None:
+        self._alarm.set(self.node.outbox.tick(time.monotonic()))

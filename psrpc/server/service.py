@@ -1,0 +1,132 @@
+"""The Server service's process and its gRPC methods."""
+
+import asyncio
+import secrets
+import socket
+from dataclasses import dataclass
+from typing import Any
+
+import grpc
+
+from psrpc.client.control import Control, scheduler_address
+from psrpc.errors import UnavailableError
+from psrpc.server.checkpoints import Checkpoints
+from psrpc.server.enrolment import Enrolment, NewClusterError
+from psrpc.server.gateway import Gateway
+from psrpc.server.heartbeat import Heartbeat
+from psrpc.server.host import Host, prepare
+from psrpc.spec import check_name
+from psrpc.transport import addresses, loop
+from psrpc.transport.direct import Doors
+from psrpc.transport.grpc_lane import INCARNATION_KEY, GrpcLane
+from psrpc.transport.rpc import Context, listen, unary
+from psrpc.transport.security import Security
+from psrpc.transport.settings import Settings
+from psrpc.v1 import common_pb2, server_pb2_grpc
+from psrpc.v1 import server_pb2 as pb
+
+SERVICE = "psrpc.v1.Server"
+
+
+@dataclass(frozen=True)
+class ServerSettings:
+    scheduler: str
+    listen: str
+    advertise: str | None = None
+    name: str | None = None
+    max_memory_bytes: int = 0
+    tcp_port: int = 0
+
+
+class Servicer:
+    def __init__(self, host: Host, doors: Doors, settings: ServerSettings) -> None:
+        self._host = host
+        self._doors = doors
+        self._settings = settings
+        gateway, checkpoints = Gateway(host), Checkpoints(host)
+        self.Push, self.Pull = unary(gateway.push), unary(gateway.pull)
+        self.GetStats, self.PrepareTable = unary(self._get_stats), unary(self._prepare_table)
+        self.GetRounds = unary(checkpoints.get_rounds)
+        self.SaveParts, self.LoadParts = unary(checkpoints.save_parts), unary(checkpoints.load_parts)
+
+    def add_to(self, _: object, server: Any) -> None:
+        server_pb2_grpc.add_ServerServicer_to_server(self, server)
+        # In place of the generated handler, one with no serializers: the lane does that with fewer copies.
+        exchange = grpc.stream_stream_rpc_method_handler(self.Exchange)
+        server.add_registered_method_handlers(SERVICE, {"Exchange": exchange})
+
+    async def Exchange(self, _: object, context: Context) -> None:
+        async def exchange(_: object) -> None:
+            self._check_incarnation(context)
+            await context.send_initial_metadata(())
+            await self._host.serve(GrpcLane(context, pb.ExchangeRequest, is_server=True), context.peer())
+
+        await unary(exchange)(None, context)
+
+    async def OpenLane(self, request: pb.OpenLaneRequest, context: Context) -> Any:
+        async def offer(_: object) -> pb.OpenLaneResponse:
+            self._check_incarnation(context)
+            return self._doors.offer(
+                request.lane, addresses.split(self._settings.listen)[0], self._settings.tcp_port
+            )
+
+        return await unary(offer)(None, context)
+
+    def _check_incarnation(self, context: Context) -> None:
+        incarnation = self._host.me.incarnation
+        if dict(context.invocation_metadata() or ()).get(INCARNATION_KEY, incarnation) != incarnation:
+            raise UnavailableError("another server has taken that address")
+
+    async def _get_stats(self, _: pb.GetStatsRequest) -> pb.GetStatsResponse:
+        node, response = self._host.node, pb.GetStatsResponse()
+        for table_id, table in node.replica.tables.items():
+            store = table.store
+            head_rows = store.size(table.flags(node.duties.headed))
+            response.tables.add(
+                table=table_id, rows=store.size(), head_rows=head_rows, memory_bytes=store.nbytes
+            )
+        return response
+
+    async def _prepare_table(self, request: pb.PrepareTableRequest) -> pb.PrepareTableResponse:
+        await prepare(request.spec)
+        return pb.PrepareTableResponse()
+
+
+async def serve(stop: asyncio.Event, settings: ServerSettings) -> None:
+    if settings.name is not None:
+        check_name(settings.name, "server")
+    while not stop.is_set():
+        try:
+            return await _serve_one_cluster(stop, settings)
+        except NewClusterError:
+            continue
+
+
+async def _serve_one_cluster(stop: asyncio.Event, settings: ServerSettings) -> None:
+    scheduler, security = scheduler_address(settings.scheduler), Security.from_environment()
+    me = common_pb2.Member(incarnation=secrets.token_hex(16), max_memory_bytes=settings.max_memory_bytes)
+    host = Host(me, scheduler, security, Settings.from_environment())
+    doors = Doors(security, host.serve)
+    servicer = Servicer(host, doors, settings)
+    async with listen(
+        settings.listen, security, servicer, SERVICE, servicer.add_to, is_serving=False
+    ) as listener:
+        control, heartbeat = Control(scheduler, security), Heartbeat(host, scheduler, security)
+        enrolment = Enrolment(host, control, listener, heartbeat)
+
+        async def join() -> None:
+            me.address = await listener.advertised(settings.advertise, scheduler)
+            me.name = settings.name or f"{socket.gethostname()}:{listener.port}"
+            await prepare(common_pb2.TableSpec(name="first"))  # Most of what any table needs.
+            await enrolment.follow()
+
+        async def leave() -> None:
+            await stop.wait()
+            await enrolment.leave()
+
+        try:
+            await loop.race(join(), leave(), heartbeat.run())
+        finally:
+            await doors.close()
+            await host.close()
+            await control.close()

@@ -1,0 +1,1 @@
+"""Moving messages between processes: gRPC, direct sockets and shared memory."""

@@ -1,0 +1,71 @@
+"""What every way of carrying an Exchange stream offers."""
+
+import logging
+import random
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from google.protobuf.message import DecodeError
+from numpy.typing import NDArray
+
+from psrpc.errors import Error
+from psrpc.protocol.failures import ProtocolError
+
+Array = NDArray[Any]
+Receive = Callable[[Any, memoryview], None]
+"""Takes a message and its payload, which is aligned to 8 bytes and only lent."""
+
+LANES = ("grpc", "tcp", "shm")
+MAX_UNSENT_BYTES = 2**26
+"""A server reads no more from a client that leaves this much of its answers unread."""
+
+log = logging.getLogger(__name__)
+
+
+class Lane(Protocol):
+    name: str
+
+    def send(self, header: bytes, payload: list[Array]) -> None:
+        """Never blocks or fails. Any thread may call it, one at a time. It may keep the arrays."""
+
+    def detach(self) -> None:
+        """Stop reading the arrays that `send` was given."""
+
+    async def run(self, receive: Receive) -> None:
+        """Deliver messages until the stream ends. It raises the Error given to `close`, here or by the peer."""
+
+    def close(self, error: Error | None = None) -> None:
+        """End the stream. For the loop's thread only."""
+
+
+class LaneRefusedError(Error):
+    """This lane cannot be had, however often it is tried."""
+
+
+def parse(message_type: Any, header: bytes | memoryview) -> Any:
+    try:
+        return message_type.FromString(header)
+    except DecodeError:
+        raise ProtocolError(f"a message is not a valid {message_type.__name__}") from None
+
+
+def tapped(receive: Receive, peer: str, drop_percent: float) -> Receive:
+    """Add what PS_DROP_MSG and PS_VERBOSE=2 ask for. Without them, this costs nothing."""
+    is_logged = log.isEnabledFor(logging.DEBUG)
+    if not drop_percent and not is_logged:
+        return receive
+    draw = random.Random().random  # Not the user's generator, which may be seeded.
+
+    def tap(message: Any, payload: memoryview) -> None:
+        is_dropped = draw() * 100 < drop_percent
+        if is_logged:
+            kind = message.WhichOneof("kind")
+            index = getattr(getattr(message, kind or "epoch"), "index", "")
+            verb = "dropped" if is_dropped else "received"
+            log.debug(
+                "%s %s %s from %s: epoch %d, %d bytes", verb, kind, index, peer, message.epoch, len(payload)
+            )
+        if not is_dropped:
+            receive(message, payload)
+
+    return tap

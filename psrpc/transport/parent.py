@@ -1,0 +1,31 @@
+"""What a process owes to the one that started it."""
+
+import contextlib
+import os
+import threading
+import time
+
+PARENT_VARIABLE = "PSRPC_PARENT_PID"
+"""The process that this one must not outlive."""
+READY_VARIABLE = "PSRPC_READY_FD"
+"""A pipe to write to once the service is of use."""
+_POLL_S = 0.25
+
+
+def follow_parent() -> None:
+    """Exit when the parent named in the environment has, even by kill -9."""
+    if not (parent := int(os.environ.pop(PARENT_VARIABLE, 0))):
+        return
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(_POLL_S)
+        os._exit(1)
+
+    threading.Thread(target=watch, name="psrpc-parent", daemon=True).start()
+
+
+def announce_ready() -> None:
+    if descriptor := os.environ.pop(READY_VARIABLE, None):
+        with contextlib.suppress(OSError), open(int(descriptor), "wb") as pipe:
+            pipe.write(b".")

@@ -1,0 +1,44 @@
+"""The life of a service's process: its signals and its memory."""
+
+import asyncio
+import concurrent.futures
+import ctypes
+import gc
+import os
+import platform
+import signal
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+from psrpc.transport import loop
+
+_POLL_S = 0.25
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def run_service(main: Callable[[asyncio.Event], Coroutine[Any, Any, None]]) -> None:
+    """Run `main(stop)` on the shared loop. SIGTERM or Ctrl-C sets `stop`; a second Ctrl-C exits at once."""
+    stop = asyncio.Event()
+
+    def on_signal(number: int, _: object) -> None:
+        if stop.is_set() and number == signal.SIGINT:
+            os._exit(128 + number)
+        loop.call(stop.set)
+
+    _keep_freed_memory()
+    gc.freeze()  # A full collection of all that was imported would pause every client.
+    loop.shared()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, on_signal)
+    running = loop.start(main(stop))
+    while not running.done():  # With a timeout, since a signal may land on another thread.
+        concurrent.futures.wait([running], _POLL_S)
+    running.result()
+
+
+def _keep_freed_memory() -> None:
+    """Touching fresh pages costs more than all else that a large message needs."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_THRESHOLD, 2**24)
+        mallopt(_M_TRIM_THRESHOLD, 2**25)

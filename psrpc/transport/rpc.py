@@ -1,0 +1,236 @@
+"""gRPC channels and listeners, with the options that a long-lived cluster needs."""
+
+import asyncio
+import contextlib
+import logging
+import socket
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
+from functools import partial
+from typing import Any, NoReturn, cast
+
+import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from psrpc.errors import Error, InvalidArgumentError, PermissionDeniedError, UnavailableError
+from psrpc.protocol import failures
+from psrpc.transport import addresses
+from psrpc.transport.security import Metadata, Security
+
+MAX_MESSAGE_BYTES = 2**25
+STOP_GRACE_S = 0.2
+Context = grpc.aio.ServicerContext[Any, Any]
+
+_OPTIONS = {
+    "grpc.max_receive_message_length": MAX_MESSAGE_BYTES,
+    "grpc.max_send_message_length": MAX_MESSAGE_BYTES,
+    # gRPC's own threads answer pings, so a peer that only holds the GIL stays alive.
+    "grpc.keepalive_time_ms": 3000,
+    "grpc.keepalive_timeout_ms": 7000,
+    "grpc.http2.ping_timeout_ms": 7000,
+    "grpc.http2.max_pings_without_data": 0,
+}
+_CHANNEL_OPTIONS = _OPTIONS | {
+    "grpc.enable_http_proxy": 0,
+    "grpc.enable_retries": 0,
+    "grpc.use_local_subchannel_pool": 1,
+    "grpc.initial_reconnect_backoff_ms": 100,
+    "grpc.max_reconnect_backoff_ms": 250,
+    "grpc.min_reconnect_backoff_ms": 5000,  # Despite its name, how long one attempt may take.
+    "grpc.dns_min_time_between_resolutions_ms": 500,
+    "grpc.service_config_disable_resolution": 1,
+}
+_SERVER_OPTIONS = _OPTIONS | {
+    "grpc.so_reuseport": 0,
+    "grpc.keepalive_permit_without_calls": 1,
+    "grpc.http2.min_ping_interval_without_data_ms": 1000,
+    "grpc.http2.max_ping_strikes": 0,
+}
+_STATUSES = {status.value[0]: status for status in grpc.StatusCode}
+
+log = logging.getLogger(__name__)
+
+
+class _WithMetadata:
+    """A channel whose calls carry the token. gRPC's call credentials need TLS, and its interceptors leak."""
+
+    def __init__(self, channel: object, metadata: Metadata) -> None:
+        self._channel = channel
+        self._metadata = metadata
+
+    def __getattr__(self, name: str) -> Any:
+        member = getattr(self._channel, name)
+        if not name.startswith(("unary_", "stream_")):
+            return member
+        return lambda *args, **kwargs: partial(member(*args, **kwargs), metadata=self._metadata)
+
+
+def _open(api: Any, address: str, security: Security, metadata: Metadata) -> Any:
+    target = "dns:///" + addresses.join(*addresses.split(address))
+    options: list[tuple[str, int | str]] = list(_CHANNEL_OPTIONS.items())
+    if not security.uses_tls:
+        return _WithMetadata(api.insecure_channel(target, options), security.metadata + metadata)
+    if security.server_name:
+        options.append(("grpc.ssl_target_name_override", security.server_name))
+    channel = api.secure_channel(target, security.channel_credentials(), options)
+    return _WithMetadata(channel, security.metadata + metadata)
+
+
+def open_channel(address: str, security: Security, metadata: Metadata = ()) -> grpc.aio.Channel:
+    return cast(grpc.aio.Channel, _open(grpc.aio, address, security, metadata))
+
+
+def open_blocking_channel(address: str, security: Security) -> grpc.Channel:
+    return cast(grpc.Channel, _open(grpc, address, security, ()))
+
+
+def translate(error: grpc.RpcError, peer: str) -> Error:
+    """The psrpc error for a failed call to `peer`, which is described as in "the scheduler at HOST:PORT"."""
+    code, details = error.code().value[0], error.details() or "no details"
+    kind = failures.kind_of(code)
+    if kind is UnavailableError and ("verification" in details.lower() or "CERTIFICATE" in details):
+        return PermissionDeniedError(f"TLS with {peer} failed; check the CA and the certificates ({details})")
+    if kind is UnavailableError or error.code() is grpc.StatusCode.CANCELLED:
+        cause = details.removeprefix("failed to connect to all addresses; last error: ")
+        return UnavailableError(f"{peer} cannot be reached ({cause})")
+    if error.code() is grpc.StatusCode.DEADLINE_EXCEEDED and details == "Deadline Exceeded":
+        details = f"{peer} did not answer in time"
+    return kind(details) if kind else Error(f"{peer} failed: {details}")
+
+
+async def abort(context: Context, error: Error) -> NoReturn:
+    await context.abort(_STATUSES[failures.code_of(error)], str(error)[:2000])
+    raise AssertionError("abort raises")
+
+
+def unary(method: Callable[[Any], Awaitable[Any]]) -> Callable[[Any, Context], Awaitable[Any]]:
+    """Make a gRPC method of one that takes a request and raises psrpc errors."""
+
+    async def handle(request: Any, context: Context) -> Any:
+        try:
+            return await method(request)
+        except Error as error:
+            await abort(context, error)
+
+    return handle
+
+
+def streaming(method: Callable[[Any], AsyncIterator[Any]]) -> Callable[[Any, Context], Awaitable[None]]:
+    """Like `unary`, for a method that yields its responses."""
+
+    async def handle(request: Any, context: Context) -> None:
+        try:
+            async with contextlib.aclosing(cast(AsyncGenerator[Any, None], method(request))) as responses:
+                async for response in responses:
+                    await context.write(response)
+        except Error as error:
+            await abort(context, error)
+        except grpc.aio.InternalError:
+            log.debug("%s left during a write", context.peer())
+
+    return handle
+
+
+class _TokenGate(grpc.aio.ServerInterceptor):
+    """Picks a call's handler at its start, and is not on its messages' way."""
+
+    def __init__(self, security: Security) -> None:
+        self._security = security
+
+    async def intercept_service(self, continuation: Any, handler_call_details: Any) -> Any:
+        given = dict(handler_call_details.invocation_metadata).get("authorization", "")
+        if self._security.admits(given) or handler_call_details.method.startswith("/grpc.health.v1.Health/"):
+            return await continuation(handler_call_details)
+        return grpc.stream_stream_rpc_method_handler(self._refuse)
+
+    @staticmethod
+    async def _refuse(_: object, context: Context) -> None:
+        await context.abort(
+            grpc.StatusCode.UNAUTHENTICATED,
+            "the cluster's token is missing or wrong; set PSRPC_TOKEN or PSRPC_TOKEN_FILE",
+        )
+
+
+class Listener:
+    def __init__(self, host: str, port: int, service: str, healths: Any) -> None:
+        self.host = host
+        self.port = port
+        self.address = addresses.join(host, port)
+        self._service = service
+        self._healths = healths
+
+    async def set_serving(self, is_serving: bool) -> None:
+        """Set the named service's health. The whole server's, "", stays SERVING until it stops."""
+        statuses = health_pb2.HealthCheckResponse
+        await self._healths.set(self._service, statuses.SERVING if is_serving else statuses.NOT_SERVING)
+
+    async def advertised(self, advertise: str | None, scheduler: str) -> str:
+        """The address to give to others. It may wait for the scheduler's name to exist."""
+        if advertise:
+            return addresses.join(*addresses.split(advertise, self.port))
+        if self.host not in addresses.WILDCARDS:
+            return self.address
+        attempts = 0
+        while True:
+            try:
+                return addresses.join(
+                    await asyncio.to_thread(addresses.own_host_towards, scheduler), self.port
+                )
+            except OSError as error:
+                if (attempts := attempts + 1) % 60 == 1:
+                    log.warning("waiting for a route to the scheduler at %s (%s)", scheduler, error)
+                await asyncio.sleep(0.5)
+
+
+@contextlib.asynccontextmanager
+async def listen(
+    address: str,
+    security: Security,
+    servicer: object,
+    service: str,
+    add_to_server: Callable[[Any, Any], None],
+    *,
+    is_serving: bool = True,
+) -> AsyncIterator[Listener]:
+    """Serve `service`, named in full, with standard health and reflection."""
+    host, port = addresses.split(address)
+    _check_address(host, port, security)
+    gates = [_TokenGate(security)] if security.token else []
+    server = grpc.aio.server(interceptors=gates, options=list(_SERVER_OPTIONS.items()))
+    healths = health.aio.HealthServicer()
+    add_to_server(servicer, server)
+    health_pb2_grpc.add_HealthServicer_to_server(healths, server)
+    reflection.enable_server_reflection([service, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
+    try:
+        if security.uses_tls:
+            port = server.add_secure_port(addresses.join(host, port), security.server_credentials())
+        else:
+            port = server.add_insecure_port(addresses.join(host, port))
+    except RuntimeError:
+        raise UnavailableError(f"cannot listen on {address}; choose another with --listen") from None
+    listener = Listener(host, port, service, healths)
+    await listener.set_serving(is_serving)
+    await server.start()
+    try:
+        yield listener
+    finally:
+        await healths.enter_graceful_shutdown()
+        await server.stop(STOP_GRACE_S)
+
+
+def _check_address(host: str, port: int, security: Security) -> None:
+    address = addresses.join(host, port)
+    try:
+        if not (security.token or security.mutual or security.insecure or addresses.is_loopback(host)):
+            raise InvalidArgumentError(
+                f"{address} can be reached from other machines; set a token (PSRPC_TOKEN or --token-file), "
+                "use mutual TLS, or accept the risk with --insecure"
+            )
+        if port:  # gRPC does not say why it cannot bind.
+            with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as trial:
+                trial.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+                trial.bind((host, port))
+    except OSError as error:
+        raise UnavailableError(
+            f"cannot listen on {address}: {error.strerror}; choose another address with --listen"
+        ) from None

@@ -1,0 +1,105 @@
+"""The token and the TLS settings, which hold for every service and lane."""
+
+import hmac
+import os
+import ssl
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import grpc
+
+from psrpc.errors import InvalidArgumentError
+
+MAX_FILE_BYTES = 2**20
+Metadata = tuple[tuple[str, str], ...]
+
+
+@dataclass(frozen=True)
+class Security:
+    token: str | None = field(default=None, repr=False)
+    ca: bytes | None = field(default=None, repr=False)
+    certificate: bytes | None = field(default=None, repr=False)
+    key: bytes | None = field(default=None, repr=False)
+    mutual: bool = False
+    server_name: str | None = None
+    """The name to expect in every peer's certificate, in place of its address."""
+    insecure: bool = False
+
+    @classmethod
+    def from_environment(cls, token: str | None = None) -> "Security":
+        token = token or os.environ.get("PSRPC_TOKEN") or (_read("PSRPC_TOKEN_FILE") or b"").decode("latin-1")
+        if token and not (isinstance(token, str) and _is_token(token := token.strip())):
+            raise InvalidArgumentError("the token must be 1 to 1024 printable ASCII characters")
+        security = cls(
+            token or None,
+            _read("PSRPC_TLS_CA"),
+            _read("PSRPC_TLS_CERT"),
+            _read("PSRPC_TLS_KEY"),
+            _flag("PSRPC_TLS_MUTUAL"),
+            os.environ.get("PSRPC_TLS_SERVER_NAME") or None,
+            _flag("PSRPC_INSECURE"),
+        )
+        if bool(security.certificate) != bool(security.key):
+            raise InvalidArgumentError("--tls-cert and --tls-key (PSRPC_TLS_CERT, PSRPC_TLS_KEY) go together")
+        if security.mutual and not (security.ca and security.certificate):
+            raise InvalidArgumentError("mutual TLS needs --tls-ca, --tls-cert and --tls-key")
+        if security.uses_tls:
+            _check_tls_files()
+        return security
+
+    @property
+    def uses_tls(self) -> bool:
+        return bool(self.ca or self.certificate)
+
+    @property
+    def metadata(self) -> Metadata:
+        return (("authorization", f"Bearer {self.token}"),) if self.token else ()
+
+    def admits(self, authorization: str) -> bool:
+        return not self.token or hmac.compare_digest(authorization.encode(), f"Bearer {self.token}".encode())
+
+    def channel_credentials(self) -> grpc.ChannelCredentials:
+        return grpc.ssl_channel_credentials(self.ca, self.key, self.certificate)
+
+    def server_credentials(self) -> grpc.ServerCredentials:
+        if not self.key or not self.certificate:
+            raise InvalidArgumentError("to listen with TLS, give --tls-cert and --tls-key")
+        return grpc.ssl_server_credentials([(self.key, self.certificate)], self.ca, self.mutual)
+
+
+def _is_token(text: str) -> bool:
+    return 0 < len(text) <= 1024 and text.isascii() and text.isprintable()
+
+
+def _read(variable: str) -> bytes | None:
+    if not (path := os.environ.get(variable)):
+        return None
+    try:
+        with Path(path).open("rb") as file:
+            content = file.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise InvalidArgumentError(f"cannot read {variable} ({path:.200}): {error.strerror}") from None
+    if not content.strip() or len(content) > MAX_FILE_BYTES:
+        raise InvalidArgumentError(f"{variable} ({path}) is empty or over 1 MiB; name the right file")
+    return content
+
+
+def _flag(variable: str) -> bool:
+    text = os.environ.get(variable, "").strip().lower()
+    if text not in ("", "0", "false", "no", "off", "1", "true", "yes", "on"):
+        raise InvalidArgumentError(f"{variable} must be 1 or 0, not {text!r}")
+    return text in ("1", "true", "yes", "on")
+
+
+def _check_tls_files() -> None:
+    """gRPC would report a bad file only as a failure to connect."""
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    try:
+        if ca := os.environ.get("PSRPC_TLS_CA"):
+            context.load_verify_locations(ca)
+        if certificate := os.environ.get("PSRPC_TLS_CERT"):
+            context.load_cert_chain(certificate, os.environ["PSRPC_TLS_KEY"], password=b"")
+    except OSError as error:
+        raise InvalidArgumentError(
+            f"the TLS files cannot be used ({error}); give PEM files, with an unencrypted key that fits the certificate"
+        ) from None

@@ -1,0 +1,34 @@
+"""ps-lite's variables that tune the wire."""
+
+import os
+from dataclasses import dataclass, field
+
+from psrpc.errors import InvalidArgumentError
+from psrpc.protocol.resend import ResendPolicy
+
+
+def number(variable: str, default: float, low: float, high: float) -> float:
+    if not (text := os.environ.get(variable, "").strip()):
+        return default
+    try:
+        if low <= (value := float(text)) <= high:
+            return value
+    except ValueError:
+        pass
+    raise InvalidArgumentError(f"{variable} must be a number from {low:g} to {high:g}, not {text!r}")
+
+
+@dataclass(frozen=True)
+class Settings:
+    drop_percent: float = 0
+    resend: ResendPolicy = field(default_factory=ResendPolicy)
+    window_requests: int = 1024
+
+    @classmethod
+    def from_environment(cls) -> "Settings":
+        timeout_s = number("PS_RESEND_TIMEOUT", 0, 0, 3_600_000) / 1000
+        return cls(
+            drop_percent=number("PS_DROP_MSG", 0, 0, 100),
+            resend=ResendPolicy(bool(number("PS_RESEND", 1, 0, 2**31)), timeout_s or None),
+            window_requests=min(int(number("DMLC_PS_WATER_MARK", 0, 0, 2**31)) or cls.window_requests, 2**14),
+        )

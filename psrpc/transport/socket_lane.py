@@ -1,0 +1,197 @@
+"""The Exchange stream over a plain socket: TCP, or a Unix socket beside shared memory.
+
+A frame is four little-endian uint32 (kind, header bytes, payload bytes, place), the protobuf header padded to
+8 bytes, and the payload. If place is not 0, the payload lies there in the shared ring instead.
+"""
+
+import asyncio
+import contextlib
+import socket
+import struct
+import threading
+from collections import deque
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from psrpc.errors import Error
+from psrpc.protocol import failures
+from psrpc.protocol.failures import ProtocolError
+from psrpc.transport import loop
+from psrpc.transport.lane import MAX_UNSENT_BYTES, Array, Receive, parse
+from psrpc.transport.ring import Ring
+from psrpc.transport.rpc import MAX_MESSAGE_BYTES
+from psrpc.v1 import server_pb2 as pb
+
+PREFIX = struct.Struct("<IIII")
+MESSAGE, FAILURE = 1, 2
+_READ_AHEAD_BYTES = 2**16
+_INLINE_BYTES = 2**12  # Below this, the socket is quicker than the ring.
+_MAX_PIECES = 512  # In one system call.
+_PADDING = [bytes(-size % 8) for size in range(8)]
+_NO_SIGNAL = getattr(socket, "MSG_NOSIGNAL", 0)
+
+
+class SocketLane:
+    def __init__(
+        self, connection: socket.socket, incoming: Any, rings: tuple[Ring, Ring] | None, *, is_server: bool
+    ) -> None:
+        self.name = "shm" if rings else "tcp"
+        self._socket = connection
+        self._incoming = incoming
+        self._is_server = is_server
+        self._ring_out, self._ring_in = (rings[::-1] if is_server else rings) if rings else (None, None)
+        self._loop = asyncio.get_running_loop()
+        self._closed: asyncio.Future[Exception | None] = self._loop.create_future()
+        self._receive: Receive | None = None
+        self._buffer = _new_buffer(2 * _READ_AHEAD_BYTES)
+        self._filled = self._frame_bytes = 0
+        self._is_paused = False
+        self._writing = threading.Lock()
+        self._unsent: deque[memoryview] = deque()
+        self._unsent_bytes = 0
+
+    def send(self, header: bytes, payload: list[Array]) -> None:
+        size = sum([array.nbytes for array in payload])
+        place = self._ring_out.write(payload, size) if self._ring_out and size > _INLINE_BYTES else 0
+        head = PREFIX.pack(MESSAGE, len(header), size, place) + header + _PADDING[len(header) % 8]
+        pieces: list[Any] = [head] if place else [head, *payload]
+        with self._writing:
+            was_idle = not self._unsent
+            sent = self._write(pieces[:_MAX_PIECES]) if was_idle else 0
+            total = len(head) if place else len(head) + size
+            if sent == total or self._closed.done():
+                return
+            self._unsent.extend(memoryview(piece).cast("B") for piece in pieces)
+            self._unsent_bytes += total
+            self._consume(sent)
+        if was_idle:
+            loop.call(self._watch_writable)
+
+    def detach(self) -> None:
+        if self._unsent:
+            with self._writing:
+                self._unsent = deque(
+                    piece if isinstance(piece.obj, bytes) else memoryview(bytes(piece))
+                    for piece in self._unsent
+                )
+
+    async def run(self, receive: Receive) -> None:
+        self._receive = receive
+        try:
+            if not self._closed.done():
+                self._loop.add_reader(self._socket.fileno(), self._on_readable)
+            if error := await asyncio.shield(self._closed):
+                raise error
+        finally:
+            self.close()
+
+    def close(self, error: Exception | None = None) -> None:
+        with self._writing:
+            if self._closed.done():
+                return
+            self._closed.set_result(error)
+            if self._is_server and isinstance(error, Error) and not self._unsent:
+                reason = failures.refusal(0, error).failure.SerializeToString()
+                self._write([PREFIX.pack(FAILURE, len(reason), 0, 0), reason, _PADDING[len(reason) % 8]])
+            self._loop.remove_reader(self._socket.fileno())
+            self._loop.remove_writer(self._socket.fileno())
+            with contextlib.suppress(OSError):  # A forked child may hold the descriptor too.
+                self._socket.shutdown(socket.SHUT_RDWR)
+            self._socket.close()
+            self._unsent.clear()
+            self._receive = None
+
+    def _write(self, pieces: list[Any]) -> int:
+        try:
+            return self._socket.sendmsg(pieces, (), _NO_SIGNAL)
+        except BlockingIOError:
+            return 0
+        except OSError:
+            self._loop.call_soon_threadsafe(self.close)
+            return 0
+
+    def _consume(self, sent: int) -> None:
+        self._unsent_bytes -= sent
+        while sent:
+            piece = self._unsent.popleft()
+            if sent < len(piece):
+                self._unsent.appendleft(piece[sent:])
+            sent = max(sent - len(piece), 0)
+
+    def _watch_writable(self) -> None:
+        if not self._closed.done():
+            self._loop.add_writer(self._socket.fileno(), self._on_writable)
+
+    def _on_writable(self) -> None:
+        with self._writing:
+            self._consume(self._write(list(islice(self._unsent, _MAX_PIECES))))
+            if self._unsent:
+                return
+            self._loop.remove_writer(self._socket.fileno())
+        if self._is_paused:
+            self._is_paused = False
+            self._loop.add_reader(self._socket.fileno(), self._on_readable)
+            self._deliver()
+
+    def _on_readable(self) -> None:
+        try:
+            # Little is read past the present frame, so little has to be moved to the buffer's start.
+            count = self._socket.recv_into(self._buffer[self._filled : self._frame_bytes + _READ_AHEAD_BYTES])
+        except BlockingIOError:
+            return
+        except OSError:
+            count = 0
+        self._filled += count
+        if not count:
+            self.close()
+        elif self._filled >= self._frame_bytes:
+            self._deliver()
+
+    def _deliver(self) -> None:
+        try:
+            start = self._deliver_whole_frames()
+        except Exception as error:  # It is raised by `run`.
+            self.close(error)
+            return
+        rest = self._buffer[start : self._filled]
+        self._filled -= start
+        if len(self._buffer) < self._frame_bytes + _READ_AHEAD_BYTES:
+            self._buffer = _new_buffer(self._frame_bytes * 5 // 4 + _READ_AHEAD_BYTES)
+        if rest:
+            self._buffer[: len(rest)] = rest
+
+    def _deliver_whole_frames(self) -> int:
+        buffer, start = self._buffer, 0
+        self._frame_bytes = 0
+        while self._filled - start >= PREFIX.size and self._receive:
+            if self._is_server and self._unsent_bytes + 256 * len(self._unsent) > MAX_UNSENT_BYTES:
+                self._is_paused = True
+                self._loop.remove_reader(self._socket.fileno())
+                break
+            kind, header_bytes, size, place = PREFIX.unpack_from(buffer, start)
+            if kind not in (MESSAGE, FAILURE) or header_bytes + size > MAX_MESSAGE_BYTES or size % 8:
+                raise ProtocolError(f"a frame of kind {kind} claims {header_bytes} + {size} bytes")
+            header_start = start + PREFIX.size
+            payload_start = header_start + header_bytes + -header_bytes % 8
+            end = payload_start if place else payload_start + size
+            if end > self._filled:
+                self._frame_bytes = end - start
+                break
+            header, start = buffer[header_start : header_start + header_bytes], end
+            if kind == FAILURE:
+                raise failures.to_error(parse(pb.Failure, header))
+            if not place:
+                self._receive(parse(self._incoming, header), buffer[payload_start:end])
+            elif self._ring_in:
+                self._receive(parse(self._incoming, header), self._ring_in.read(place, size))
+                self._ring_in.release()
+            else:
+                raise ProtocolError("a frame names shared memory on a lane that has none")
+        return start
+
+
+def _new_buffer(size: int) -> memoryview:
+    """Not zeroed, so a size that is only claimed takes no memory."""
+    return np.empty(size, np.uint8).data
