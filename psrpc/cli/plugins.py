@@ -17,5 +17,6 @@ def load_plugins(plugins: Iterable[str]) -> None:
             importlib.import_module(module)
         except Exception as error:
             raise InvalidArgumentError(
-                f"cannot load --plugin {plugin}: {type(error).__name__}: {error}; name an importable module or a .py file"
+                f"cannot load --plugin {plugin}: {type(error).__name__}: {error}; "
+                "name an importable module or a .py file"
             ) from None

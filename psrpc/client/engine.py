@@ -147,12 +147,10 @@ class Engine:
             try:
                 while self.is_crowded:
                     before = self.session.retired
-                    if not self._room.wait_for(lambda: not self.is_crowded, self.timeout_s):
-                        if self.session.retired == before:
-                            cause = self.session.explain_wait(
-                                next(iter(self.session.calls)), time.monotonic()
-                            )
-                            raise type(cause)(f"nothing was sent, since earlier calls are stuck: {cause}")
+                    has_room = self._room.wait_for(lambda: not self.is_crowded, self.timeout_s)
+                    if not has_room and self.session.retired == before:
+                        cause = self.session.explain_wait(next(iter(self.session.calls)), time.monotonic())
+                        raise type(cause)(f"nothing was sent, since earlier calls are stuck: {cause}")
             finally:
                 self._crowded -= 1
 

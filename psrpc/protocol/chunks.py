@@ -28,7 +28,7 @@ class Distinct(NamedTuple):
 class Step:
     """What a call does to one table. This one is a single operation with no keys."""
 
-    def __init__(self, table: int, kind: "pb.OperationKind.ValueType", **fields: float) -> None:
+    def __init__(self, table: int, kind: pb.OperationKind, **fields: float) -> None:
         self.table = table
         self.kind = kind
         self.nbytes = 0
@@ -53,7 +53,7 @@ class Write(Step):
     def __init__(
         self,
         table: int,
-        kind: "pb.OperationKind.ValueType",
+        kind: pb.OperationKind,
         keys: Array,
         values: Array | None,
         dtype: np.dtype,
@@ -73,7 +73,7 @@ class Write(Step):
 
     def _rows(self, selection: slice | Array) -> Array:
         assert self.values is not None
-        return np.require(self.values[selection], self.dtype, "CA")
+        return np.require(self.values[selection], self.dtype, ["C", "A"])
 
 
 class SummedPush(Write):
@@ -159,9 +159,7 @@ class Pull(Step):
 class TensorWrite(Write):
     """A whole tensor, as rows 0, 1, ... with the last one padded."""
 
-    def __init__(
-        self, table: int, kind: "pb.OperationKind.ValueType", spec: TableSpec, values: Array
-    ) -> None:
+    def __init__(self, table: int, kind: pb.OperationKind, spec: TableSpec, values: Array) -> None:
         super().__init__(table, kind, tensor_keys(values.size, spec.dim), None, np.dtype(spec.dtype))
         self.values, self._dim = values, spec.dim
         self.entry_bytes += spec.row_bytes
@@ -170,7 +168,7 @@ class TensorWrite(Write):
     def _rows(self, selection: slice | Array) -> Array:
         assert self.values is not None and isinstance(selection, slice)
         numbers = flat(self.values)[selection.start * self._dim : selection.stop * self._dim]
-        numbers = np.require(numbers, self.dtype, "CA")
+        numbers = np.require(numbers, self.dtype, ["C", "A"])
         if short := -len(numbers) % self._dim:
             numbers = np.concatenate([numbers, np.zeros(short, self.dtype)])
         return numbers.reshape(-1, self._dim)

@@ -223,10 +223,11 @@ class Session:
             return
         self._is_issuing = True
         try:
-            while self._busy_tables and any(
-                [self._issue_first(table, now_s) for table in list(self._busy_tables)]
-            ):
-                pass
+            has_sent = True
+            while has_sent and self._busy_tables:
+                has_sent = False
+                for table in list(self._busy_tables):
+                    has_sent |= self._issue_first(table, now_s)
         finally:
             self._is_issuing = False
 
@@ -274,10 +275,13 @@ class Session:
         elif not table.reads_in_flight:  # Pulls that wait in one table must not shut out the others.
             return True
         limits = self._limits
-        return (
+        if (
             window.nbytes < limits.window_chunks * self._chunk_bytes
             and len(window.requests) < limits.window_requests
-        )
+        ):
+            return True
+        # Nor may a write that waits for its round in one table.
+        return window is self.pushes and not any(table in sent.call.tables for sent in window.requests)
 
     def _chunks_of(self, call: Call) -> Iterator[Chunk]:
         chunk_bytes = 2**40 if call.identity else self._chunk_bytes

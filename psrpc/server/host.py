@@ -3,8 +3,10 @@
 import asyncio
 import contextlib
 import logging
+import os
 import time
 from collections.abc import Callable
+from typing import NoReturn
 
 from psrpc.client.connection import Connection, Options
 from psrpc.client.engine import Engine
@@ -31,6 +33,12 @@ async def prepare(definition: common_pb2.TableSpec) -> None:
     spec = TableSpec.from_proto(definition)
     await asyncio.to_thread(keys.prepare, spec.dtype)
     await asyncio.to_thread(table.prepare, spec)
+
+
+def _crash() -> NoReturn:
+    """Bad input never raises. After anything else a push may be marked but not applied, so this copy must go."""
+    log.critical("failed halfway through a change, and must stop", exc_info=True)
+    os._exit(1)
 
 
 class Host:
@@ -77,9 +85,8 @@ class Host:
         def receive(request: server_pb2.ExchangeRequest, payload: memoryview) -> None:
             try:
                 inbox.receive(request, payload, time.monotonic())
-            except Exception as error:  # It ends the client's session, so that nothing is lost in silence.
-                log.exception("failed on a message from %s", peer)
-                raise Error(f"server {self.me.name} failed on a request: {error!r}") from error
+            except Exception:
+                _crash()
             if inbox.broken:
                 raise inbox.broken
             if self.node.outbox.requests:
@@ -125,8 +132,11 @@ class Host:
 
     def on_response(self, peer: int, response: server_pb2.ExchangeResponse, payload: memoryview) -> None:
         now_s = time.monotonic()
-        self.node.outbox.receive(peer, response, payload, now_s)
-        self.node.advance_moves(now_s)
+        try:
+            self.node.outbox.receive(peer, response, payload, now_s)
+            self.node.advance_moves(now_s)
+        except Exception:
+            _crash()
         self._after_outbox()
 
     def on_refusal(self, error: Error) -> None:
