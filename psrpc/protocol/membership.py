@@ -97,6 +97,11 @@ class Membership:
             if member.state == LIVE and self._deadlines_s[member.id] <= now_s:
                 self._set_state(member, SILENT)
         if any(member.state != LIVE for member in self.view.servers):
+            # A late message from a server's predecessor revives it, and no knock tells the two apart.
+            taken = {member.address for member in self.view.servers if member.state == LIVE}
+            for member in self.detached():
+                if member.state == SILENT and member.address in taken:
+                    self._set_state(member, GONE)
             self.settle(now_s)
 
     def forgive(self, pause_s: float) -> None:

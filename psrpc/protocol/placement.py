@@ -57,16 +57,15 @@ def retarget(layout: Layout, servers: list[int], replicas: int) -> Layout:
     targets = [tuple((servers * 2)[start : start + length]) for start in range(len(servers))]
     pairs = sorted(((chain, target) for chain in layout for target in targets), key=lambda pair: _cost(*pair))
     left, load = dict(layout), dict.fromkeys(targets, 0)
-    even = sum(shards.bit_count() for shards in layout.values()) // len(servers)
+    even, spare = divmod(sum(shards.bit_count() for shards in layout.values()), len(servers))
     pieces = []
-    for quota in (even, even + 1):
-        for chain, target in pairs:
-            if left[chain] and load[target] < quota:
-                taken = sum(1 << shard for shard in islice(each_shard(left[chain]), quota - load[target]))
-                left[chain] &= ~taken
-                load[target] += taken.bit_count()
-                is_kept = target == chain.target
-                pieces.append((chain if is_kept else Chain(chain.servers, target), taken))
+    for chain, target in pairs:
+        if left[chain] and (room := even + bool(spare) - load[target]) > 0:
+            taken = sum(1 << shard for shard in islice(each_shard(left[chain]), room))
+            left[chain] &= ~taken
+            load[target] += taken.bit_count()
+            spare -= load[target] > even
+            pieces.append((chain if target == chain.target else Chain(chain.servers, target), taken))
     return merge(pieces)
 
 

@@ -1,6 +1,7 @@
 """python -m tests.simulator --first 0 --seeds 20000"""
 
 import argparse
+import gc
 import sys
 import time
 import traceback
@@ -30,6 +31,8 @@ def main():
                 break
         else:
             passed += 1
+            if passed == 100:
+                gc.freeze()  # Numba's objects would otherwise be searched again and again.
             if passed % 1000 == 0:
                 print(f"{passed} passed", flush=True)
     print(", ".join(f"{name}: {count}" for name, count in sorted(counts.items())))

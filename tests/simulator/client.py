@@ -5,7 +5,6 @@ from functools import partial
 
 from psrpc.errors import Error
 from psrpc.protocol.failures import SessionEndedError, session_ended
-from psrpc.protocol.resend import ResendPolicy
 from psrpc.protocol.session import Session
 from psrpc.v1 import common_pb2, scheduler_pb2
 from tests.simulator.exchange import REDIAL_S, Dialer
@@ -32,7 +31,7 @@ class Client(Process):
         request = scheduler_pb2.OpenSessionRequest(lease_s=LEASE_S, nonce=nonce, **options)
         while isinstance(opened := (yield from self.ask("open_session", request)), Error):
             yield from self.sleep(0.5)  # The scheduler has yet to notice that the rank's last process died.
-        self.session = Session(opened.session, self.world.plan.limits, ResendPolicy())
+        self.session = Session(opened.session, self.world.plan.limits, self.world.plan.resend)
         self._dialer = Dialer(self, self.session.outbox, self.session.tick)
         self._control.send("watch", opened.session)
         self.world.note(f"{self.host} has session {opened.session}")
@@ -53,6 +52,12 @@ class Client(Process):
         end_s = self.world.now_s + delay_s
         self.world.at(end_s, self, lambda: None)
         yield lambda: self.world.now_s >= end_s
+
+    def doze(self, limit_s):
+        woken = []
+        self.after(limit_s, woken.append, True)
+        self.world.dozing.append(partial(self.after, self.world.latency_s(), woken.append, True))
+        yield lambda: woken
 
     def submit(self, call, on_finish):
         self._on_finish[call] = on_finish

@@ -47,11 +47,11 @@ class Operator(Process):
                 pair = {end.process, end.peer.process}
                 if self.world.scheduler in pair:
                     self.troubled.update(process for process in pair if isinstance(process, Server))
-                end.process.after(0, end.fail)
+                end.process.after(0, _break, end)
 
     def crash_server(self):
         if server := self._victim():
-            server.exit()
+            server.crash()
             if self.rng.random() < 0.6:
                 self.after(self._outage_s(), Server, self.world, server.host)
 
@@ -74,7 +74,7 @@ class Operator(Process):
 
     def crash_scheduler(self):
         if (scheduler := self.world.scheduler).is_alive:
-            scheduler.exit()
+            scheduler.crash()
             self.after(self._outage_s(), Scheduler, self.world, scheduler.saved, self._retired_ranks)
 
     def pause_scheduler(self):
@@ -82,7 +82,7 @@ class Operator(Process):
 
     def kill_worker(self):
         if self._workers:
-            self.rng.choice(list(self._workers.values())).exit()
+            self.rng.choice(list(self._workers.values())).crash()
 
     def isolate_worker(self):
         if self._workers:
@@ -102,11 +102,15 @@ class Operator(Process):
         if not faults:
             self.world.at(max(self._calm_s, self.world.now_s), self, self._calm_down)
             return
+        self.world.stir()
+        self.after(3 * self.world.latency_s(), self._strike, faults)
+
+    def _strike(self, faults):
         self.world.note(faults[0])
         getattr(self, faults[0])()
         # Most faults land on the last one's heels, or just as the scheduler notices it.
         lead_s = TIMEOUT_S - 0.3 if self._calm_s > self.world.now_s + 2 and self.rng.random() < 0.5 else 0
-        gap_s = self.rng.random() * self.rng.choice([5, 25]) * self.plan.latency_s
+        gap_s = self.rng.random() * self.rng.choice([3, 15]) * self.plan.latency_s
         self.after(lead_s * self.rng.uniform(1, 1.15) + gap_s, self._next_fault, faults[1:])
 
     def _calm_down(self):
@@ -141,7 +145,8 @@ class Operator(Process):
         return outage_s
 
     def _pause(self, process):
-        process.paused_until_s = max(process.paused_until_s, self.world.now_s + self._outage_s())
+        if process.paused_until_s < self.world.now_s:
+            process.paused_until_s = self.world.now_s + self._outage_s()
 
     def _cut(self, process, hosts):
         until_s, cuts = self.world.now_s + self._outage_s(), self.world.cut_until_s
@@ -165,3 +170,8 @@ class Operator(Process):
                 self._retired_ranks.append(rank)
         if self._workers:
             self.after(0.2, self._watch_workers)
+
+
+def _break(end):
+    end.lose_unsent()
+    end.fail()

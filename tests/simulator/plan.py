@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from psrpc import optim
+from psrpc.protocol.resend import ResendPolicy
 from psrpc.protocol.session import Limits
 from psrpc.spec import TableSpec
 
@@ -39,6 +40,7 @@ class Plan:
     duplication: float
     reordering: float
     view_skipping: float
+    resend: ResendPolicy
     limits: Limits
     held_budget_bytes: int
     piece_bytes: int
@@ -47,24 +49,27 @@ class Plan:
 def draw_plan(rng):
     # Each seed has only a few kinds of fault, so that those few pile up.
     kinds = rng.sample(FAULTS, rng.randint(1, 4)) + rng.sample(FAULTS[1:6], 1)
-    replicas = rng.randint(1, 3)
+    replicas = rng.choice([1, 1, 2, 2, 2, 3])
+    latency_s, loss = rng.choice([0.002, 0.02, 0.08]), rng.choice([0, 0, 0, 0.05, 0.2])
     return Plan(
         shards=rng.choice([1, 4, 7, 12, 256]),
         replicas=replicas,
         servers=max(replicas + rng.randint(-1, 1), 1),
         workers=rng.randint(1, 3),
-        tables=rng.sample(_tables(rng), rng.choice([1, 1, 2, 2, 3])),
+        tables=rng.sample(_tables(rng), rng.choice([1, 1, 1, 1, 1, 2, 2, 3])),
         phases=rng.randint(1, 2),
-        has_outsider=rng.random() < 0.3,
-        faults=rng.choices(kinds, k=rng.randint(0, 6)),
-        latency_s=rng.choice([0.002, 0.02, 0.08]),
-        loss=rng.choice([0, 0, 0.05, 0.2]),
+        has_outsider=rng.random() < 0.2,
+        faults=rng.choices(kinds, k=rng.randint(1, 5)),
+        latency_s=latency_s,
+        loss=loss,
         duplication=rng.choice([0, 0, 0.1]),
         reordering=rng.choice([0, 0, 0.15]),
         view_skipping=rng.choice([0, 0.2, 0.6]),
+        # With no loss, nothing may depend on the timer.
+        resend=ResendPolicy(enabled=loss > 0, timeout_s=rng.choice([None, 0.5, 0.5])),
         limits=Limits(
             timeout_s=rng.choice([0.3, 60]),
-            chunk_bytes=rng.choice([500, 2**20, 2**20]),
+            chunk_bytes=rng.choice([500, 2**20, 2**20, 2**20]),
             window_chunks=rng.choice([1, 8]),
             window_requests=rng.choice([2, 1024]),
         ),

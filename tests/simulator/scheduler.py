@@ -65,10 +65,13 @@ class Scheduler(Process):
     def open_tables(self, session, specs):
         if not self.view.epoch:
             return WAITING
-        tables = [self.cluster.open_table(spec, session) for spec in specs]
+        # Were a late worker to make a dropped table anew, it would wait there for workers that never come.
+        kept = [spec for spec in specs if spec.name not in self.world.dropped_tables]
+        tables = [self.cluster.open_table(spec, session) for spec in kept]
         return [pb.Table.FromString(table.SerializeToString()) for table in tables]
 
     def drop_table(self, name):
+        self.world.dropped_tables.add(name)
         self.cluster.drop_table(name, self.world.now_s)
 
     def barrier(self, session, generation):
@@ -118,6 +121,7 @@ class Scheduler(Process):
                 end.send("view", self._for_clients())
         if view.epoch != self._epoch:
             self._epoch = view.epoch
+            self.world.stir()
             self.world.note(f"epoch {view.epoch}: " + " ".join(map(_describe, view.chains)))
 
     def _for_clients(self):
@@ -143,7 +147,8 @@ class Scheduler(Process):
     def _knock(self):
         for member in self.cluster.servers.detached():
             server = self.world.servers[member.incarnation]
-            if not server.is_alive:
+            # A knock cannot tell a server from its successor on the same port.
+            if not any(each.is_alive and each.host == server.host for each in self.world.servers.values()):
                 self.world.at(self.world.arrival_s(server, self), self, self._refused, member.incarnation)
 
     def _refused(self, incarnation):

@@ -3,7 +3,6 @@
 from functools import partial
 
 from psrpc.protocol.node import Node
-from psrpc.protocol.resend import ResendPolicy
 from psrpc.v1 import common_pb2, server_pb2
 from tests.simulator.exchange import REDIAL_S, Dialer, lend, sender
 from tests.simulator.world import Process
@@ -15,7 +14,7 @@ class Server(Process):
     def __init__(self, world, name):
         super().__init__(world, name)
         self.me = common_pb2.Member(name=name, address=f"{name}:1", incarnation=f"i{len(world.servers)}")
-        self.node = Node(self.me, ResendPolicy())
+        self.node = Node(self.me, world.plan.resend)
         self.is_draining = False
         world.servers[self.me.incarnation] = self
         self._dialer = Dialer(self, self.node.outbox, self.node.outbox.tick)

@@ -28,7 +28,7 @@ PATIENCE_S = 90.0
 
 
 def simulate(seed, **overrides):
-    """Raise if an invariant breaks. Otherwise, count what happened. `overrides` replace fields of the plan."""
+    """Raise if an invariant breaks, or else count what happened. `overrides` replace fields of the plan."""
     rng = random.Random(seed)
     plan = replace(draw_plan(rng), **overrides)
     simulation = Simulation(World(plan, rng))

@@ -33,7 +33,8 @@ class User:
         # Only this session writes these, so the order of its assigns and deletes is known.
         self._own_keys = [1000 * opened.session, 1000 * opened.session + 1]
         tables = yield from client.ask("open_tables", opened.session, [spec.to_proto() for spec in specs])
-        for spec, definition in zip(specs, tables, strict=True):
+        for definition in tables:
+            spec = next(spec for spec in specs if spec.name == definition.spec.name)
             table = client.session.tables[definition.id] = OpenTable(definition.id, spec)
             self.tables.append(table)
             self._history.setdefault(definition.id, (spec, []))
@@ -53,8 +54,8 @@ class User:
     def maybe_wait(self):
         if self.rng.random() < 0.5:
             yield from self.client.flush()
-        if self.rng.random() < 0.4:
-            yield from self.client.sleep(8 * self.client.world.latency_s())
+        if self.rng.random() < 0.6:
+            yield from self.client.doze(25 * self.plan.latency_s)
 
     def edit(self):
         table = self.rng.choice(self.tables)
@@ -130,12 +131,12 @@ def worker(history, rank, phases, client):
     opened = yield from user.connect(plan.tables, workers=plan.workers, rank=rank)
     # A rank that returns may stand at different rounds in two tables, and so wait for those who wait for it.
     may_pull = not opened.returning or sum(spec.clocked for spec in plan.tables) < 2
-    for phase in range(phases):
+    for phase in range(phases if user.tables else 0):
         if phase:
             yield from user.barrier()
             user.call(*[(table, PULL, SHARED_KEYS) for table in user.tables])
             may_pull = True
-        for _ in range(rng.randint(0, 4)):
+        for _ in range(rng.randint(0, 5 - plan.phases)):
             for tables in [user.tables] if rng.random() < 0.5 else [[table] for table in user.tables]:
                 pushes, pulls = ([(table, kind) for table in tables] for kind in (PUSH, PULL))
                 style = rng.choice(["push", "push_pull", "push, pull"]) if may_pull else "push"
@@ -152,7 +153,7 @@ def outsider(history, client):
     """Belongs to no group, so its pushes to sync and bounded tables are refused."""
     user = User(client, history)
     yield from user.connect(user.plan.tables)
-    for _ in range(user.rng.randint(1, 5)):
+    for _ in range(user.rng.randint(1, 5) if user.tables else 0):
         user.call((user.rng.choice(user.tables), user.rng.choice([PUSH, PULL]), SHARED_KEYS[1:4]))
         yield from user.maybe_wait()
     yield from user.close()

@@ -12,7 +12,9 @@ class World:
         self.scheduler = None
         self.servers = {}  # By incarnation, dead ones included.
         self.cut_until_s = {}  # By (sending host, receiving host).
+        self.dropped_tables = set()
         self.log = []
+        self.dozing = []  # What to call just before the next fault or new shard map.
         self._events = []
         self._order = itertools.count()
 
@@ -37,6 +39,11 @@ class World:
     def arrival_s(self, source, target):
         """A partition holds messages back until it heals, as TCP does."""
         return max(self.now_s, self.cut_until_s.get((source.host, target.host), 0)) + self.latency_s()
+
+    def stir(self):
+        """Wake dozing clients, so that their few calls meet the moments that matter."""
+        while self.dozing:
+            self.dozing.pop()()
 
     def note(self, text):
         self.log.append(f"{self.now_s:8.3f} {text}")
@@ -68,6 +75,11 @@ class Process:
             far.close()
         return near
 
+    def crash(self):
+        for end in self.ends:
+            end.lose_unsent()
+        self.exit()
+
     def exit(self):
         self.is_alive = False
         for end in list(self.ends):
@@ -82,6 +94,7 @@ class End:
         self.peer = self.on_message = self.on_close = None
         self.is_open = True
         self._last_arrival_s = 0.0
+        self._lag_s = process.world.rng.choice([0, 0, 0, 3]) * process.world.plan.latency_s
         process.ends[self] = None
 
     def send(self, *message):
@@ -101,6 +114,11 @@ class End:
         else:
             self._post(self.peer._deliver, message)
 
+    def lose_unsent(self):
+        """What was sent on a stream that is about to break may not have left the machine."""
+        if self.process.world.rng.random() < 0.6:
+            self.peer.on_message = lambda *message: None
+
     def close(self):
         if self.is_open:
             self.is_open = False
@@ -115,7 +133,8 @@ class End:
 
     def _post(self, action, *args):
         world, target = self.process.world, self.peer.process
-        self._last_arrival_s = max(self._last_arrival_s, world.arrival_s(self.process, target))
+        arrival_s = world.arrival_s(self.process, target) + self._lag_s
+        self._last_arrival_s = max(self._last_arrival_s, arrival_s)
         world.at(self._last_arrival_s, target, action, *args)
 
     def _post_late(self, message):

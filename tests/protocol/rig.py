@@ -1,0 +1,111 @@
+"""A cluster wired by hand, in which a test decides when each message arrives."""
+
+from collections import deque
+
+import numpy as np
+
+from psrpc.protocol.call import Call, OpenTable
+from psrpc.protocol.chunks import Distinct, Pull, Write
+from psrpc.protocol.cluster import Cluster
+from psrpc.protocol.node import Node
+from psrpc.protocol.operation import PUSH
+from psrpc.protocol.resend import ResendPolicy
+from psrpc.protocol.session import Limits, Session
+from psrpc.v1 import common_pb2, scheduler_pb2, server_pb2
+
+TIMEOUT_S = 3.0
+
+
+def member(name, incarnation=None):
+    return common_pb2.Member(name=name, address=f"{name}:1", incarnation=incarnation or name)
+
+
+def make_cluster(names="a", replicas=1, shards=16):
+    view = common_pb2.View(cluster_id="test", shards=shards, replicas=replicas)
+    cluster = Cluster(view, len(names), TIMEOUT_S, 0)
+    for name in names:
+        cluster.servers.attach(member(name), 0)
+    return cluster
+
+
+def open_session(cluster, now_s=0, **options):
+    return cluster.clients.open(scheduler_pb2.OpenSessionRequest(**options), now_s)
+
+
+def joined(arrays):
+    return b"".join(array.tobytes() for array in arrays)
+
+
+def push(table, keys, value=1):
+    values = np.full((len(keys), table.spec.dim), value, table.spec.dtype)
+    return Write(table.id, PUSH, np.array(keys, np.uint64), values, values.dtype)
+
+
+def pull(table, keys):
+    out = np.empty((len(keys), table.spec.dim), table.spec.dtype)
+    return Pull(table.id, table.spec, Distinct(np.array(keys, np.uint64), None), out)
+
+
+class Rig:
+    def __init__(self, names="a", replicas=1):
+        self.cluster = make_cluster(names, replicas)
+        self.nodes = {name: Node(member(name), ResendPolicy()) for name in names}
+        self.sessions = []
+        self.wire = deque()
+
+    def connect(self, *specs, limits=None, **options):
+        """A session, and its tables."""
+        opened = open_session(self.cluster, **options)
+        session = Session(opened.session, limits or Limits(), ResendPolicy())
+        self.sessions.append(session)
+        for spec in specs:
+            definition = self.cluster.open_table(spec.to_proto(), session.id)
+            table = session.tables[definition.id] = OpenTable(definition.id, spec)
+            if opened.group and definition.group == opened.group:
+                table.clock = max(opened.generation, definition.claimed), 0
+        self.publish()
+        return session, *session.tables.values()
+
+    def publish(self):
+        view = common_pb2.View.FromString(self.cluster.view.SerializeToString())
+        for sender in (*self.nodes.values(), *self.sessions):
+            sender.set_view(view, 0)
+            for server in view.servers:
+                if (link := sender.outbox.links.get(server.id)) and link.send is None:
+                    self._open_stream(sender.outbox, server)
+        self.deliver()
+
+    def submit(self, session, *steps, shards=0):
+        call = Call(list(dict.fromkeys(session.tables[step.table] for step in steps)), list(steps))
+        call.shards = shards
+        session.submit(call, 0)
+        return call
+
+    def call(self, session, *steps, shards=0):
+        call = self.submit(session, *steps, shards=shards)
+        self.deliver()
+        return call
+
+    def rows(self, session, table, keys):
+        call = self.call(session, step := pull(table, keys))
+        assert call in session.finished and call.error is None
+        return step.finish()[:, 0].tolist()
+
+    def deliver(self):
+        while self.wire:
+            self.deliver_one()
+
+    def deliver_one(self):
+        receive, message, payload = self.wire.popleft()
+        receive(message, memoryview(payload), 0)
+
+    def _open_stream(self, outbox, server):
+        def sender(message_type, receive):
+            return lambda header, arrays: self.wire.append(
+                (receive, message_type.FromString(header), joined(arrays))
+            )
+
+        peer = server.id
+        reply = sender(server_pb2.ExchangeResponse, lambda *message: outbox.receive(peer, *message))
+        inbox = self.nodes[server.name].open_inbox(reply)
+        outbox.connect(peer, sender(server_pb2.ExchangeRequest, inbox.receive), 0)

@@ -1,0 +1,108 @@
+import numpy as np
+import pytest
+
+from psrpc import optim
+from psrpc.errors import Error, InvalidArgumentError
+from psrpc.protocol import clocks
+from psrpc.protocol.chunks import Step
+from psrpc.protocol.operation import COUNT, SCAN
+from psrpc.protocol.session import Limits
+from psrpc.spec import TableSpec
+from psrpc.store.table import TableStore
+from tests.protocol.rig import Rig, pull, push
+
+SYNC = TableSpec("sync", consistency="sync")
+KEYS = list(range(40))
+
+
+def test_a_push_is_acknowledged_only_when_every_replica_has_it():
+    rig = Rig("abc", replicas=3)
+    session, table = rig.connect(TableSpec("t"))
+    rig.submit(session, push(table, [7]))
+    while not session.finished:
+        rig.deliver_one()
+    assert [node.replica.tables[table.id].store.size() for node in rig.nodes.values()] == [1, 1, 1]
+
+
+def test_counts_and_scans_see_each_row_once():
+    rig = Rig("ab", replicas=2)
+    session, table = rig.connect(TableSpec("t"))
+    rig.call(session, push(table, KEYS), count := Step(table.id, COUNT))
+    assert sum(result.count for result, _ in count.results) == len(KEYS)
+    found = []
+    for shard in range(rig.cluster.view.shards):
+        scan = Step(table.id, SCAN, first_key=10)
+        rig.call(session, scan, shards=1 << shard)
+        found += np.frombuffer(scan.results[0][1], np.uint64).tolist()
+    assert sorted(found) == KEYS[10:]
+
+
+@pytest.mark.parametrize("staleness", [0, 1, 3])
+def test_a_worker_leads_a_bounded_table_by_exactly_its_limit(staleness):
+    rig, spec = Rig("ab"), TableSpec("t", consistency="bounded", max_staleness=staleness)
+    (fast, table), (slow, slow_table) = (rig.connect(spec, workers=2) for _ in range(2))
+    calls = [rig.call(fast, push(table, KEYS), pull(table, KEYS)) for _ in range(staleness + 2)]
+    assert fast.finished == calls[:staleness]
+    rig.call(slow, push(slow_table, []))
+    assert fast.finished == calls[: staleness + 1]
+
+
+def test_a_refused_push_changes_nothing_and_still_ticks_the_clock():
+    rig, spec = Rig(), TableSpec("t", optimizer=optim.SGD(lr=1), consistency="sync")
+    (first, table), (second, its_table) = (rig.connect(spec, workers=2) for _ in range(2))
+    assert isinstance(rig.call(first, push(table, [1], np.nan)).outcome(), InvalidArgumentError)
+    rig.call(second, push(its_table, [1], 2))
+    assert rig.rows(second, its_table, [1]) == [-2]
+
+
+def test_no_round_closes_past_a_ceiling():
+    rig = Rig()
+    session, table = rig.connect(SYNC, workers=1)
+    outsider, its_table = rig.connect(SYNC)
+    definition = rig.cluster.view.tables[0]
+    definition.ceiling.CopyFrom(clocks.to_proto((table.clock[0], 1)))
+    rig.cluster.view.version += 1
+    rig.publish()
+    for _ in range(3):
+        rig.call(session, push(table, [1]))
+    assert rig.rows(outsider, its_table, [1]) == [1]
+    definition.ClearField("ceiling")
+    rig.cluster.view.version += 1
+    rig.publish()
+    assert rig.rows(outsider, its_table, [1]) == [3]
+
+
+def test_nothing_stays_held_when_the_last_worker_dies_midway_through_a_push():
+    rig = Rig()
+    session, table = rig.connect(SYNC, workers=1, limits=Limits(chunk_bytes=100))
+    rig.submit(session, push(table, KEYS))
+    rig.deliver_one()
+    rig.wire.clear()
+    replica = rig.nodes["a"].replica.tables[table.id]
+    assert replica.held_bytes
+    rig.cluster.clients.close(session.id)
+    rig.publish()
+    assert not replica.held_bytes
+
+
+def test_a_call_that_waits_in_one_table_does_not_shut_out_another():
+    rig, other = Rig(), TableSpec("other", consistency="sync")
+    workers = [rig.connect(SYNC, other, workers=2, limits=Limits(window_requests=1)) for _ in range(2)]
+    for (session, *tables), order in zip(workers, (1, -1), strict=True):
+        for table in tables[::order]:
+            rig.call(session, push(table, [1]), pull(table, [1]))
+    assert [len(session.finished) for session, *_ in workers] == [2, 2]
+
+
+def test_an_optimizers_fault_reaches_the_pusher_even_if_the_first_ack_is_lost(monkeypatch):
+    rig = Rig()
+    session, healthy, faulty = rig.connect(TableSpec("healthy"), TableSpec("faulty"))
+    monkeypatch.setattr(
+        TableStore, "push", lambda store, *_: "it raised" if store.spec.name == "faulty" else None
+    )
+    call = rig.submit(session, pull(healthy, [1]), push(healthy, [1]), push(faulty, [1]))
+    rig.deliver_one()
+    assert [result.operation for result in rig.wire.pop()[1].ack.results if result.HasField("failure")] == [2]
+    session.tick(1)
+    rig.deliver()
+    assert (type(call.error), str(call.error), call.error.applied) == (Error, "it raised", "unknown")

@@ -1,0 +1,111 @@
+"""Faults to plant in the protocol, each of which the simulator must find."""
+
+from typing import NamedTuple
+from unittest.mock import patch
+
+from psrpc import optim
+from psrpc.protocol import clocks, placement, session
+from psrpc.protocol.inbox import Inbox
+from psrpc.protocol.marks import Marks
+from psrpc.protocol.node import Node
+from psrpc.protocol.resend import ResendPolicy
+from psrpc.protocol.session import Session
+from psrpc.protocol.table_replica import TableReplica
+from psrpc.spec import TableSpec
+from tests.simulator.plan import LEDGER_COLUMNS, MODEL
+
+
+class Planted(NamedTuple):
+    plant: object
+    symptom: str
+    overrides: dict
+    """Of the plan, so that a few seeds are enough."""
+
+
+def _take_any_index(take):
+    def take_batch(inbox, batch, *rest):
+        if not inbox._early and inbox._is_ready_for(batch):
+            inbox._next_index = max(inbox._next_index, batch.index)
+        take(inbox, batch, *rest)
+
+    return take_batch
+
+
+def _acknowledge_at_once(node, reply, entry, now_s):
+    node._order(entry, now_s)
+
+
+def _reorder_at_once(step):
+    return lambda chain, version: (
+        moved.at_rest(moved.target) if (moved := step(chain, version)).paused else moved
+    )
+
+
+def _hold_in_arrival_order(hold):
+    return lambda table, held: hold(table, held._replace(rank=0))
+
+
+def _ledger(consistency="async", **overrides):
+    return {"tables": [TableSpec("t", LEDGER_COLUMNS, "int32", consistency=consistency)], **overrides}
+
+
+def _model(**overrides):
+    optimizer = optim.SGD(lr=0.5, momentum=0.5)
+    return {"tables": [TableSpec(MODEL, 40, optimizer=optimizer, consistency="sync")], **overrides}
+
+
+_LOSSY = {"loss": 0.2, "resend": ResendPolicy(), "faults": [], "servers": 1, "replicas": 1}
+_JOINS = {"faults": ["join", "join"], "workers": 3, "servers": 1, "replicas": 1}
+
+PLANTED = {
+    "no duplicate detection": Planted(
+        patch.object(Marks, "unseen", lambda marks, session, sequence, shards: shards),
+        "applied twice",
+        _ledger(**_LOSSY),
+    ),
+    "batches applied past a gap": Planted(
+        patch.object(Inbox, "_take_batch", _take_any_index(Inbox._take_batch)), "lacks", _ledger(**_LOSSY)
+    ),
+    "acks before replication": Planted(
+        patch.object(Node, "_order_for", _acknowledge_at_once),
+        "lacks",
+        _ledger(faults=["crash_server"], replicas=2, servers=2, workers=3, loss=0.2, resend=ResendPolicy()),
+    ),
+    "marks left behind in a move": Planted(
+        patch.object(Marks, "export", lambda *_: None), "applied twice", _ledger(**_LOSSY | _JOINS)
+    ),
+    "held pushes left behind in a move": Planted(
+        patch.object(TableReplica, "held_operations", lambda *_: []), "lacks", _ledger("sync", **_JOINS)
+    ),
+    "chains reordered without a pause": Planted(
+        patch.object(placement, "step", _reorder_at_once(placement.step)),
+        "applied twice|disagree|lacks",
+        _ledger(faults=["join"], replicas=3, servers=2, workers=3, phases=2),
+    ),
+    "refusals forgotten early": Planted(
+        patch.object(Marks, "settle", lambda marks, session, _: marks._refusals.pop(session, None)),
+        "lacks",
+        _ledger(**_LOSSY | {"faults": ["squeeze_memory"] * 3}),
+    ),
+    "marks kept for ended sessions": Planted(
+        patch.object(Marks, "keep_only", lambda *_: None), "outlived", _ledger(faults=[])
+    ),
+    "staleness one too high": Planted(
+        patch.object(clocks, "behind", lambda clock, steps: (clock[0], max(clock[1] - steps - 1, 0))),
+        "lacks",
+        _ledger("bounded", workers=3, faults=[]),
+    ),
+    "sync pushes sent before pulls are answered": Planted(
+        patch.object(Session, "_must_wait", lambda *_: False), "must not have", _ledger("sync", **_LOSSY)
+    ),
+    "rounds summed in arrival order": Planted(
+        patch.object(TableReplica, "_hold", _hold_in_arrival_order(TableReplica._hold)),
+        "differs from one machine",
+        _model(workers=3, faults=[], servers=1, replicas=1, phases=1),
+    ),
+    "lost shards skipped in silence": Planted(
+        patch.object(session.SessionRequest, "on_unrouted", lambda *_: None),
+        "lacks|lost rows gave None",
+        _ledger(faults=["crash_server"], replicas=1),
+    ),
+}

@@ -1,0 +1,38 @@
+from collections import Counter
+
+import pytest
+
+from tests.simulator.plan import FAULTS
+from tests.simulator.planted import PLANTED
+from tests.simulator.simulation import simulate
+
+LAST_COPY_RESTARTS = {
+    "faults": ["partition_server", "crash_server", "crash_server"],
+    "replicas": 1,
+    "servers": 1,
+    "workers": 1,
+    "loss": 0,
+}
+
+
+def test_every_invariant_holds_through_every_kind_of_fault():
+    counts = sum(map(simulate, range(300)), Counter())
+    seen = *FAULTS, "duplicates", "models matched", "DataLostError", "ResourceExhaustedError"
+    assert [name for name in seen if counts[name] < 10] == []
+
+
+def test_a_seed_repeats():
+    assert [simulate(seed) for seed in range(3)] == [simulate(seed) for seed in range(3)]
+
+
+@pytest.mark.parametrize("seed", [82, 160, 191])
+def test_a_server_revived_by_its_own_late_message_is_found_gone(seed):
+    assert simulate(seed, **LAST_COPY_RESTARTS)["DataLostError"]
+
+
+@pytest.mark.parametrize("name", PLANTED)
+def test_a_planted_fault_is_found(name):
+    plant, symptom, overrides = PLANTED[name]
+    with plant, pytest.raises(AssertionError, match=symptom):
+        for seed in range(300):
+            simulate(seed, **overrides)
