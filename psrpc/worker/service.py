@@ -11,7 +11,7 @@ import grpc
 
 from psrpc.client.blocking import Client, connect
 from psrpc.errors import InvalidArgumentError, UnavailableError
-from psrpc.transport.process import announce_ready
+from psrpc.transport.parent import announce_ready
 from psrpc.transport.rpc import abort, listen, open_channel, translate
 from psrpc.transport.security import Security
 from psrpc.v1 import job_pb2, scheduler_pb2_grpc, worker_pb2, worker_pb2_grpc
