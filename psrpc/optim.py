@@ -1,9 +1,11 @@
 """How a push changes a row. These are definitions only; the servers run them."""
 
+import dis
 import inspect
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, fields
+from itertools import pairwise
 from numbers import Real
 from typing import Any, ClassVar, Literal, overload
 
@@ -249,6 +251,10 @@ class Definition:
             each.name: None if each.default is each.empty else each.default for each in parameters
         }
         self.__signature__ = inspect.Signature(parameters)
+        _check_in_place(name, function, [arguments[0].name, *dict(state)])
+
+    def __repr__(self) -> str:
+        return f"<optimizer {self.name}: call it with {', '.join(self.defaults)}>"
 
     def __call__(self, /, *args: float, **kwargs: float) -> Custom:
         try:
@@ -322,3 +328,16 @@ def _check_definition(name: str, state: State, parameters: list[str]) -> None:
             raise InvalidArgumentError(
                 f'the size of {name}\'s {array} must be "dim" or 1 to {_MAX_STATE_SIZE}, not {size!r:.80}'
             )
+
+
+def _check_in_place(name: str, function: Callable[..., None], arrays: list[str]) -> None:
+    """Refuse `row = row - ...`, which would run without an error and change nothing."""
+    for before, each in pairwise(dis.get_instructions(function)):
+        augmented = before.opname == "BINARY_OP" and before.argrepr.endswith("=")
+        if each.opname.startswith("STORE_FAST") and not augmented:
+            target = each.argval[0] if isinstance(each.argval, tuple) else each.argval
+            if target in arrays:
+                raise InvalidArgumentError(
+                    f"optimizer {name} assigns to the name {target}, which leaves the stored numbers as "
+                    f"they were; write {target}[:] = ... or {target}[i] = ..."
+                )

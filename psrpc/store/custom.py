@@ -7,7 +7,7 @@ from typing import Any
 
 import numba
 import numpy as np
-from numba.core.errors import NumbaError, UnsupportedBytecodeError
+from numba.core.compiler_lock import global_compiler_lock
 from numba.np.unsafe.ndarray import to_fixed_tuple
 
 from psrpc import optim
@@ -42,7 +42,7 @@ class Update:
             try:
                 self._kernel(places, shards, grads, rates, parameters, self._before, self._position, start)
                 break
-            except (Exception, SystemExit) as error:
+            except Exception as error:
                 start, failures = int(self._position[0]) + 1, failures + 1
                 first = first or f"{type(error).__name__}: {error!s:.200}"
         if not failures:
@@ -58,7 +58,7 @@ class Update:
 def _compile(definition: optim.Definition, dtype: str, scalar: bool) -> Any:
     """Never cached on disk, where a change in the modules that the function uses would go unnoticed."""
     number = np.dtype(dtype).type
-    step = numba.njit(boundscheck=True, forceinline=True, error_model="numpy")(definition.function)
+    step = _compile_step(definition, dtype)
     state_at = views(tuple(0 if size == "dim" else size for _, size in definition.state))
     count = len(definition.defaults)
 
@@ -86,16 +86,25 @@ def _compile(definition: optim.Definition, dtype: str, scalar: bool) -> Any:
             step(*(arrays + state + (number(rates[shards[i]]),) + others))
 
     types = reads(np.int64), reads(np.uint16), reads(dtype, 2), reads(np.float64), reads(dtype)
-    try:
-        return numba.njit((*types, writes(dtype), writes(np.int64), INT), nogil=True)(update)
-    except (NumbaError, UnsupportedBytecodeError) as error:
-        raise InvalidArgumentError(
-            f"optimizer {definition.name} does not compile for a {dtype} table; it may use only what "
-            f"numba.njit supports, and may not write to the gradient:\n{_cause(error)}"
-        ) from error
+    return numba.njit((*types, writes(dtype), writes(np.int64), INT), nogil=True)(update)
 
 
-def _cause(error: Exception) -> str:
-    """Numba's message, without colours or the part about our own kernel."""
-    text = re.sub(r"\x1b\[[\d;]*m|Failed in nopython mode.*\n", "", str(error))
-    return text.partition("During: Pass ")[0].strip()[:2000]
+def _compile_step(definition: optim.Definition, dtype: str) -> Any:
+    arrays = writes(dtype), reads(dtype), *[writes(dtype)] * len(definition.state)
+    numbers = [reads(dtype).dtype] * len(definition.defaults)
+    with global_compiler_lock:
+        # Unlike the option of the same name, this also reaches the functions that the step calls.
+        usual, numba.config.BOUNDSCHECK = numba.config.BOUNDSCHECK, 1
+        try:
+            step = numba.njit((*arrays, *numbers), forceinline=True, error_model="numpy")(definition.function)
+        except Exception as error:  # Numba raises many kinds.
+            cause = re.sub(r"\x1b\[[\d;]*m|Failed in nopython mode.*\n|During: Pass .*", "", str(error))
+            raise InvalidArgumentError(
+                f"optimizer {definition.name} does not compile for a {dtype} table; it may use only what "
+                f"numba.njit supports, and may not write to the gradient:\n{cause.strip():.2000}"
+            ) from error
+        finally:
+            numba.config.BOUNDSCHECK = usual
+    if step.nopython_signatures[0].return_type != numba.types.none:
+        raise InvalidArgumentError(f"optimizer {definition.name} returns a value; change the row in place")
+    return step
