@@ -11,8 +11,8 @@ LATEST = "latest"
 _AUTOMATIC = re.compile(r"auto-\d{8}T\d{6}\.\d{3}Z")
 
 
-def check_name(name: str) -> None:
-    if not NAME.fullmatch(name):
+def check_name(name: object) -> None:
+    if not isinstance(name, str) or not NAME.fullmatch(name):
         raise InvalidArgumentError(
             f"{name!r:.80} is not a checkpoint name; use 1 to 200 letters, digits and _ . - : = "
             "that start with a letter, digit or _"
@@ -26,13 +26,13 @@ def automatic_name(unix_time: float) -> str:
 
 
 def latest(directory: Folder) -> Folder | None:
-    """The checkpoint that was finished last. One that is unfit is not passed over, so that it gets refused."""
+    """The checkpoint that was finished last. A damaged one counts, so that it is refused by name."""
     finished = [folder for folder in _folders(directory) if manifest.FILE in folder.list()]
     return max(finished, key=_saved_at, default=None)
 
 
 def sweep(folder: Folder) -> None:
-    """Remove what saves left in a checkpoint's folder that its manifest does not list. None may be running."""
+    """Remove what saves left in `folder` that its manifest does not list. None may be running."""
     names = folder.list()
     listed = set()
     if manifest.FILE in names:

@@ -58,8 +58,8 @@ class Folder:
                 if all(NAME.fullmatch(name) for name in names):
                     return cls.at(root).child(*names)
         raise PermissionDeniedError(
-            f"{location!r:.300} is outside the scheduler's --checkpoint-dir ({', '.join(roots) or 'not set'}); "
-            "move the checkpoint there, or start a scheduler with --restore"
+            f"{location!r:.300} is outside the scheduler's --checkpoint-dir "
+            f"({', '.join(roots) or 'not set'}); move it there, or start a scheduler with --restore"
         )
 
     @property

@@ -1,4 +1,4 @@
-"""The file that lists a checkpoint's tables and parts. It is written last, so a checkpoint exists once it does."""
+"""The file that lists a checkpoint's tables and parts. Writing it, last of all, commits the checkpoint."""
 
 import hashlib
 import json
@@ -62,7 +62,7 @@ def read(folder: Folder) -> pb.Manifest:
             TableSpec.from_proto(table.spec)
     except (json_format.ParseError, InvalidArgumentError) as error:
         raise InvalidArgumentError(
-            f"checkpoint {folder.url} may be from a newer psrpc; upgrade. It holds what this one cannot read: "
+            f"checkpoint {folder.url} may be from a newer psrpc; upgrade. This one cannot read it: "
             + str(error).partition("\n")[0]
         ) from None
     _check_entries(folder, manifest)

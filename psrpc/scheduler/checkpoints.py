@@ -1,4 +1,4 @@
-"""When the scheduler saves and restores: on request, at its start, periodically and at a stop. One at a time."""
+"""When the scheduler saves and restores: on request, at its start, periodically and at a stop."""
 
 import asyncio
 import logging
@@ -13,8 +13,9 @@ from psrpc.checkpoint import catalog, manifest
 from psrpc.checkpoint.folder import NAME, Folder, absolute
 from psrpc.errors import Error, InvalidArgumentError, ResourceExhaustedError, UnavailableError
 from psrpc.protocol.membership import LIVE
+from psrpc.protocol.shard_map import head_routes
 from psrpc.scheduler.errands import Errands
-from psrpc.scheduler.restore import Restore
+from psrpc.scheduler.restore import Restore, clear
 from psrpc.scheduler.save import Save, lost_shards, set_ceilings
 from psrpc.spec import check_count
 
@@ -49,19 +50,19 @@ class Checkpoints:
     def __init__(self, state: "State", security: "Security", settings: CheckpointSettings) -> None:
         self.last_saved_at: float | None = None
         self._state, self._settings = state, settings
-        self._errands = Errands(state, security)
+        self._errands = Errands(state)
         self._directory = Folder.at(settings.directory) if settings.directory else None
         # A restore that a crash cut short comes first: the tables that it left are of no use.
         self._first = state.view.restoring or settings.restore
         self.roots = [self._directory.url] if self._directory else []
-        if self._first and self._first != catalog.LATEST:
-            if not (self._directory and NAME.fullmatch(self._first)) or os.path.exists(self._first):
-                self._first = absolute(self._first)
-                self.roots.append(self._first)
+        if self._first and not self._is_name(self._first):
+            self._first = absolute(self._first)
+            self.roots.append(self._first)
         self._turn = asyncio.Lock()
         self._tasks: set[asyncio.Task[str]] = set()
         self._waiting: dict[str, asyncio.Task[str]] = {}
         self._last: asyncio.Task[str] | None = None
+        self._leaving: set[int] = set()  # The servers that were draining when `_last` began.
 
     @property
     def is_restoring(self) -> bool:
@@ -80,6 +81,10 @@ class Checkpoints:
                 await asyncio.sleep(self._settings.every_s)
                 await asyncio.wait([self._start(lambda: self._save_automatic(PATIENCE_S))])
             await asyncio.Event().wait()
+        except Error:
+            if self._state.view.restoring:  # Or no later start could do anything else.
+                clear(self._state)
+            raise
         finally:
             for task in self._tasks:
                 task.cancel()
@@ -103,7 +108,9 @@ class Checkpoints:
         if self._directory is None or not self._is_worth_saving():
             return
         # Servers that stop together each ask. Once they have the answer they exit, and it is too late.
-        if self._last is None or (self._last.done() and self._state.cluster.servers.eligible()):
+        view = self._state.view
+        if self._last is None or (self._last.done() and not self._leaving.issuperset(head_routes(view))):
+            self._leaving = {member.id for member in view.servers if member.draining}
             self._last = self._start(lambda: self._save_automatic(LAST_PATIENCE_S))
         await asyncio.shield(self._last)
 
@@ -132,6 +139,10 @@ class Checkpoints:
         task.add_done_callback(report)
         return task
 
+    def _is_name(self, path: str) -> bool:
+        is_inside = self._directory and NAME.fullmatch(path) and not os.path.exists(path)
+        return path == catalog.LATEST or bool(is_inside)
+
     def _check_queue(self) -> None:
         if len(self._tasks) >= MAX_WAITING:
             raise ResourceExhaustedError(f"{MAX_WAITING} saves and restores are waiting; try again later")
@@ -139,7 +150,7 @@ class Checkpoints:
     def _need_directory(self, purpose: str) -> Folder:
         if self._directory is None:
             raise InvalidArgumentError(
-                f"to {purpose}, start the scheduler with --checkpoint-dir, or LocalCluster with checkpoint_dir"
+                f"to {purpose}, give the scheduler --checkpoint-dir, or LocalCluster checkpoint_dir"
             )
         return self._directory
 

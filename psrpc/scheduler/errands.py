@@ -7,14 +7,13 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import grpc
 
 from psrpc.errors import Error, UnavailableError
-from psrpc.protocol import failures
 from psrpc.protocol.membership import LIVE
 from psrpc.protocol.shard_map import describe
+from psrpc.transport.rpc import translate
 from psrpc.v1 import common_pb2 as pb
 
 if TYPE_CHECKING:
     from psrpc.scheduler.state import State
-    from psrpc.transport.security import Security
 
 TIMEOUT_S = 600.0
 """For a live server whose storage hangs. Each call does a bounded amount of work."""
@@ -23,9 +22,8 @@ Job = TypeVar("Job")
 
 
 class Errands:
-    def __init__(self, state: "State", security: "Security") -> None:
+    def __init__(self, state: "State") -> None:
         self._state = state
-        self._security = security
 
     def reachable(self) -> dict[int, pb.Member]:
         """By id, the live servers that are connected, rather than only remembered from before a restart."""
@@ -35,9 +33,7 @@ class Errands:
     async def ask(self, member: pb.Member, method: str, request: Any) -> Any:
         """Errors name the server."""
         member_id, who, view = member.id, describe(member), self._state.view
-        call = getattr(self._state.stub(member), method)(
-            request, timeout=TIMEOUT_S, metadata=self._security.metadata
-        )
+        call = getattr(self._state.stub(member), method)(request, timeout=TIMEOUT_S)
         answer = asyncio.ensure_future(call)
         loss = asyncio.ensure_future(
             self._state.until(lambda: not any(m.id == member_id and m.state == LIVE for m in view.servers))
@@ -48,9 +44,8 @@ class Errands:
                 raise UnavailableError(f"{who} stopped answering")
             return answer.result()
         except grpc.aio.AioRpcError as error:
-            is_cut = error.code() == grpc.StatusCode.CANCELLED
-            kind = UnavailableError if is_cut else failures.kind_of(error.code().value[0]) or Error
-            raise kind(f"{who}: {error.details()}") from None
+            failure = translate(error, who)
+            raise (failure if who in str(failure) else type(failure)(f"{who}: {failure}")) from None
         finally:
             answer.cancel()
             loss.cancel()
@@ -59,7 +54,7 @@ class Errands:
 async def share_out(
     jobs: Iterable[Job], hands: Iterable[Hand], work: Callable[[Hand, Job], Awaitable[None]]
 ) -> None:
-    """Each hand does one job at a time. After an error none is begun, and it is raised once all have ended."""
+    """Each hand does one job at a time. After an error none is begun, and it is raised when all end."""
     waiting = iter(jobs)
     errors: list[Error] = []
 

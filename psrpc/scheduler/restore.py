@@ -22,6 +22,16 @@ WAIT_S = 30.0
 log = logging.getLogger(__name__)
 
 
+def clear(state: "State", restoring: str = "") -> None:
+    """Drop every table and end every session. `restoring` is stored in the same step, to outlive a crash."""
+    state.view.restoring = restoring
+    del state.view.tables[:]
+    state.view.version += 1
+    state.cluster.clients.close_all()
+    state.cluster.servers.settle(time.monotonic())
+    state.publish()
+
+
 class Restore:
     def __init__(self, state: "State", errands: Errands, folder: Folder) -> None:
         self._state, self._errands, self._folder = state, errands, folder
@@ -42,7 +52,7 @@ class Restore:
                 except (UnavailableError, DataLostError) as error:
                     await self._prepare_retry(attempt, error)
         except Error as error:
-            self._clear(restoring="")
+            clear(self._state)
             # InvalidArgumentError promises that nothing has changed.
             kind = Error if isinstance(error, ValueError) else type(error)
             raise kind(f"restoring {self._folder.url} failed, and no tables are left: {error}") from None
@@ -61,28 +71,18 @@ class Restore:
         needed = copies * sum(part.size_bytes for part in manifest.parts_of(saved))
         if all(limits) and needed > sum(limits):
             raise ResourceExhaustedError(
-                f"checkpoint {self._folder.url} needs over {needed} bytes, but the servers' --max-memory adds "
-                f"up to {sum(limits)}; add servers or raise the limit"
+                f"checkpoint {self._folder.url} needs over {needed} bytes, but the servers' --max-memory "
+                f"adds up to {sum(limits)}; add servers or raise the limit"
             )
 
     async def _load(self, saved: pb.Manifest) -> None:
         # Each attempt has new table ids, so a late write from an earlier one finds no table.
-        self._clear(restoring=self._folder.url)
+        clear(self._state, restoring=self._folder.url)
         await self._await_servers(need_every_shard=True)
         tables = [self._state.cluster.open_table(table.spec) for table in saved.tables]
         self._state.cluster.clients.close_all()  # Any newer session knows the new tables.
         self._state.publish()
         await self._send(saved, tables, False)
-
-    def _clear(self, restoring: str) -> None:
-        """The view is stored, so a scheduler that crashes from here on knows that its tables are incomplete."""
-        state = self._state
-        state.view.restoring = restoring
-        del state.view.tables[:]
-        state.view.version += 1
-        state.cluster.clients.close_all()
-        state.cluster.servers.settle(time.monotonic())
-        state.publish()
 
     async def _send(self, saved: pb.Manifest, tables: list[common_pb2.Table], check_only: bool) -> None:
         def requests() -> Iterator[pb.LoadPartsRequest]:
@@ -122,6 +122,7 @@ class Restore:
 
     async def _prepare_retry(self, attempt: int, error: Error) -> None:
         if attempt == ATTEMPTS:
-            raise error
+            # A caller would try again for ever after UnavailableError.
+            raise Error(str(error)) if isinstance(error, UnavailableError) else error
         log.warning("restoring %s again, after: %s", self._folder.url, error)
         await asyncio.sleep(attempt)  # A server's death may show in a call before it shows in the view.

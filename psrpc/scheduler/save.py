@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from psrpc.checkpoint import manifest
 from psrpc.checkpoint.folder import Folder
-from psrpc.errors import DataLostError, Error, InvalidArgumentError, UnavailableError
+from psrpc.errors import DataLostError, DeadlineError, Error, InvalidArgumentError, UnavailableError
 from psrpc.protocol import clocks
 from psrpc.protocol.clocks import Clock
 from psrpc.protocol.shard_map import head_routes, last_holders
@@ -130,7 +130,7 @@ class Save:
                     "restore a checkpoint or drop every table"
                 )
             if time.monotonic() > give_up_s:
-                raise UnavailableError(
+                raise DeadlineError(  # A caller would try again for ever after UnavailableError.
                     f"{last_holders(view, left)} could not be reached for {self._patience_s:g} s{trouble}; "
                     "see `psrpc status`"
                 )
