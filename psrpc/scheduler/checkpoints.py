@@ -79,7 +79,8 @@ class Checkpoints:
                 self._state.publish()
             while self._settings.every_s:
                 await asyncio.sleep(self._settings.every_s)
-                await asyncio.wait([self._start(lambda: self._save_automatic(PATIENCE_S))])
+                if self._last is None or self._last.done():  # Or the stop would cut this one short.
+                    await asyncio.wait([self._start(lambda: self._save_automatic(PATIENCE_S))])
             await asyncio.Event().wait()
         except Error:
             if self._state.view.restoring:  # Or no later start could do anything else.
