@@ -196,9 +196,9 @@ class Membership:
             now_s - self._heard_s.get(server, -self._timeout_s) < self._timeout_s / 2 for server in live
         ):
             live = tuple(server for server in chain.servers if states[server] != GONE) or chain.servers
-        if live != chain.servers or (chain.joining and states[chain.joining] != LIVE):
-            return chain.at_rest(live)
-        return chain
+        # A move ends even if no server leaves, or a joining server could be tied to a dead head for good.
+        is_whole = all(states[server] == LIVE for server in (*chain.servers, chain.joining) if server)
+        return chain if is_whole else chain.at_rest(live)
 
     def _advanced(self, chain: Chain, eligible: list[int]) -> Chain:
         if not chain.servers:

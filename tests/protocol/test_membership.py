@@ -107,3 +107,12 @@ def test_a_late_heartbeat_does_not_keep_a_restarted_servers_loss_hidden():
     cluster.servers.detach("a", 0)
     run(cluster, 0, 1, ["again"])
     assert cluster.servers.problems() == ["16 shards are lost with server a (a:1)"]
+
+
+def test_a_server_can_be_drained_after_the_source_of_its_copy_has_gone():
+    cluster = with_table("ab", 1)
+    cluster.servers.attach(member("c"), 0)
+    for name in "ab":
+        cluster.servers.detach(name, 0)
+        cluster.servers.found_gone(name, 0)
+    assert not cluster.servers.holds_shards(cluster.servers.drain("c", True, 0).id)

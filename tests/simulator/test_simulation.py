@@ -36,3 +36,7 @@ def test_a_planted_fault_is_found(name):
     with plant, pytest.raises(AssertionError, match=symptom):
         for seed in range(300):
             simulate(seed, **overrides)
+
+
+def test_a_copy_is_given_up_when_its_source_is_lost():
+    simulate(1993)
