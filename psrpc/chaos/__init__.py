@@ -1,0 +1,1 @@
+"""A local cluster under load and seeded faults, with every sum checked."""
