@@ -23,6 +23,8 @@ COMMANDS = (
     "drain",
     "checkpoint",
     "restore",
+    "bench",
+    "chaos",
 )
 
 

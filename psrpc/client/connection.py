@@ -8,7 +8,6 @@ import math
 import secrets
 import time
 from dataclasses import dataclass
-from numbers import Real
 from typing import Any, ClassVar
 
 import grpc
@@ -32,7 +31,7 @@ from psrpc.transport.lane import LANES
 from psrpc.transport.rpc import translate
 from psrpc.transport.security import Security
 from psrpc.transport.settings import Settings
-from psrpc.v1 import common_pb2
+from psrpc.v1 import checkpoint_pb2, common_pb2
 from psrpc.v1 import scheduler_pb2 as pb
 
 FAREWELL_S = 2.0
@@ -61,7 +60,7 @@ class Connection:
     def __init__(self, options: Options, security: Security) -> None:
         check_choice("transport", options.transport, ("auto", *LANES))
         check_name(options.group, "group")
-        if not isinstance(options.timeout_s, Real) or not options.timeout_s > 0:
+        if not isinstance(options.timeout_s, int | float) or not options.timeout_s > 0:
             raise InvalidArgumentError(f"timeout_s must be above 0, not {options.timeout_s!r}")
         if options.transport in ("tcp", "shm"):
             direct.check_allowed(options.transport, security)
@@ -130,10 +129,11 @@ class Connection:
         self.engine.set_view((await self._call("DropTable", pb.DropTableRequest(name=name))).view)
 
     async def checkpoint(self, name: str) -> str:
-        check_name(name, "checkpoint")
+        if not isinstance(name, str):  # The scheduler checks the rest.
+            raise InvalidArgumentError(f"a checkpoint's name is text, not {name!r}")
         await self.engine.flush()
         self._check_open()
-        request = pb.SaveCheckpointRequest(name=name)
+        request = checkpoint_pb2.SaveCheckpointRequest(name=name)
         return str((await self._control.call("SaveCheckpoint", request, math.inf, self._timeout_s)).path)
 
     async def barrier(self) -> None:

@@ -21,7 +21,6 @@ from psrpc.spec import check_count
 
 if TYPE_CHECKING:
     from psrpc.scheduler.state import State
-    from psrpc.transport.security import Security
 
 MAX_WAITING = 64
 PATIENCE_S = 20.0
@@ -47,7 +46,7 @@ class CheckpointSettings:
 
 
 class Checkpoints:
-    def __init__(self, state: "State", security: "Security", settings: CheckpointSettings) -> None:
+    def __init__(self, state: "State", settings: CheckpointSettings) -> None:
         self.last_saved_at: float | None = None
         self._state, self._settings = state, settings
         self._errands = Errands(state)

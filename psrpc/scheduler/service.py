@@ -46,7 +46,7 @@ class Servicer:
         self, state: State, security: Security, settings: SchedulerSettings, interval_s: float
     ) -> None:
         self._state = state
-        self.checkpoints = Checkpoints(state, security, settings.checkpoints)
+        self.checkpoints = Checkpoints(state, settings.checkpoints)
         self.jobs = Jobs(security, self._excuse)
         clients, servers = Clients(state, self.checkpoints), Servers(state, self.checkpoints, interval_s)
         self.OpenSession, self.CloseSession = unary(clients.open_session), unary(clients.close_session)

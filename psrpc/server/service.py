@@ -52,7 +52,7 @@ class Servicer:
     def add_to(self, _: object, server: Any) -> None:
         server_pb2_grpc.add_ServerServicer_to_server(self, server)
         # In place of the generated handler, one with no serializers: the lane does that with fewer copies.
-        exchange = grpc.stream_stream_rpc_method_handler(self.Exchange)
+        exchange: Any = grpc.stream_stream_rpc_method_handler(self.Exchange)
         server.add_registered_method_handlers(SERVICE, {"Exchange": exchange})
 
     async def Exchange(self, _: object, context: Context) -> None:

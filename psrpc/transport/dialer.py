@@ -127,7 +127,7 @@ class Dialer:
         if self._transport == "auto":
             with contextlib.suppress(Error, OSError):
                 return await self._open_direct("shm", channel, member)
-        call = channel.stream_stream(EXCHANGE)()
+        call: grpc.aio.StreamStreamCall[bytes, bytes] = channel.stream_stream(EXCHANGE)()
         await call.wait_for_connection()
         return GrpcLane(call, server_pb2.ExchangeResponse, is_server=False)
 

@@ -68,7 +68,7 @@ async def dial(host: str, offer: pb.OpenLaneResponse) -> SocketLane:
                 raise ConnectionResetError("it closed the connection")
             if welcome != _WELCOME or len(descriptors) != bool(offer.socket):
                 raise LaneRefusedError("it has no shared memory to give")
-            rings = ring.attach(descriptors[0]) if descriptors else None
+            rings = _attach(descriptors[0]) if descriptors else None
         finally:
             for descriptor in descriptors:
                 os.close(descriptor)
@@ -168,6 +168,13 @@ class Doors:
             for descriptor in descriptors:
                 os.close(descriptor)
         return SocketLane(connection, pb.ExchangeRequest, rings, is_server=True)
+
+
+def _attach(descriptor: int) -> tuple[ring.Ring, ring.Ring]:
+    try:
+        return ring.attach(descriptor)
+    except (OSError, ValueError) as error:
+        raise LaneRefusedError(f"its memory cannot be mapped ({error})") from None
 
 
 def _listen(lane: str, host: str, port: int) -> socket.socket:

@@ -77,7 +77,7 @@ class GrpcLane:
         self._closed.set()
 
     async def _read(self, receive: Receive) -> None:
-        while (data := await self._stream.read()) is not grpc.aio.EOF and not self._closed.is_set():  # type: ignore[attr-defined]
+        while (data := await self._stream.read()) is not grpc.aio.EOF and not self._closed.is_set():
             receive(*unpack(self._incoming, data))
             if self._is_server and self._queued_bytes - self._sent_bytes > MAX_UNSENT_BYTES:
                 await self._drained.until(lambda: not self._unsent)

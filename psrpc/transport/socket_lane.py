@@ -41,7 +41,8 @@ class SocketLane:
         self._socket = connection
         self._incoming = incoming
         self._is_server = is_server
-        self._ring_out, self._ring_in = (rings[::-1] if is_server else rings) if rings else (None, None)
+        self._ring_out = rings[is_server] if rings else None
+        self._ring_in = rings[not is_server] if rings else None
         self._loop = asyncio.get_running_loop()
         self._closed: asyncio.Future[Exception | None] = self._loop.create_future()
         self._receive: Receive | None = None

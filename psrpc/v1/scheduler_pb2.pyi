@@ -181,12 +181,14 @@ class DrainResponse(_message.Message):
     def __init__(self) -> None: ...
 
 class RegisterServerRequest(_message.Message):
-    __slots__ = ("server", "cluster_id")
+    __slots__ = ("server", "cluster_id", "version")
     SERVER_FIELD_NUMBER: _ClassVar[int]
     CLUSTER_ID_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
     server: _common_pb2.Member
     cluster_id: str
-    def __init__(self, server: _Optional[_Union[_common_pb2.Member, _Mapping]] = ..., cluster_id: _Optional[str] = ...) -> None: ...
+    version: int
+    def __init__(self, server: _Optional[_Union[_common_pb2.Member, _Mapping]] = ..., cluster_id: _Optional[str] = ..., version: _Optional[int] = ...) -> None: ...
 
 class RegisterServerResponse(_message.Message):
     __slots__ = ("view", "heartbeat_interval_s", "checkpoint_roots")

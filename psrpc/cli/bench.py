@@ -1,0 +1,52 @@
+"""psrpc bench"""
+
+import json
+from dataclasses import asdict
+
+import click
+
+from psrpc.cli.options import scheduler_option, security_options
+
+
+@click.command("bench")
+@scheduler_option
+@click.option(
+    "--workload",
+    "names",
+    multiple=True,
+    type=click.Choice(["embedding", "scalar", "dense", "tiny", "pipelined"]),
+    help="Only this one. Repeatable.",
+)
+@click.option(
+    "--transport", type=click.Choice(["auto", "grpc", "tcp", "shm"]), default="auto", help="The lane."
+)
+@click.option(
+    "--seconds", type=click.FloatRange(0, 3600, min_open=True), default=2, help="For each workload."
+)
+@click.option("--full-size", is_flag=True, help="Use tables ten times as large.")
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+@security_options
+def command(
+    scheduler: str, names: tuple[str, ...], transport: str, seconds: float, full_size: bool, as_json: bool
+) -> None:
+    """Measure a running cluster from this machine, on tables that are dropped afterwards."""
+    from psrpc.bench.drivers import temporary_driver
+    from psrpc.bench.workloads import WORKLOADS, Load, WrongResultError
+    from psrpc.client.blocking import connect
+
+    results = {}
+    with connect(scheduler, workers=0, transport=transport) as ps:
+        if not as_json:
+            click.echo(f"{'workload':<12}{'steps/s':>10}{'p99 ms':>10}")
+        for name in names or WORKLOADS:
+            workload = WORKLOADS[name].shrunk(1 if full_size else 10)
+            with temporary_driver(ps, Load(workload)) as driver:
+                try:
+                    timing = driver.measure(seconds)
+                except WrongResultError as error:
+                    raise click.ClickException(str(error)) from None
+            results[name] = {"rows": workload.rows, "dim": workload.dim, **asdict(timing)}
+            if not as_json:
+                click.echo(f"{name:<12}{timing.steps_per_s:>10,.0f}{timing.p99_ms:>10.2f}")
+    if as_json:
+        click.echo(json.dumps({"workloads": results}))
