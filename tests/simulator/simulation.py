@@ -104,6 +104,7 @@ class Simulation:
         nodes, eligible = self._nodes(), membership.eligible()
         return (
             not view.sessions
+            and not view.groups
             and len(nodes) == len(eligible)
             and all(node.view.version == view.version and not node.outbox.requests for node in nodes)
             and all(node.duties.member in eligible for node in nodes)
@@ -154,7 +155,6 @@ class Simulation:
                     assert len(copies) == 1, f"replicas {chain.servers} disagree on {table.spec.name!r}"
 
     def _check_nothing_is_left(self):
-        assert not self.view.groups
         for each in self._nodes():
             assert not len(each.replica.marks), "marks outlived their session"
             assert not each.finished_moves()
