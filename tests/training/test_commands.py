@@ -1,0 +1,47 @@
+import json
+
+import pytest
+from click.testing import CliRunner
+from sklearn import metrics
+
+from psrpc.cli import demo, predict, train
+
+
+def run(module, *arguments):
+    result = CliRunner().invoke(module.command, list(map(str, arguments)), catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    return result
+
+
+def test_predict_reproduces_what_train_reported(training_cluster, click_log, tmp_path):
+    data, test, _ = click_log
+    options = "--epochs", 2, "--validation", 0.1, "--scheduler", training_cluster.address
+    trained = run(train, data, "--test", test, "--model", "fm", "--out", tmp_path / "out", "--json", *options)
+    report = json.loads(trained.stdout)
+    assert "Label: column click" in trained.stderr
+    assert json.loads((tmp_path / "out" / "metrics.json").read_text()) == report
+    assert (tmp_path / "out" / "curves.png").read_bytes().startswith(b"\x89PNG")
+
+    clicks, features = zip(*(line.split(",", 1) for line in test.read_text().splitlines()), strict=True)
+    (tmp_path / "unlabelled.csv").write_text("\n".join(features))
+    lines = run(predict, tmp_path / "out", tmp_path / "unlabelled.csv").stdout
+    assert lines == run(predict, tmp_path / "out", test).stdout
+    likely = [float(line) for line in lines.splitlines()]
+    assert metrics.log_loss(clicks[1:], likely) == pytest.approx(report["test"]["logloss"])
+    assert metrics.roc_auc_score(clicks[1:], likely) == pytest.approx(report["test"]["auc"], abs=1e-4)
+
+
+def test_names_that_look_like_markup_are_shown_as_typed(training_cluster, tmp_path):
+    path = tmp_path / "rows.csv"
+    path.write_text("[bold]:smile:,label\n" + "a,[/yes]\nb,no\n" * 20)
+    shown = run(train, path, "--test", path, "--epochs", 1, "--scheduler", training_cluster.address)
+    assert "[bold]:smile:" in shown.stderr and "[/yes]" in shown.stderr
+    assert "accuracy" in shown.stdout
+
+
+def test_the_demo_says_that_its_data_is_generated(training_cluster, tmp_path):
+    options = "--rows", 4000, "--epochs", 2, "--data-dir", tmp_path, "--scheduler", training_cluster.address
+    shown = run(demo, *options)
+    assert "generated" in shown.stderr
+    assert "best possible" in shown.stdout
+    assert not list(tmp_path.iterdir())

@@ -1,0 +1,53 @@
+"""The default settings, on public data sets."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+import psrpc
+
+A9A_MODES = [
+    pytest.param("async", "10"),
+    *(pytest.param(mode, "0", marks=pytest.mark.slow) for mode in ("async", "bounded", "sync")),
+    *(pytest.param(mode, "10", marks=pytest.mark.slow) for mode in ("bounded", "sync")),
+]
+
+
+@pytest.mark.parametrize(("consistency", "percent_dropped"), A9A_MODES)
+def test_a9a(public_data, consistency, percent_dropped):
+    files = [public_data / "a9a/a9a", "--test", public_data / "a9a/a9a.t"]
+    done = subprocess.run(
+        [sys.executable, "-m", "psrpc", "train", *files, "--consistency", consistency, "--json"],
+        env=os.environ | {"PS_DROP_MSG": percent_dropped},
+        capture_output=True,
+    )
+    assert done.returncode == 0, done.stderr.decode()
+    test = json.loads(done.stdout)["test"]
+    assert test["logloss"] <= 0.327 and test["auc"] >= 0.900
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("files", "options", "metric", "target"),
+    [
+        ("criteo/{}.tsv", {}, "auc", 0.72),
+        ("criteo/{}.parquet", {}, "auc", 0.72),
+        ("criteo/{}.tsv", {"model": "fm"}, "auc", 0.72),
+        ("criteo/{}.parquet", {"model": "fm"}, "auc", 0.72),
+        ("avazu/{}.csv", {"label": "click"}, "auc", 0.715),
+        ("rcv1/{}.svm.gz", {}, "auc", 0.945),
+        ("news20/{}.svm.gz", {}, "accuracy", 0.65),
+        ("mnist5k/{}.svm.gz", {}, "accuracy", 0.89),
+        ("movielens_small/{}.csv", {"model": "mf"}, "rmse", 0.86),
+        ("movietweetings/{}.dat", {"model": "mf"}, "rmse", 1.56),
+    ],
+    ids=str,
+)
+def test_targets(public_data, on_cluster, files, options, metric, target):
+    train, test = (public_data / files.format(part) for part in ("train", "test"))
+    result = psrpc.train(train, test, **options, **on_cluster)
+    assert result.test[metric] <= target if metric == "rmse" else result.test[metric] >= target
+    assert result.model.evaluate(test) == pytest.approx(result.test)

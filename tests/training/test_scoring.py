@@ -1,0 +1,92 @@
+import itertools
+
+import numpy as np
+import pytest
+
+from psrpc.training.data import Examples
+from psrpc.training.losses import Logistic, Softmax, Squared
+from psrpc.training.scoring import Batch, Scoring
+
+LOSSES = {
+    "binary": (Logistic(np.array([0.8, 0.2])), [0, 1]),
+    "multiclass": (Softmax(np.array([0.5, 0.3, 0.2])), [0, 1, 2]),
+    "regression": (Squared(100, 20), [70, 100, 125]),
+}
+RANK = 3
+
+
+def make(task, seed=0):
+    """A batch with an empty row and repeated keys, and random rows for its keys."""
+    random = np.random.default_rng(seed)
+    loss, labels = LOSSES[task]
+    offsets = np.cumsum([0, 3, 0, 1, 5, 4, 2])
+    keys = random.choice(np.array([0, 1, 7, 2**63, 2**64 - 1], np.uint64), offsets[-1])
+    values = random.normal(size=len(keys)).astype(np.float32)
+    batch = Batch.of(Examples(random.choice(labels, 6).astype(np.float32), offsets, keys, values))
+    weights = random.normal(0, 0.5, (len(batch.keys), loss.outputs)).astype(np.float32)
+    factors = random.normal(0, 0.5, (len(batch.keys), loss.outputs * RANK)).astype(np.float32)
+    return loss, batch, weights, factors
+
+
+def plain_scores(batch, weights, factors):
+    scores = np.tile(weights[-1].astype(np.float64), (len(batch), 1))
+    for row, (start, stop) in enumerate(itertools.pairwise(batch.offsets)):
+        entries = list(zip(batch.slots[start:stop], batch.values[start:stop], strict=True))
+        for slot, x in entries:
+            scores[row] += x * weights[slot]
+        for (i, x), (j, y) in itertools.combinations(entries, 2) if factors is not None else ():
+            scores[row] += (factors[i] * factors[j]).reshape(-1, RANK).sum(axis=1) * x * y
+    return scores
+
+
+def numerical_gradient(function, array):
+    array, gradient = array.astype(np.float64), np.empty(array.shape)
+    for place in np.ndindex(array.shape):
+        step = np.zeros(array.shape)
+        step[place] = 1e-5
+        gradient[place] = (function(array + step) - function(array - step)) / 2e-5
+    return gradient
+
+
+@pytest.mark.parametrize("task", LOSSES)
+@pytest.mark.parametrize("factored", [False, True])
+def test_scores_and_weight_gradients_match_the_definition(task, factored):
+    loss, batch, weights, factors = make(task)
+    factors = factors if factored else None
+    scoring = Scoring(batch, weights, factors)
+    np.testing.assert_allclose(scoring.scores, plain_scores(batch, weights, factors), atol=1e-5)
+    expected = numerical_gradient(
+        lambda w: loss.evaluate(plain_scores(batch, w, factors), batch.labels)[0], weights
+    )
+    slopes = loss.evaluate(scoring.scores, batch.labels)[1]
+    np.testing.assert_allclose(scoring.weight_gradients(slopes), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("task", LOSSES)
+def test_factor_gradients_match_the_definition(task):
+    loss, batch, weights, factors = make(task)
+
+    def penalised(v):
+        penalty = 0.3 / 2 * np.square(batch.values[:, None] * v[batch.slots]).sum()
+        return loss.evaluate(plain_scores(batch, weights, v), batch.labels)[0] + penalty
+
+    scoring = Scoring(batch, weights, factors)
+    slots, gradients = scoring.factor_gradients(loss.evaluate(scoring.scores, batch.labels)[1], 0.3)
+    assert slots.tolist() == list(range(len(batch.keys) - 1))
+    np.testing.assert_allclose(gradients, numerical_gradient(penalised, factors)[:-1], atol=1e-4)
+
+
+def test_a_key_without_a_weight_adds_no_factors():
+    _, batch, weights, factors = make("binary")
+    weights[0] = 0
+    scores = Scoring(batch, weights, factors).scores
+    factors[0] = 0
+    np.testing.assert_allclose(scores, plain_scores(batch, weights, factors), atol=1e-5)
+
+
+@pytest.mark.parametrize("task", LOSSES)
+def test_extreme_scores_give_finite_losses(task):
+    loss, labels = LOSSES[task]
+    scores = np.array([[1e6, -1e6, 0], [-1e6, 1e6, 0]], np.float32)[:, : loss.outputs]
+    total, slopes = loss.evaluate(scores, np.array(labels[:2], np.float32))
+    assert np.isfinite([total, *slopes.ravel(), *loss.predict(scores).ravel()]).all()
