@@ -20,6 +20,7 @@ MIN_RATE_UNDER_LOSS = 0.8
 MIN_RATE_WITH_TWO_REPLICAS = 0.5
 MIN_RATE_WITH_MOST_CLIENTS = 0.5
 MAX_IDLE_PERCENT = 2
+MAX_WORKER_MB = 600
 MAX_PAUSES_S = {
     "kill": ("`kill -9` of a server", 1),
     "freeze": ("A server freezes (SIGSTOP)", 5),
@@ -218,6 +219,25 @@ def failover(data: dict[str, Any]) -> str:
     )
 
 
+def training(data: dict[str, Any]) -> str:
+    seconds = {name: median(times) for name, times in data["seconds"].items()}
+    speed = table(
+        [f"One pass over {data['rows']:,} rows", "Seconds", "Range", "Test log-loss"],
+        (
+            [name, number(seconds[name]), f"{min(t):.1f} to {max(t):.1f}", f"{data['logloss'][name]:.4f}"]
+            for name, t in data["seconds"].items()
+        ),
+    )
+    verdict = "Vowpal Wabbit could not be installed, and was skipped."
+    if peer := seconds.get("Vowpal Wabbit"):
+        loss = data["logloss"]["psrpc"] / data["logloss"]["Vowpal Wabbit"]
+        verdict = f"Over Vowpal Wabbit's: time {at_most(seconds['psrpc'] / peer, 1, 'x')}, "
+        verdict += f"log-loss {at_most(loss, 1, 'x')}."
+    memory = ([f"{int(rows):,}", at_most(mb, MAX_WORKER_MB, " MB")] for rows, mb in data["worker_mb"].items())
+    return paragraphs(speed, verdict, table(["Rows", "A worker's peak memory"], memory))
+
+
 REPORTS: dict[str, Callable[[Any], str]] = {
-    report.__name__: report for report in (peers, memory, growth, loss, zipf, scaling, idle, failover)
+    report.__name__: report
+    for report in (peers, memory, growth, loss, zipf, scaling, idle, failover, training)
 }

@@ -112,6 +112,15 @@ def failover(settings: Settings) -> dict[str, Any]:
     }
 
 
+def training(settings: Settings) -> Any:
+    peer_python("vowpalwabbit")  # Installing is no part of the job's time limit.
+    timeout_s = 2 * SETUP_TIMEOUT_S * settings.rounds
+    return run_job(
+        "benchmarks.training:measure", timeout_s=timeout_s, rounds=settings.rounds, shrink=settings.shrink
+    )
+
+
 SECTIONS: dict[str, Callable[[Settings], Any]] = {
-    section.__name__: section for section in (peers, memory, growth, loss, zipf, scaling, idle, failover)
+    section.__name__: section
+    for section in (peers, memory, growth, loss, zipf, scaling, idle, failover, training)
 }
