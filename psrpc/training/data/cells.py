@@ -3,7 +3,7 @@
 import math
 import unicodedata
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Final
 
 import numpy as np
@@ -74,6 +74,11 @@ class Cells:
         cell = self.data[self.starts[row, column] : self.stops[row, column]]
         return unicodedata.normalize("NFC", cell.tobytes().decode(errors="replace").strip())
 
+    def flattened(self, columns: Array | slice = slice(None)) -> "Cells":
+        """These columns' cells as one column, row after row, so that one call surveys them all."""
+        starts, stops = (side[:, columns].ravel()[:, None] for side in (self.starts, self.stops))
+        return replace(self, starts=starts, stops=stops)
+
     def survey(self, column: int, *, as_label: bool = False) -> "Survey":
         """Read a column in every way at once."""
         n = len(self)
@@ -93,8 +98,11 @@ class Survey:
     words: Array
 
     @staticmethod
-    def concatenate(parts: list["Survey"]) -> "Survey":
-        return Survey(*map(np.concatenate, zip(*(vars(part).values() for part in parts), strict=True)))
+    def by_column(parts: list["Survey"], width: int) -> list["Survey"]:
+        """Join surveys of flattened cells, and part them into their columns."""
+        fields = zip(*(vars(part).values() for part in parts), strict=True)
+        grids = [np.concatenate(field).reshape(-1, width).T for field in fields]
+        return [Survey(*column) for column in zip(*grids, strict=True)]
 
 
 @kernel(

@@ -167,6 +167,8 @@ def _name_columns(
                 raise InvalidArgumentError(
                     f"column {names[at]} is in both {claims[at]} and {flag}; choose one"
                 )
+    if len(table.nested | {i for i in claims if claims[i] == "--ignore"}) >= len(names):
+        raise InvalidArgumentError(f"every column of {path} is in --ignore, or holds lists or records")
     columns = tuple(
         Column(name, "ignored", "lists or records")
         if i in table.nested and i not in claims
@@ -203,12 +205,12 @@ def _take_sample(paths: Sequence[str], schema: Schema) -> _Sample:
 
 
 def _survey_columns(sample: _Sample, schema: Schema) -> dict[int, Survey]:
-    places = [(Source(path, schema).places, blocks) for path, blocks in sample.files]
-    return {
-        i: Survey.concatenate([block.cells.survey(at[i]) for at, blocks in places for block in blocks])
-        for i, column in enumerate(schema.columns)
-        if column.role != "ignored"
-    }
+    used = [i for i, column in enumerate(schema.columns) if column.role != "ignored"]
+    parts = []
+    for path, blocks in sample.files:
+        places = np.array(Source(path, schema).places)[used]
+        parts += [block.cells.flattened(places).survey(0) for block in blocks]
+    return dict(zip(used, Survey.by_column(parts, len(used)), strict=True))
 
 
 def _with_label(schema: Schema, surveys: dict[int, Survey], claims: dict[int, str], ratings: bool) -> Schema:

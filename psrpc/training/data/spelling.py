@@ -29,7 +29,7 @@ def _count_spellings(cells: Cells) -> Array:
 
     A fourth count is of cells like 1.234 among whole numbers, where the point may mark thousands.
     """
-    flat = replace(cells, starts=cells.starts.reshape(-1, 1), stops=cells.stops.reshape(-1, 1))
+    flat = cells.flattened()
     one = replace(flat, mark=POINT, order=DAY_FIRST).survey(0)
     other = replace(flat, mark=COMMA, order=MONTH_FIRST).survey(0)
     votes = []

@@ -79,6 +79,7 @@ def test_flags_take_names_or_positions(write):
         ({"label": "age", "ignore": ["age"]}, "is in both"),
         ({"numeric": ["city"]}, "line 2: '.*' in column city is not a finite number"),
         ({"ignore": ["1", "2", "3", "4"]}, "no column is left"),
+        ({"ignore": ["1", "2", "3", "4", "5"]}, "every column of"),
         ({"format": "xlsx"}, "--format xlsx is not one of"),
     ],
 )
