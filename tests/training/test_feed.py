@@ -16,7 +16,7 @@ ROWS = 30_000
 
 
 def read_small_blocks(split, schema):
-    return (part for block in read(split, schema) for part in shuffle.in_order(block, 512))
+    return (part for block in read(split, schema) for part in shuffle.slices(block, 512))
 
 
 @pytest.fixture(params=["one buffer", "many buffers", "compressed", "many files"])
@@ -82,7 +82,8 @@ def test_small_data_is_parsed_once_unless_it_changes_or_is_larger_than_it_seemed
     schema, splits = Inputs.inspect(path, None).schema, parsed.ParsedSplits()
 
     def first_block():
-        return [*splits.read(make_splits([str(path)], schema, 2**20)[0], schema)][0]
+        [block] = splits.read(make_splits([str(path)], schema, 2**20)[0], schema)
+        return block
 
     assert first_block() is first_block()
     path.write_text("1 3:1\n0 44:1\n")

@@ -3,9 +3,10 @@ import itertools
 import numpy as np
 import pytest
 
+from psrpc.training.batches import in_order, shuffled
 from psrpc.training.data import Examples
 from psrpc.training.losses import Logistic, Softmax, Squared
-from psrpc.training.scoring import Batch, Scoring
+from psrpc.training.scoring import Scoring
 
 LOSSES = {
     "binary": (Logistic(np.array([0.8, 0.2])), [0, 1]),
@@ -22,7 +23,7 @@ def make(task, seed=0):
     offsets = np.cumsum([0, 3, 0, 1, 5, 4, 2])
     keys = random.choice(np.array([0, 1, 7, 2**63, 2**64 - 1], np.uint64), offsets[-1])
     values = random.normal(size=len(keys)).astype(np.float32)
-    batch = Batch.of(Examples(random.choice(labels, 6).astype(np.float32), offsets, keys, values))
+    [batch] = in_order(Examples(random.choice(labels, 6).astype(np.float32), offsets, keys, values), 6)
     weights = random.normal(0, 0.5, (len(batch.keys), loss.outputs)).astype(np.float32)
     factors = random.normal(0, 0.5, (len(batch.keys), loss.outputs * RANK)).astype(np.float32)
     return loss, batch, weights, factors
@@ -90,3 +91,19 @@ def test_extreme_scores_give_finite_losses(task):
     scores = np.array([[1e6, -1e6, 0], [-1e6, 1e6, 0]], np.float32)[:, : loss.outputs]
     total, slopes = loss.evaluate(scores, np.array(labels[:2], np.float32))
     assert np.isfinite([total, *slopes.ravel(), *loss.predict(scores).ravel()]).all()
+
+
+@pytest.mark.parametrize("distinct", [1, 50, 10**6])
+def test_batches_hold_each_row_as_it_was_and_each_key_once(distinct):
+    random = np.random.default_rng(0)
+    offsets = np.cumsum([0, *random.integers(0, 200, 1000)])
+    keys = random.integers(distinct, size=offsets[-1], dtype=np.uint64) << np.uint64(40)
+    block = Examples(np.arange(1000, dtype=np.float32), offsets, keys, random.random(len(keys), np.float32))
+    batches = list(shuffled(block, 400, random))
+    assert sorted(np.concatenate([batch.labels for batch in batches])) == list(range(1000))
+    for batch in batches:
+        rows = block.take(batch.labels.astype(int))
+        assert len(batch.keys) == len(np.unique(rows.keys)) + 1
+        np.testing.assert_array_equal(batch.offsets, rows.offsets)
+        np.testing.assert_array_equal(batch.keys[batch.slots], rows.keys)
+        np.testing.assert_array_equal(batch.values, rows.values)
