@@ -17,7 +17,7 @@ from psrpc.store.hashing import mix, shard_of
 from psrpc.store.jit import INT, Array, helper, kernel, reads, writes
 from psrpc.store.memory import CACHE_LINE, address_of, copy, pointer, prefetch
 
-_AHEAD = 48  # Keys between asking for a cache line and reading it.
+_AHEAD = 24  # Keys between asking for a cache line and reading it.
 BLOCK = 1024  # Keys whose cache lines stay close until they are needed again.
 
 
@@ -45,8 +45,8 @@ def spare() -> Spare:
 
 
 @helper
-def _route(d: Directory, key: Any) -> tuple[Any, Any, Any]:
-    """A key's shard, entry and home bucket."""
+def _locate(d: Directory, key: Any) -> tuple[Any, Any, Any]:
+    """A key's shard, entry and hash."""
     shard = shard_of(key, len(d.sizes))
     hashed = mix(key ^ np.uint64(d.salt))
     # x + x^2/2, scaled to 0..1, sends twice as many keys to a shard's first entry as to its last. Pages
@@ -54,8 +54,19 @@ def _route(d: Directory, key: Any) -> tuple[Any, Any, Any]:
     x = np.int64(hashed >> np.uint64(33))
     position = ((x + (x * x >> 32)) * (2**32 // 3)) >> 31
     start = d.starts[shard]
-    entry = start + ((d.starts[shard + np.uint64(1)] - start) * position >> 31)
-    return shard, entry, buckets.home(pool.address(d.pages, np.int64(d.entries[np.uint64(entry)])), hashed)
+    return shard, start + ((d.starts[shard + np.uint64(1)] - start) * position >> 31), np.int64(hashed)
+
+
+@helper
+def _home(d: Directory, entry: Any, hashed: Any) -> Any:
+    return buckets.home(pool.address(d.pages, np.int64(d.entries[np.uint64(entry)])), hashed)
+
+
+@helper
+def _route(d: Directory, key: Any) -> tuple[Any, Any, Any]:
+    """A key's shard, entry and home bucket."""
+    shard, entry, hashed = _locate(d, key)
+    return shard, entry, _home(d, entry, hashed)
 
 
 @helper
@@ -82,16 +93,20 @@ def find(fields: Any, keys: Array, places: Array, shards: Array, payloads: Array
     for a block. Positions are unsigned, which spares a test for negative ones at every use.
     """
     d, total, missing = Directory(*fields), np.uint64(len(keys)), 0
-    for i in range(min(np.uint64(_AHEAD), total)):
-        shards[i], _, places[i] = _route(d, keys[i])
-        prefetch(places[i])
     for start in range(np.uint64(0), total, np.uint64(BLOCK)):
         end, count = min(start + np.uint64(BLOCK), total), np.uint64(0)
+        # Each loop is short, so that the processor has many keys' cache misses under way at once.
         for i in range(start, end):
-            later = i + np.uint64(_AHEAD)
-            if later < total:
-                shards[later], _, places[later] = _route(d, keys[later])
-                prefetch(places[later])
+            shards[i], entry, places[i] = _locate(d, keys[i])
+            payloads[i] = entry
+            prefetch(address_of(d.entries) + 4 * entry)
+        for i in range(start, end):
+            places[i] = _home(d, np.int64(payloads[i]), places[i])
+        for i in range(start, min(start + np.uint64(_AHEAD), end)):
+            prefetch(places[i])
+        for i in range(start, end):
+            if i + np.uint64(_AHEAD) < end:
+                prefetch(places[i + np.uint64(_AHEAD)])
             # Assume that the key is in its home bucket, as 19 in 20 are, and list it if not.
             slot = buckets.slot_of(places[i], keys[i])
             payload = buckets.payload_at(places[i], slot)
@@ -150,7 +165,7 @@ def insert(d: Directory, keys: Array, blank: Array, spare: Spare) -> tuple[int, 
     """
     done = 0
     while done < len(keys):
-        _prefetch_home(d, keys, done + _AHEAD // 4)
+        _prefetch_home(d, keys, done + _AHEAD // 2)
         key = keys[done]
         shard, entry, bucket = _route(d, key)
         if buckets.search(bucket, key):
@@ -173,7 +188,7 @@ def insert(d: Directory, keys: Array, blank: Array, spare: Spare) -> tuple[int, 
 @kernel(_DIRECTORY, _KEYS)
 def remove(d: Directory, keys: Array) -> None:
     for i, key in enumerate(keys):
-        _prefetch_home(d, keys, i + _AHEAD // 4)
+        _prefetch_home(d, keys, i + _AHEAD // 2)
         shard, entry, bucket = _route(d, key)
         payload = buckets.search(bucket, key)
         if payload:

@@ -28,13 +28,13 @@ def empty(dim, optimizer=None):
 
 
 def fill(store, rows, batch=8192):
-    """Returns the seconds that each push took."""
+    """Returns the CPU seconds that each push took."""
     values, seconds = np.ones((batch, store.spec.dim), np.float32), []
     for start in range(0, rows, batch):
         new = key_of(np.arange(start, min(start + batch, rows)))
-        began = time.perf_counter()
+        began = time.thread_time()
         store.push(new, values[: len(new)])
-        seconds.append(time.perf_counter() - began)
+        seconds.append(time.thread_time() - began)
     return seconds
 
 
@@ -65,14 +65,14 @@ def dense_stepper(rows, dim, batch):
 
 
 def compare(steps, calls=32, rounds=5):
-    """Print the median time of each function, run in turns."""
+    """Print the median CPU time of each function, run in turns."""
     seconds = {name: [] for name in steps}
     for _ in range(rounds):
         for name, step in steps.items():
             for i in range(calls):
-                began = time.perf_counter()
+                began = time.thread_time()
                 step(i)
-                seconds[name].append(time.perf_counter() - began)
+                seconds[name].append(time.thread_time() - began)
     for name, times in seconds.items():
         print(f"{name:58}{median(times) * 1e6:10.1f} us")
 
@@ -93,7 +93,7 @@ def speed():
             "  NumPy, rows numbered from 0 (x 1)": dense_stepper(10**7, 1, 100_000),
             "pull + push 256 of 8,192 x 4096": stepper(8192, 4096, 256),
             "two NumPy copies of 256 of 8,192 x 4096": copies,
-            "push one key": lambda _: one.push(key, value),
+            "push one key, 100 times": lambda _: [one.push(key, value) for _ in range(100)],
         }
     )
 
@@ -118,9 +118,9 @@ def growth():
             f"longest {max(seconds) * 1e3:.1f} ms"
         )
         if dim > 1:
-            began = time.perf_counter()
+            began = time.thread_time()
             store.drop(np.arange(SHARDS) < SHARDS // 4)
-            print(f"dropping a quarter of its shards: {(time.perf_counter() - began) * 1e3:.0f} ms")
+            print(f"dropping a quarter of its shards: {(time.thread_time() - began) * 1e3:.0f} ms")
     compare(
         {
             "pull + push 100,000 of 10M x 1": stepper(10**7, 1, 100_000),
