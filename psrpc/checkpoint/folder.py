@@ -93,8 +93,8 @@ class Folder:
         path = f"{self.path}/{name}"
         with self._failing_to("read", name), suppress(FileNotFoundError, NotADirectoryError):
             self.fs.invalidate_cache()
-            size = min(self.fs.size(path), limit_bytes)
-            return bytes(self.fs.cat_file(path, 0, size)) if size else b""
+            span = {"start": 0, "end": limit_bytes} if self.fs.size(path) > limit_bytes else {}
+            return bytes(self.fs.cat_file(path, **span))
         return None
 
     def modified_at(self, name: str) -> float:

@@ -7,7 +7,6 @@ import os
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from psrpc.checkpoint import catalog, manifest
 from psrpc.checkpoint.folder import NAME, Folder, absolute
@@ -17,10 +16,8 @@ from psrpc.protocol.shard_map import head_routes
 from psrpc.scheduler.errands import Errands
 from psrpc.scheduler.restore import Restore, clear
 from psrpc.scheduler.save import Save, lost_shards, set_ceilings
+from psrpc.scheduler.state import State
 from psrpc.spec import check_count
-
-if TYPE_CHECKING:
-    from psrpc.scheduler.state import State
 
 MAX_WAITING = 64
 PATIENCE_S = 20.0
@@ -46,7 +43,7 @@ class CheckpointSettings:
 
 
 class Checkpoints:
-    def __init__(self, state: "State", settings: CheckpointSettings) -> None:
+    def __init__(self, state: State, settings: CheckpointSettings) -> None:
         self.last_saved_at: float | None = None
         self._state, self._settings = state, settings
         self._errands = Errands(state)
@@ -115,9 +112,14 @@ class Checkpoints:
         await asyncio.shield(self._last)
 
     async def restore(self, path: str) -> str:
+        view = self._state.view
+        under_way = view.restoring
+
         async def restore() -> str:
             if (folder := await asyncio.to_thread(self._locate, path)) is None:
                 raise InvalidArgumentError(f"there is no checkpoint in {self.roots[0]}")
+            if folder.url == under_way and view.tables and not view.restoring:
+                return folder.url  # A retry must not end the sessions that waited for the first attempt.
             return await self._restore(folder)
 
         self._check_queue()

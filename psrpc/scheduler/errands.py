@@ -2,18 +2,16 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import grpc
 
 from psrpc.errors import Error, UnavailableError
 from psrpc.protocol.membership import LIVE
 from psrpc.protocol.shard_map import describe
+from psrpc.scheduler.state import State
 from psrpc.transport.rpc import translate
 from psrpc.v1 import common_pb2 as pb
-
-if TYPE_CHECKING:
-    from psrpc.scheduler.state import State
 
 TIMEOUT_S = 600.0
 """For a live server whose storage hangs. Each call does a bounded amount of work."""
@@ -22,7 +20,7 @@ Job = TypeVar("Job")
 
 
 class Errands:
-    def __init__(self, state: "State") -> None:
+    def __init__(self, state: State) -> None:
         self._state = state
 
     def reachable(self) -> dict[int, pb.Member]:

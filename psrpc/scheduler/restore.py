@@ -4,25 +4,22 @@ import asyncio
 import logging
 import time
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from psrpc.checkpoint import manifest
 from psrpc.checkpoint.folder import Folder
 from psrpc.errors import DataLostError, DeadlineError, Error, ResourceExhaustedError, UnavailableError
 from psrpc.scheduler.errands import Errands, share_out
+from psrpc.scheduler.state import State
 from psrpc.v1 import checkpoint_pb2 as pb
-from psrpc.v1 import common_pb2
-
-if TYPE_CHECKING:
-    from psrpc.scheduler.state import State
+from psrpc.v1 import common_pb2, server_pb2
 
 ATTEMPTS = 3
-PARTS_PER_CALL = 4
+PARTS_PER_CALL = 8
 WAIT_S = 30.0
 log = logging.getLogger(__name__)
 
 
-def clear(state: "State", restoring: str = "") -> None:
+def clear(state: State, restoring: str = "") -> None:
     """Drop every table and end every session. `restoring` is stored in the same step, to outlive a crash."""
     state.view.restoring = restoring
     del state.view.tables[:]
@@ -33,7 +30,7 @@ def clear(state: "State", restoring: str = "") -> None:
 
 
 class Restore:
-    def __init__(self, state: "State", errands: Errands, folder: Folder) -> None:
+    def __init__(self, state: State, errands: Errands, folder: Folder) -> None:
         self._state, self._errands, self._folder = state, errands, folder
 
     async def run(self) -> None:
@@ -63,6 +60,15 @@ class Restore:
     async def _check(self, saved: pb.Manifest) -> None:
         await self._await_servers(need_every_shard=False)
         self._check_room(saved)
+
+        async def prepare(_: int, server: common_pb2.Member) -> None:
+            for table in saved.tables:  # Refused if the server lacks a plugin.
+                await self._errands.ask(
+                    server, "PrepareTable", server_pb2.PrepareTableRequest(spec=table.spec)
+                )
+
+        servers = list(self._errands.reachable().values())
+        await share_out(servers, range(len(servers)), prepare)
         await self._send(saved, [common_pb2.Table(spec=table.spec) for table in saved.tables], True)
 
     def _check_room(self, saved: pb.Manifest) -> None:

@@ -4,7 +4,6 @@ import asyncio
 import itertools
 import time
 from collections.abc import Awaitable, Callable, Iterable
-from typing import TYPE_CHECKING
 
 from psrpc.checkpoint import manifest
 from psrpc.checkpoint.folder import Folder
@@ -14,11 +13,9 @@ from psrpc.protocol.clocks import Clock
 from psrpc.protocol.shard_map import head_routes, last_holders
 from psrpc.protocol.shards import Shards, every_shard, from_bitmap, to_bitmap
 from psrpc.scheduler.errands import Errands, share_out
+from psrpc.scheduler.state import State
 from psrpc.v1 import checkpoint_pb2 as pb
 from psrpc.v1 import common_pb2
-
-if TYPE_CHECKING:
-    from psrpc.scheduler.state import State
 
 TABLES_AT_ONCE = 2
 RETRY_S = 0.1
@@ -28,7 +25,7 @@ def lost_shards(view: common_pb2.View) -> Shards:
     return every_shard(view.shards) & ~sum(head_routes(view).values())
 
 
-def set_ceilings(state: "State", ceilings: dict[int, Clock]) -> None:
+def set_ceilings(state: State, ceilings: dict[int, Clock]) -> None:
     """Give these tables these ceilings, and the others none."""
     if ceilings or any(table.HasField("ceiling") for table in state.view.tables):
         for table in state.view.tables:
@@ -41,7 +38,7 @@ def set_ceilings(state: "State", ceilings: dict[int, Clock]) -> None:
 
 
 class Save:
-    def __init__(self, state: "State", errands: Errands, folder: Folder, patience_s: float) -> None:
+    def __init__(self, state: State, errands: Errands, folder: Folder, patience_s: float) -> None:
         """`patience_s` is how long shards may go without a head that answers."""
         self._state, self._errands, self._folder, self._patience_s = state, errands, folder, patience_s
         self._parts_folder = manifest.new_parts_folder()

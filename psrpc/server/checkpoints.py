@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -17,13 +16,12 @@ from psrpc.protocol.reads import dropped_error
 from psrpc.protocol.session import describe_ranks
 from psrpc.protocol.shards import Shards, each_shard, from_bitmap, to_bitmap
 from psrpc.protocol.table_replica import TableReplica
+from psrpc.server.host import Host
 from psrpc.spec import TableSpec
 from psrpc.v1 import checkpoint_pb2 as pb
 
-if TYPE_CHECKING:
-    from psrpc.server.host import Host
-
-PART_BYTES = 2**24
+PART_BYTES = 2**23
+"""safetensors holds the GIL while it copies a part, so larger ones would delay requests."""
 CALL_BYTES = 2**28
 """A call stops at the first shard's end past this, which bounds what a move or failover wastes."""
 SLICE_BYTES = 2**20
@@ -34,7 +32,7 @@ WAIT_S = 20.0
 
 
 class Checkpoints:
-    def __init__(self, host: "Host") -> None:
+    def __init__(self, host: Host) -> None:
         self._host = host
 
     async def get_rounds(self, request: pb.GetRoundsRequest) -> pb.GetRoundsResponse:

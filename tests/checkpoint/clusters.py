@@ -1,10 +1,12 @@
 """What the tests with real processes share."""
 
+import grpc
 import numpy as np
 
 import psrpc
 from psrpc.client.control import ask
 from psrpc.v1 import checkpoint_pb2, scheduler_pb2
+from psrpc.v1.scheduler_pb2_grpc import SchedulerStub
 
 KEYS = np.arange(2000, dtype=np.uint64) * np.uint64(2**53 + 1)
 
@@ -16,6 +18,13 @@ def save(cluster, name):
 def restore(cluster, path):
     request = checkpoint_pb2.RestoreCheckpointRequest(path=str(path))
     return ask(cluster.address, "RestoreCheckpoint", request, 90).path
+
+
+def ask_once(cluster, method, **fields):
+    """With no retry after a restart of the scheduler."""
+    request = getattr(checkpoint_pb2, f"{method}Request")(**fields)
+    with grpc.insecure_channel(cluster.address, [("grpc.enable_http_proxy", 0)]) as channel:
+        return getattr(SchedulerStub(channel), method)(request, timeout=90, wait_for_ready=True).path
 
 
 def status(cluster):

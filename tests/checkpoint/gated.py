@@ -35,13 +35,13 @@ class GatedFileSystem(LocalFileSystem):
         if not Path(os.environ[VARIABLE], f"unshared-{step}").exists():
             super().pipe_file(path, value)
 
-    def cat_file(self, path, start=None, end=None, **options):
+    def cat_file(self, path, **options):  # Backends disagree on the order of the other arguments.
         if path.endswith(".safetensors"):  # A restore reads each part twice: to check it, then to load it.
             seen = Path(os.environ[VARIABLE], "-".join(["seen", *Path(path).parts[-2:]]))
             if seen.exists():
                 self._pass("load")
             seen.touch()
-        return super().cat_file(path, start, end)
+        return super().cat_file(path, **options)
 
     def _pass(self, step):
         if (gate := Path(os.environ[VARIABLE], f"hold-{step}")).exists():

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import psrpc
-from tests.checkpoint.clusters import KEYS, counts, fill, restore, save, saved_counts, status
+from tests.checkpoint.clusters import KEYS, ask_once, counts, fill, restore, save, saved_counts, status
 from tests.checkpoint.files import files_under
 from tests.checkpoint.gated import wait_until
 
@@ -66,7 +66,7 @@ def test_a_scheduler_crash_lifts_ceilings_and_finishes_a_restore(start, director
             ps.checkpoint("one")
             table.push(KEYS, ones)
             with gates.set("hold-part"):
-                background(save, cluster, "one")
+                background(ask_once, cluster, "SaveCheckpoint", name="one")
                 gates.wait_for(*cluster.servers.values())
                 kill(cluster.scheduler)
             assert saved_counts(directory / "one") == {1}
@@ -74,9 +74,10 @@ def test_a_scheduler_crash_lifts_ceilings_and_finishes_a_restore(start, director
             assert set(table.push_pull(KEYS, ones).ravel()) == {3}  # And --restore left the live rows alone.
             ps.checkpoint("three")
             table.push(KEYS, ones)
+            ps.checkpoint("four")
 
         with gates.set("hold-load"):
-            background(restore, cluster, "three")
+            background(ask_once, cluster, "RestoreCheckpoint", path="three")
             gates.wait_for(*cluster.servers.values())
             kill(cluster.scheduler)
         cluster.restart_scheduler()
@@ -182,3 +183,31 @@ def test_a_scheduler_refuses_bad_settings_in_one_line(run_psrpc, tmp_path, flag,
     (tmp_path / "file").touch()
     result = run_psrpc("scheduler", "--listen=127.0.0.1:0", flag, cwd=tmp_path)
     assert result.returncode and message in result.stderr and "Traceback" not in result.stderr
+
+
+PLUGIN = """
+import psrpc
+
+@psrpc.optim.custom(state={"seen": 2})
+def tally(row, grad, seen, lr=1.0):
+    seen[1] += 1
+    row[0] -= lr * grad[0] * seen[1]
+"""
+
+
+@pytest.mark.slow
+def test_a_plugins_state_is_restored_and_a_missing_plugin_is_refused_first(start, directory, tmp_path):
+    (plugin := tmp_path / "tally.py").write_text(PLUGIN)
+    with psrpc.LocalCluster(1, checkpoint_dir=directory, server_args=[f"--plugin={plugin}"]) as cluster:
+        with psrpc.connect(cluster.address) as ps:
+            optimizer = psrpc.optim.Custom.of("tally", (("seen", 2),), {"lr": 1.0})
+            ps.table("t", optimizer=optimizer).push([1], [1.0])
+            assert psrpc.read_checkpoint(ps.checkpoint("one"))["t"].state["seen"].tolist() == [[0, 1]]
+        restore(cluster, "one")
+        with psrpc.connect(cluster.address) as ps:
+            assert ps.table("t").push_pull([1], [1.0]).item() == -3
+    with start(1) as cluster:
+        fill(cluster, 1)
+        with pytest.raises(psrpc.InvalidArgumentError, match="--plugin"):
+            restore(cluster, "one")
+        assert counts(cluster) == {1}
