@@ -14,9 +14,9 @@ from psrpc.errors import (
 )
 
 if TYPE_CHECKING:
-    from psrpc import aio, init, optim
+    from psrpc import aio, codecs, commands, init, optim
     from psrpc.checkpoint.reader import read_checkpoint
-    from psrpc.client.blocking import Client, Table, Tensor, connect
+    from psrpc.client.blocking import Client, RaggedTable, Table, Tensor, connect
     from psrpc.launch.local import LocalCluster
     from psrpc.launch.training import train
     from psrpc.training.model import Model, load_model
@@ -32,12 +32,15 @@ __all__ = [
     "LocalCluster",
     "Model",
     "PermissionDeniedError",
+    "RaggedTable",
     "ResourceExhaustedError",
     "Result",
     "Table",
     "Tensor",
     "UnavailableError",
     "aio",
+    "codecs",
+    "commands",
     "connect",
     "init",
     "load_model",
@@ -47,11 +50,12 @@ __all__ = [
 ]
 
 # Imported on first use, so that each process loads only what its role needs.
-_MODULES = ("aio", "init", "optim")
+_MODULES = ("aio", "codecs", "commands", "init", "optim")
 _HOMES = {
     "Client": "client.blocking",
     "LocalCluster": "launch.local",
     "Model": "training.model",
+    "RaggedTable": "client.blocking",
     "Result": "training.result",
     "Table": "client.blocking",
     "Tensor": "client.blocking",

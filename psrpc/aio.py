@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from numpy.typing import ArrayLike
 
-from psrpc.client import handles
+from psrpc.client import handles, ragged
 from psrpc.client.connection import FAREWELL_S, Connection, Options
 from psrpc.client.engine import Engine
 from psrpc.client.outcome import Outcome, finished
@@ -18,7 +18,7 @@ from psrpc.protocol.operation import Array
 from psrpc.transport import loop
 from psrpc.transport.security import Security
 
-__all__ = ["Client", "Table", "Tensor", "connect"]
+__all__ = ["Client", "RaggedTable", "Table", "Tensor", "connect"]
 
 _MAX_QUEUED_BYTES = 2**30
 _MAX_CALLS = 2**18
@@ -75,7 +75,8 @@ def _check_room(engine: Engine) -> None:
         )
 
 
-def _start(engine: Engine, call: Call, copy: bool) -> "asyncio.Future[Any]":
+def _start(engine: Engine, call: Call, copy: bool, priority: int) -> "asyncio.Future[Any]":
+    handles.ranked(call, priority)
     if copy:
         call.detach()
     outcome = engine.start(call)
@@ -102,22 +103,30 @@ class Table(handles.TableHandle):
         return rows
 
     def pull_async(
-        self, keys: ArrayLike, out: Array | None = None, *, copy: bool = True
+        self, keys: ArrayLike, out: Array | None = None, *, copy: bool = True, priority: int = 0
     ) -> asyncio.Future[Array]:
         _check_room(self._engine)
-        return _start(self._engine, self._pull(keys, out), copy)
+        return _start(self._engine, self._pull(keys, out), copy, priority)
 
-    def push_async(self, keys: ArrayLike, values: ArrayLike, *, copy: bool = True) -> asyncio.Future[None]:
+    def push_async(
+        self, keys: ArrayLike, values: ArrayLike, *, copy: bool = True, priority: int = 0
+    ) -> asyncio.Future[None]:
         _check_room(self._engine)
-        if gathered := self._gather(keys, values):
+        if gathered := not priority and self._gather(keys, values):
             return _Awaitable(gathered)
-        return _start(self._engine, self._push((keys, values)), copy)
+        return _start(self._engine, self._push((keys, values)), copy, priority)
 
     def push_pull_async(
-        self, keys: ArrayLike, values: ArrayLike, out: Array | None = None, *, copy: bool = True
+        self,
+        keys: ArrayLike,
+        values: ArrayLike,
+        out: Array | None = None,
+        *,
+        copy: bool = True,
+        priority: int = 0,
     ) -> asyncio.Future[Array]:
         _check_room(self._engine)
-        return _start(self._engine, self._push_pull((keys, values), keys, out), copy)
+        return _start(self._engine, self._push_pull((keys, values), keys, out), copy, priority)
 
     async def assign(self, keys: ArrayLike, values: ArrayLike) -> None:
         await self._engine.perform(self._assign(keys, values))
@@ -154,29 +163,56 @@ class Tensor(handles.TensorHandle):
         pulled: Array = await self._engine.perform(self._push_pull(values, None, out))
         return pulled
 
-    def pull_async(self, out: Array | None = None) -> asyncio.Future[Array]:
+    def pull_async(self, out: Array | None = None, *, priority: int = 0) -> asyncio.Future[Array]:
         _check_room(self._engine)
-        return _start(self._engine, self._pull(None, out), False)
+        return _start(self._engine, self._pull(None, out), False, priority)
 
-    def push_async(self, values: ArrayLike, *, copy: bool = True) -> asyncio.Future[None]:
+    def push_async(self, values: ArrayLike, *, copy: bool = True, priority: int = 0) -> asyncio.Future[None]:
         _check_room(self._engine)
-        return _start(self._engine, self._push(values), copy)
+        return _start(self._engine, self._push(values), copy, priority)
 
     def push_pull_async(
-        self, values: ArrayLike, out: Array | None = None, *, copy: bool = True
+        self, values: ArrayLike, out: Array | None = None, *, copy: bool = True, priority: int = 0
     ) -> asyncio.Future[Array]:
         _check_room(self._engine)
-        return _start(self._engine, self._push_pull(values, None, out), copy)
+        return _start(self._engine, self._push_pull(values, None, out), copy, priority)
 
     async def assign(self, values: ArrayLike) -> None:
         await self._engine.perform(self._assign(values))
 
-    def assign_async(self, values: ArrayLike, *, copy: bool = True) -> asyncio.Future[None]:
+    def assign_async(
+        self, values: ArrayLike, *, copy: bool = True, priority: int = 0
+    ) -> asyncio.Future[None]:
         _check_room(self._engine)
-        return _start(self._engine, self._assign(values), copy)
+        return _start(self._engine, self._assign(values), copy, priority)
 
     async def set_lr(self, lr: float) -> None:
         await self._engine.perform(self._set_lr(lr))
+
+
+class RaggedTable(ragged.RaggedHandle):
+    """See `psrpc.RaggedTable`."""
+
+    async def pull(self, keys: ArrayLike, lengths: ArrayLike | None = None) -> tuple[Array, Array]:
+        if lengths is None:
+            lengths = (await self._engine.perform(self._lengths._pull(keys, None)))[:, 0]
+        pulled: tuple[Array, Array] = await self._engine.perform(self._pull(keys, lengths))
+        return pulled
+
+    async def push(self, keys: ArrayLike, values: ArrayLike, lengths: ArrayLike) -> None:
+        await self._engine.perform(self._push(keys, values, lengths))
+
+    async def assign(self, keys: ArrayLike, values: ArrayLike, lengths: ArrayLike) -> None:
+        await self._engine.perform(self._assign(keys, values, lengths))
+
+    async def delete(self, keys: ArrayLike) -> None:
+        await self._engine.perform(self._delete(keys))
+
+    async def set_lr(self, lr: float) -> None:
+        await self._engine.perform(self._set_lr(lr))
+
+    async def size(self) -> int:
+        return int(await self._engine.perform(self._lengths._size()))
 
 
 class Client:
@@ -205,6 +241,10 @@ class Client:
         consistency: str | None = None,
         max_staleness: int | None = None,
         reduce: str | None = None,
+        codec: str | None = None,
+        admit_after: int | None = None,
+        expire_after_s: float | None = None,
+        max_rows: int | None = None,
     ) -> Table:
         options = handles.table_options(locals())
         return Table(self._engine, await _on_shared_loop(self._connection.open_table(options)))
@@ -220,9 +260,25 @@ class Client:
         consistency: str | None = None,
         max_staleness: int | None = None,
         reduce: str | None = None,
+        codec: str | None = None,
     ) -> Tensor:
         options = handles.table_options(locals())
         return Tensor(self._engine, await _on_shared_loop(self._connection.open_table(options)))
+
+    async def ragged_table(
+        self,
+        name: str,
+        max_length: int,
+        *,
+        dtype: Any = None,
+        optimizer: Optimizer | None = None,
+        init: Initializer | None = None,
+        consistency: str | None = None,
+        max_staleness: int | None = None,
+        reduce: str | None = None,
+    ) -> RaggedTable:
+        definitions = ragged.definitions(handles.table_options(locals()))
+        return RaggedTable(self._engine, await _on_shared_loop(self._connection.open_tables(definitions)))
 
     async def pull_many(self, pulls: Mapping[Any, Any]) -> dict[Any, Array]:
         call = handles.pull_many(self._engine, pulls)
@@ -233,16 +289,18 @@ class Client:
             await self._engine.perform(call)
 
     def pull_many_async(
-        self, pulls: Mapping[Any, Any], *, copy: bool = True
+        self, pulls: Mapping[Any, Any], *, copy: bool = True, priority: int = 0
     ) -> asyncio.Future[dict[Any, Array]]:
         _check_room(self._engine)
         call = handles.pull_many(self._engine, pulls)
-        return _start(self._engine, call, copy) if call else _Awaitable(finished({}))
+        return _start(self._engine, call, copy, priority) if call else _Awaitable(finished({}))
 
-    def push_many_async(self, pushes: Mapping[Any, Any], *, copy: bool = True) -> asyncio.Future[None]:
+    def push_many_async(
+        self, pushes: Mapping[Any, Any], *, copy: bool = True, priority: int = 0
+    ) -> asyncio.Future[None]:
         _check_room(self._engine)
         call = handles.push_many(self._engine, pushes)
-        return _start(self._engine, call, copy) if call else _Awaitable(finished())
+        return _start(self._engine, call, copy, priority) if call else _Awaitable(finished())
 
     async def flush(self) -> None:
         await _on_shared_loop(self._engine.flush())

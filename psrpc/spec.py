@@ -17,6 +17,15 @@ REDUCTIONS = ("sum", "mean")
 MAX_DIM = 2**18
 MAX_TENSOR_SIZE = 2**40
 TENSOR_ROW = 4096
+_COUNTS = {
+    "dim": (1, MAX_DIM),
+    "max_staleness": (0, 2**31),
+    "max_length": (1, MAX_DIM),
+    "admit_after": (1, 255),
+    "max_rows": (1, 2**48),
+}
+_CHOICES = {"dtype": DTYPES, "consistency": CONSISTENCIES, "reduce": REDUCTIONS}
+_CODEC = re.compile(r"\w{1,64}(:[\d.e-]{1,24})?", re.ASCII)
 _NAME = re.compile(r"\w[\w.\-/:]{0,199}", re.ASCII)
 
 
@@ -33,14 +42,14 @@ class TableSpec:
     max_staleness: int = 0
     reduce: str = "sum"
     shape: tuple[int, ...] | None = None
+    codec: str | None = None
+    max_length: int | None = None
+    admit_after: int = 1
+    expire_after_s: float | None = None
+    max_rows: int | None = None
 
     def __post_init__(self) -> None:
-        check_name(self.name)
-        check_count("dim", self.dim, 1, MAX_DIM)
-        check_count("max_staleness", self.max_staleness, 0, 2**31)
-        check_choice("dtype", self.dtype, DTYPES)
-        check_choice("consistency", self.consistency, CONSISTENCIES)
-        check_choice("reduce", self.reduce, REDUCTIONS)
+        _check_each({f.name: getattr(self, f.name) for f in fields(self)})
         if self.max_staleness and self.consistency != "bounded":
             raise InvalidArgumentError('max_staleness needs consistency="bounded"')
         if self.reduce == "mean" and self.consistency != "sync":
@@ -48,7 +57,7 @@ class TableSpec:
         if self.shape is not None and self.dim != tensor_dim(self.shape):
             raise InvalidArgumentError(f"a tensor of shape {self.shape} has dim {tensor_dim(self.shape)}")
         if self.dtype.startswith("int"):
-            if self.optimizer or self.reduce == "mean":
+            if self.optimizer or self.codec or self.reduce == "mean":
                 raise InvalidArgumentError(f"an {self.dtype} table only adds; use a float dtype")
             self.init.check_integer(self.dtype)
 
@@ -79,12 +88,38 @@ class TableSpec:
             raise InvalidArgumentError(
                 f"{self.name!r} is a tensor of shape {self.shape}; open it with tensor()"
             )
+        if self.max_length and "max_length" not in options:
+            raise InvalidArgumentError(f"{self.name!r} is ragged; open it with ragged_table()")
         for option, asked in options.items():
             if asked != (existing := getattr(self, option)):
                 raise InvalidArgumentError(
                     f"table {self.name!r} has {option}={existing!r}, but {option}={asked!r} was asked for; "
                     "omit the option, use another name, or drop the table"
                 )
+
+
+def _check_each(options: dict[str, Any]) -> None:
+    check_name(options.get("name"))
+    for option, value in options.items():
+        if value is None:
+            continue
+        if option in _COUNTS:
+            check_count(option, value, *_COUNTS[option])
+        elif option in _CHOICES:
+            check_choice(option, value, _CHOICES[option])
+        elif option == "codec" and not (isinstance(value, str) and _CODEC.fullmatch(value)):
+            raise InvalidArgumentError(
+                f'codec must be a name such as "fp16" or "topk:0.1", not {value!r:.80}'
+            )
+        elif option == "expire_after_s" and not (isinstance(value, int | float) and 0 < value < 2**31):
+            raise InvalidArgumentError(
+                f"expire_after_s must be a number of seconds above 0, not {value!r:.80}"
+            )
+
+
+def segment_name(ragged: str, start: int | str) -> str:
+    """The table with a ragged table's numbers from position `start` on."""
+    return f"{ragged}/from-{start}"
 
 
 def tensor_dim(shape: tuple[int, ...]) -> int:
@@ -96,13 +131,7 @@ def tensor_dim(shape: tuple[int, ...]) -> int:
 def options_to_proto(options: dict[str, Any]) -> pb.TableSpec:
     """Encode the options that are not None."""
     given = {option: value for option, value in options.items() if value is not None}
-    check_name(given.get("name"))
-    for option, low, high in (("dim", 1, MAX_DIM), ("max_staleness", 0, 2**31)):
-        if option in given:
-            check_count(option, given[option], low, high)
-    for option, choices in (("dtype", DTYPES), ("consistency", CONSISTENCIES), ("reduce", REDUCTIONS)):
-        if option in given:
-            check_choice(option, given[option], choices)
+    _check_each(given)
     if (optimizer := given.get("optimizer")) is not None:
         if not isinstance(optimizer, optim.Optimizer):
             raise InvalidArgumentError(

@@ -5,10 +5,18 @@ import sys
 from collections.abc import Iterable
 from pathlib import Path
 
+from psrpc.cli.options import Command, setting
 from psrpc.errors import InvalidArgumentError
 
 
-def load_plugins(plugins: Iterable[str]) -> None:
+def plugin_option(command: Command) -> Command:
+    text = "A module or .py file with optimizers, codecs or command handlers. Repeatable."
+    return setting("plugin", multiple=True, metavar="MODULE", help=text, expose_value=False, callback=_load)(
+        command
+    )
+
+
+def _load(_: object, __: object, plugins: Iterable[str]) -> None:
     for plugin in plugins:
         path = Path(plugin)
         folder, module = (path.parent, path.stem) if path.suffix == ".py" else (Path(), plugin)

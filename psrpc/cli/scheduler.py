@@ -6,6 +6,7 @@ from pathlib import Path
 import click
 
 from psrpc.cli.options import security_options, setting
+from psrpc.cli.plugins import plugin_option
 
 
 @click.command("scheduler")
@@ -18,6 +19,7 @@ from psrpc.cli.options import security_options, setting
 @setting("checkpoint-every", type=float, metavar="SECONDS", help="Save a checkpoint this often.")
 @setting("checkpoint-keep", type=int, default=3, help="Automatic checkpoints to keep.")
 @setting("restore", metavar="PATH|latest", help="Start from this checkpoint, unless live shards have tables.")
+@plugin_option
 @security_options
 def command(
     listen: str,

@@ -18,7 +18,7 @@ _UINT64, _INT64 = np.dtype(np.uint64), np.dtype(np.int64)
 
 def as_keys(keys: Any) -> Array:
     """Contiguous uint64[n]. Signed keys are read as their 64 bits."""
-    array = keys if type(keys) is np.ndarray else _as_array(keys, "keys")
+    array = keys if type(keys) is np.ndarray else as_array(keys, "keys")
     if array.ndim != 1:
         raise InvalidArgumentError(f"keys must have one axis, not shape {array.shape}; try np.ravel(keys)")
     if len(array) > MAX_KEYS:
@@ -35,7 +35,7 @@ def as_keys(keys: Any) -> Array:
 
 def as_rows(values: Any, count: int, spec: TableSpec) -> Array:
     """[count, dim], in any layout, of numbers that the table can take."""
-    array = values if type(values) is np.ndarray else _as_array(values, "values")
+    array = values if type(values) is np.ndarray else as_array(values, "values")
     if array.shape != (count, spec.dim):
         if not (array.shape == (count,) and (spec.dim == 1 or not count)):
             raise InvalidArgumentError(
@@ -47,7 +47,7 @@ def as_rows(values: Any, count: int, spec: TableSpec) -> Array:
 
 
 def as_tensor(values: Any, spec: TableSpec) -> Array:
-    array = _as_array(values, "values")
+    array = as_array(values, "values")
     if array.shape != spec.shape:
         raise InvalidArgumentError(f"tensor {spec.name!r} has shape {spec.shape}, not {array.shape}")
     return _checked_numbers(array, spec)
@@ -66,7 +66,7 @@ def as_out(out: Any, shape: tuple[int, ...], spec: TableSpec) -> Array:
     return out
 
 
-def _as_array(given: Any, what: str) -> Array:
+def as_array(given: Any, what: str) -> Array:
     try:
         return np.asarray(given)
     except (ValueError, TypeError, RuntimeError) as error:

@@ -7,7 +7,7 @@ from typing import Any
 
 from numpy.typing import ArrayLike
 
-from psrpc.client import handles
+from psrpc.client import handles, ragged
 from psrpc.client.connection import FAREWELL_S, Connection, Options
 from psrpc.client.engine import MAX_QUEUED_BYTES, Engine
 from psrpc.client.outcome import Outcome, finished
@@ -34,12 +34,13 @@ def _perform(engine: Engine, call: Call) -> Any:
         raise
 
 
-def _make_room(engine: Engine) -> None:
-    if engine.is_crowded and not loop.is_current():
-        engine.wait_for_room()
+def _make_room(engine: Engine, priority: int) -> None:
+    if engine.is_crowded(bool(priority)) and not loop.is_current():
+        engine.wait_for_room(bool(priority))
 
 
-def _start(engine: Engine, call: Call, copy: bool) -> Outcome:
+def _start(engine: Engine, call: Call, copy: bool, priority: int) -> Outcome:
+    handles.ranked(call, priority)
     if not copy:
         return engine.start(call)
     if call.nbytes <= 2 * MAX_QUEUED_BYTES or call.steps[-1].kind in READS or loop.is_current():
@@ -58,7 +59,7 @@ class Table(handles.TableHandle):
     """Rows of `dim` numbers by 64-bit key.
 
     An `_async` call returns at once, unless much is queued. With `copy=False` its arrays must stay as they are
-    until its future is done.
+    until its future is done. With a higher `priority` it passes calls that are queued for other tables.
     """
 
     def pull(self, keys: ArrayLike, out: Array | None = None) -> Array:
@@ -75,19 +76,30 @@ class Table(handles.TableHandle):
         rows: Array = _perform(self._engine, self._push_pull((keys, values), keys, out))
         return rows
 
-    def pull_async(self, keys: ArrayLike, out: Array | None = None, *, copy: bool = True) -> Future[Array]:
-        _make_room(self._engine)
-        return _start(self._engine, self._pull(keys, out), copy)
+    def pull_async(
+        self, keys: ArrayLike, out: Array | None = None, *, copy: bool = True, priority: int = 0
+    ) -> Future[Array]:
+        _make_room(self._engine, priority)
+        return _start(self._engine, self._pull(keys, out), copy, priority)
 
-    def push_async(self, keys: ArrayLike, values: ArrayLike, *, copy: bool = True) -> Future[None]:
-        _make_room(self._engine)
-        return self._gather(keys, values) or _start(self._engine, self._push((keys, values)), copy)
+    def push_async(
+        self, keys: ArrayLike, values: ArrayLike, *, copy: bool = True, priority: int = 0
+    ) -> Future[None]:
+        _make_room(self._engine, priority)
+        gathered = None if priority else self._gather(keys, values)
+        return gathered or _start(self._engine, self._push((keys, values)), copy, priority)
 
     def push_pull_async(
-        self, keys: ArrayLike, values: ArrayLike, out: Array | None = None, *, copy: bool = True
+        self,
+        keys: ArrayLike,
+        values: ArrayLike,
+        out: Array | None = None,
+        *,
+        copy: bool = True,
+        priority: int = 0,
     ) -> Future[Array]:
-        _make_room(self._engine)
-        return _start(self._engine, self._push_pull((keys, values), keys, out), copy)
+        _make_room(self._engine, priority)
+        return _start(self._engine, self._push_pull((keys, values), keys, out), copy, priority)
 
     def assign(self, keys: ArrayLike, values: ArrayLike) -> None:
         """Overwrite rows, and keep their optimizer state. Of a repeated key, the last value stays."""
@@ -128,29 +140,56 @@ class Tensor(handles.TensorHandle):
         pulled: Array = _perform(self._engine, self._push_pull(values, None, out))
         return pulled
 
-    def pull_async(self, out: Array | None = None) -> Future[Array]:
-        _make_room(self._engine)
-        return _start(self._engine, self._pull(None, out), False)
+    def pull_async(self, out: Array | None = None, *, priority: int = 0) -> Future[Array]:
+        _make_room(self._engine, priority)
+        return _start(self._engine, self._pull(None, out), False, priority)
 
-    def push_async(self, values: ArrayLike, *, copy: bool = True) -> Future[None]:
-        _make_room(self._engine)
-        return _start(self._engine, self._push(values), copy)
+    def push_async(self, values: ArrayLike, *, copy: bool = True, priority: int = 0) -> Future[None]:
+        _make_room(self._engine, priority)
+        return _start(self._engine, self._push(values), copy, priority)
 
     def push_pull_async(
-        self, values: ArrayLike, out: Array | None = None, *, copy: bool = True
+        self, values: ArrayLike, out: Array | None = None, *, copy: bool = True, priority: int = 0
     ) -> Future[Array]:
-        _make_room(self._engine)
-        return _start(self._engine, self._push_pull(values, None, out), copy)
+        _make_room(self._engine, priority)
+        return _start(self._engine, self._push_pull(values, None, out), copy, priority)
 
     def assign(self, values: ArrayLike) -> None:
         _perform(self._engine, self._assign(values))
 
-    def assign_async(self, values: ArrayLike, *, copy: bool = True) -> Future[None]:
-        _make_room(self._engine)
-        return _start(self._engine, self._assign(values), copy)
+    def assign_async(self, values: ArrayLike, *, copy: bool = True, priority: int = 0) -> Future[None]:
+        _make_room(self._engine, priority)
+        return _start(self._engine, self._assign(values), copy, priority)
 
     def set_lr(self, lr: float) -> None:
         _perform(self._engine, self._set_lr(lr))
+
+
+class RaggedTable(ragged.RaggedHandle):
+    """Values whose length differs by key. They travel end to end in one flat array, beside their lengths."""
+
+    def pull(self, keys: ArrayLike, lengths: ArrayLike | None = None) -> tuple[Array, Array]:
+        """The values and their lengths: by default those last written, and 0 for an unknown key."""
+        if lengths is None:
+            lengths = (_perform(self._engine, self._lengths._pull(keys, None)))[:, 0]
+        pulled: tuple[Array, Array] = _perform(self._engine, self._pull(keys, lengths))
+        return pulled
+
+    def push(self, keys: ArrayLike, values: ArrayLike, lengths: ArrayLike) -> None:
+        """Update the first `lengths[i]` numbers of `keys[i]`, and make that its length."""
+        _perform(self._engine, self._push(keys, values, lengths))
+
+    def assign(self, keys: ArrayLike, values: ArrayLike, lengths: ArrayLike) -> None:
+        _perform(self._engine, self._assign(keys, values, lengths))
+
+    def delete(self, keys: ArrayLike) -> None:
+        _perform(self._engine, self._delete(keys))
+
+    def set_lr(self, lr: float) -> None:
+        _perform(self._engine, self._set_lr(lr))
+
+    def size(self) -> int:
+        return int(_perform(self._engine, self._lengths._size()))
 
 
 class Client:
@@ -180,6 +219,10 @@ class Client:
         consistency: str | None = None,
         max_staleness: int | None = None,
         reduce: str | None = None,
+        codec: str | None = None,
+        admit_after: int | None = None,
+        expire_after_s: float | None = None,
+        max_rows: int | None = None,
     ) -> Table:
         """Create or open a table. An omitted option matches an existing table.
 
@@ -199,10 +242,27 @@ class Client:
         consistency: str | None = None,
         max_staleness: int | None = None,
         reduce: str | None = None,
+        codec: str | None = None,
     ) -> Tensor:
         """Create or open a dense array, with the options of `table`."""
         options = handles.table_options(locals())
         return Tensor(self._engine, loop.run(self._connection.open_table(options)))
+
+    def ragged_table(
+        self,
+        name: str,
+        max_length: int,
+        *,
+        dtype: Any = None,
+        optimizer: Optimizer | None = None,
+        init: Initializer | None = None,
+        consistency: str | None = None,
+        max_staleness: int | None = None,
+        reduce: str | None = None,
+    ) -> RaggedTable:
+        """Create or open a table whose keys have up to `max_length` numbers each."""
+        definitions = ragged.definitions(handles.table_options(locals()))
+        return RaggedTable(self._engine, loop.run(self._connection.open_tables(definitions)))
 
     def pull_many(self, pulls: Mapping[Any, Any]) -> dict[Any, Array]:
         """`{table: keys, tensor: None}` gives `{table: rows, tensor: values}`, in one round trip."""
@@ -214,15 +274,19 @@ class Client:
         if call := handles.push_many(self._engine, pushes):
             _perform(self._engine, call)
 
-    def pull_many_async(self, pulls: Mapping[Any, Any], *, copy: bool = True) -> Future[dict[Any, Array]]:
-        _make_room(self._engine)
+    def pull_many_async(
+        self, pulls: Mapping[Any, Any], *, copy: bool = True, priority: int = 0
+    ) -> Future[dict[Any, Array]]:
+        _make_room(self._engine, priority)
         call = handles.pull_many(self._engine, pulls)
-        return _start(self._engine, call, copy) if call else finished({})
+        return _start(self._engine, call, copy, priority) if call else finished({})
 
-    def push_many_async(self, pushes: Mapping[Any, Any], *, copy: bool = True) -> Future[None]:
-        _make_room(self._engine)
+    def push_many_async(
+        self, pushes: Mapping[Any, Any], *, copy: bool = True, priority: int = 0
+    ) -> Future[None]:
+        _make_room(self._engine, priority)
         call = handles.push_many(self._engine, pushes)
-        return _start(self._engine, call, copy) if call else finished()
+        return _start(self._engine, call, copy, priority) if call else finished()
 
     def flush(self) -> None:
         """Wait for earlier pushes, and raise if one has failed unseen."""

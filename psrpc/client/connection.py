@@ -14,6 +14,7 @@ import grpc
 
 from psrpc.client import ranks
 from psrpc.client.control import RETRY_PAUSE_S, Control, scheduler_address
+from psrpc.client.encoder import Encoder
 from psrpc.client.engine import Engine
 from psrpc.client.outcome import Outcome
 from psrpc.errors import DeadlineError, Error, InvalidArgumentError, UnavailableError
@@ -118,9 +119,14 @@ class Connection:
         table = self.engine.adopt(definition)
         await asyncio.to_thread(keys.prepare, table.spec.dtype)  # Or the first call would, under the lock.
         async with self._opening_tables:
+            if table.spec.codec and table.encoder is None:
+                table.encoder = await asyncio.to_thread(Encoder, table.spec)
             if table.clock is None and definition.group and definition.group == self._opened.group:
                 await self._start_clock(table, definition.claimed)
         return table
+
+    async def open_tables(self, definitions: list[dict[str, Any]]) -> list[OpenTable]:
+        return [await self.open_table(options) for options in definitions]
 
     async def drop_table(self, name: str) -> None:
         check_name(name)

@@ -62,14 +62,22 @@ class Control:
         await self._channel.close()
 
 
-def ask(address: str, method: str, request: Any, timeout_s: float | None) -> Any:
+def ask(
+    address: str | None,
+    method: str,
+    request: Any,
+    timeout_s: float | None,
+    *,
+    token: str | None = None,
+    once: bool = False,
+) -> Any:
     """Make one call, from any thread but the loop's. None waits for as long as the scheduler works on it."""
 
-    async def once() -> Any:
-        control = Control(scheduler_address(address), Security.from_environment())
+    async def call() -> Any:
+        control = Control(scheduler_address(address), Security.from_environment(token))
         try:
-            return await control.call(method, request, timeout_s or math.inf, REACH_S)
+            return await control.call(method, request, timeout_s or math.inf, 0 if once else REACH_S)
         finally:
             await control.close()
 
-    return loop.run(once())
+    return loop.run(call())

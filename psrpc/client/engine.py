@@ -136,18 +136,22 @@ class Engine:
             loop.shared().call_soon_threadsafe(self._send_gathered)
         return outcome
 
-    @property
-    def is_crowded(self) -> bool:
-        return self.session.queued_bytes > MAX_QUEUED_BYTES or len(self.session.calls) > MAX_CALLS
+    def is_crowded(self, is_urgent: bool) -> bool:
+        """Urgent calls have room of their own, or bulk would hold them at the door."""
+        times = 4 if is_urgent else 1
+        return (
+            self.session.queued_bytes > times * MAX_QUEUED_BYTES
+            or len(self.session.calls) > times * MAX_CALLS
+        )
 
-    def wait_for_room(self) -> None:
+    def wait_for_room(self, is_urgent: bool) -> None:
         loop.check_not_forked()
         with self._room:
             self._crowded += 1
             try:
-                while self.is_crowded:
+                while self.is_crowded(is_urgent):
                     before = self.session.retired
-                    has_room = self._room.wait_for(lambda: not self.is_crowded, self.timeout_s)
+                    has_room = self._room.wait_for(lambda: not self.is_crowded(is_urgent), self.timeout_s)
                     if not has_room and self.session.retired == before:
                         cause = self.session.explain_wait(next(iter(self.session.calls)), time.monotonic())
                         raise type(cause)(f"nothing was sent, since earlier calls are stuck: {cause}")

@@ -27,8 +27,10 @@ from psrpc.protocol.chunks import (
 )
 from psrpc.protocol.operation import ASSIGN, COUNT, DELETE, PUSH, SCAN, SET_LR, Array
 from psrpc.protocol.session import tick_call
+from psrpc.spec import check_count
 from psrpc.store.keys import unique
 
+MAX_PRIORITY = 2**31
 _REMEMBERED_KEYS = range(256, 2**20)
 
 
@@ -66,10 +68,10 @@ class Handle:
         return Call([self._table], [self._pull_step(keys, out)])
 
     def _push(self, given: Any) -> Call:
-        return _pushing([self], lambda: [self._push_step(given)])
+        return pushing([self], lambda: [self._push_step(given)])
 
     def _push_pull(self, given: Any, keys: Any, out: Any) -> Call:
-        return _pushing([self], lambda: [self._push_step(given), self._pull_step(keys, out)])
+        return pushing([self], lambda: [self._push_step(given), self._pull_step(keys, out)])
 
     def _set_lr(self, lr: float) -> Call:
         if isinstance(lr, bool) or not isinstance(lr, Real):
@@ -109,6 +111,8 @@ class TableHandle(Handle):
             raise InvalidArgumentError(f"a push to table {self.name!r} is a pair, (keys, values)")
         keys = arrays.as_keys(given[0])
         values = arrays.as_rows(given[1], len(keys), self._spec)
+        if self._table.encoder:
+            self._table.encoder.check(values)
         distinct = self._distinct(keys) if self._fits_slab(keys) else None
         if distinct and distinct.inverse is None:
             return Write(self._table.id, PUSH, keys, values, self._dtype)
@@ -117,7 +121,7 @@ class TableHandle(Handle):
     def _gather(self, keys: Any, values: Any) -> Outcome | None:
         """Join a small push to others, if some are on their way already."""
         engine, spec = self._engine, self._spec
-        if not (engine.is_pushing and engine.may_gather) or spec.clocked:
+        if not (engine.is_pushing and engine.may_gather) or spec.clocked or spec.codec:
             return None
         keys = arrays.as_keys(keys)
         if not 0 < len(keys) * (8 + spec.row_bytes) <= SMALL_BYTES or unique(keys)[1] is not None:
@@ -156,7 +160,10 @@ class TensorHandle(Handle):
         return TensorPull(self._table.id, self._spec, arrays.as_out(out, self.shape, self._spec))
 
     def _push_step(self, given: Any) -> Step:
-        return TensorWrite(self._table.id, PUSH, self._spec, arrays.as_tensor(given, self._spec))
+        values = arrays.as_tensor(given, self._spec)
+        if self._table.encoder:
+            self._table.encoder.check(values)
+        return TensorWrite(self._table.id, PUSH, self._spec, values)
 
     def _assign(self, values: Any) -> Call:
         values = arrays.as_tensor(values, self._spec)
@@ -201,7 +208,14 @@ def pull_many(engine: Engine, pulls: Mapping[Any, Any]) -> Call | None:
 def push_many(engine: Engine, pushes: Mapping[Any, Any]) -> Call | None:
     if not (handles := _handles(engine, pushes)):
         return None
-    return _pushing(handles, lambda: [handle._push_step(given) for handle, given in pushes.items()])
+    return pushing(handles, lambda: [handle._push_step(given) for handle, given in pushes.items()])
+
+
+def ranked(call: Call, priority: int) -> Call:
+    if priority:
+        check_count("priority", priority, 0, MAX_PRIORITY)
+        call.priority = priority
+    return call
 
 
 def table_options(arguments: dict[str, Any]) -> dict[str, Any]:
@@ -227,7 +241,7 @@ def _handles(engine: Engine, given: Mapping[Any, Any]) -> list[Handle]:
     return list(given)
 
 
-def _pushing(handles: list[Handle], make_steps: Callable[[], list[Step]]) -> Call:
+def pushing(handles: list[Handle], make_steps: Callable[[], list[Step]]) -> Call:
     try:
         for handle in handles:
             if handle._table.clock is None and handle._spec.clocked:

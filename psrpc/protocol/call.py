@@ -1,6 +1,6 @@
 """One call of the user's, from its first chunk to its last ack."""
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator
 from typing import Any
 
@@ -22,6 +22,13 @@ class OpenTable:
         """None unless the table is sync or bounded and belongs to this session's group."""
         self.queue: deque[Call] = deque()
         self.reads_in_flight = 0
+        self.priorities: Counter[int] = Counter()
+        """Of the queued calls. A call cannot pass those before it, so they take on its priority."""
+        self.encoder: Any = None
+        """If set, it is called on each chunk of a push."""
+
+    def urgency(self) -> int:
+        return max(self.priorities, default=0)
 
 
 class Call:
@@ -33,6 +40,7 @@ class Call:
     """Another session and its sequence, for a call that is sent on its behalf, as one request."""
     clock: Clock | None = None
     """If set, the clock to send in place of the session's own."""
+    priority = 0
     is_shared = False
     """It carries several callers' pushes."""
 

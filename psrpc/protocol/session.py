@@ -1,6 +1,7 @@
 """A client's decisions: which call's chunks go next, under which numbers and clocks, and when a call is over."""
 
 import math
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -133,6 +134,8 @@ class Session:
         self.start_waiting(call, now_s)
         for table in call.tables:
             table.queue.append(call)
+            if call.priority:
+                table.priorities[call.priority] += 1
             self._busy_tables[table] = None
         self._issue(now_s)
 
@@ -225,9 +228,15 @@ class Session:
         try:
             has_sent = True
             while has_sent and self._busy_tables:
+                tables = list(self._busy_tables)
+                if len(tables) > 1:
+                    tables.sort(key=OpenTable.urgency, reverse=True)
                 has_sent = False
-                for table in list(self._busy_tables):
-                    has_sent |= self._issue_first(table, now_s)
+                for table in tables:
+                    if has_sent := self._issue_first(table, now_s):
+                        if self._busy_tables.pop(table, True) is None:  # Equals take turns.
+                            self._busy_tables[table] = None
+                        break
         finally:
             self._is_issuing = False
 
@@ -253,6 +262,8 @@ class Session:
             self.queued_bytes -= call.nbytes
             for other in call.tables:
                 other.queue.popleft()
+                if call.priority:
+                    other.priorities -= Counter({call.priority: 1})
                 if not other.queue:
                     del self._busy_tables[other]
             self._finish(call)
@@ -318,6 +329,8 @@ class Session:
             )
             if is_full and request.operations and not call.identity:
                 break
+            if table.encoder and header.kind == PUSH and len(operation.keys):
+                table.encoder(operation)
             if header.kind not in WRITES:
                 table.reads_in_flight += 1
                 request.read_tables.append(table)

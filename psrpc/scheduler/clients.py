@@ -15,7 +15,7 @@ from psrpc.protocol.roster import MAX_SESSIONS
 from psrpc.protocol.shard_map import describe
 from psrpc.scheduler.checkpoints import Checkpoints
 from psrpc.scheduler.state import State
-from psrpc.spec import TableSpec
+from psrpc.spec import TableSpec, segment_name
 from psrpc.transport import loop
 from psrpc.v1 import common_pb2, server_pb2
 from psrpc.v1 import scheduler_pb2 as pb
@@ -90,7 +90,15 @@ class Clients:
 
     async def drop_table(self, request: pb.DropTableRequest) -> pb.DropTableResponse:
         await self._state.until(lambda: not self._checkpoints.is_restoring)
-        self._state.cluster.drop_table(request.name, time.monotonic())
+        names = [table.spec.name for table in self._view.tables]
+        is_ragged = any(t.spec.name == request.name and t.spec.max_length for t in self._view.tables)
+        segments = [
+            n
+            for n in names
+            if is_ragged and n.removeprefix(segment_name(request.name, "")).isdigit() and "/" in n
+        ]
+        for name in (request.name, *segments):
+            self._state.cluster.drop_table(name, time.monotonic())
         self._state.publish()
         return pb.DropTableResponse(view=for_clients(self._view))
 

@@ -12,6 +12,7 @@ from psrpc.errors import InvalidArgumentError
 from psrpc.protocol.cluster import Cluster
 from psrpc.scheduler.checkpoints import Checkpoints, CheckpointSettings
 from psrpc.scheduler.clients import Clients
+from psrpc.scheduler.commands import Commands
 from psrpc.scheduler.jobs import Jobs
 from psrpc.scheduler.servers import Servers
 from psrpc.scheduler.state import State
@@ -54,7 +55,8 @@ class Servicer:
         self.OpenTable, self.DropTable = unary(clients.open_table), unary(clients.drop_table)
         self.Barrier, self.GetStatus = unary(clients.barrier), unary(self._get_status)
         self.RegisterServer, self.Heartbeat = streaming(servers.register), unary(servers.heartbeat)
-        self.Drain = unary(servers.drain)
+        self.commands = Commands(state, self.jobs, security)
+        self.Drain, self.SendCommand = unary(servers.drain), unary(self.commands.send)
         self.SaveCheckpoint, self.RestoreCheckpoint = unary(self._save), unary(self._restore)
         self.RegisterWorker, self.Train = self.jobs.register_worker, self.jobs.train
 
@@ -93,6 +95,7 @@ async def serve(stop: asyncio.Event, settings: SchedulerSettings) -> None:
         listener = await stack.enter_async_context(
             listen(settings.listen, security, servicer, SERVICE, add_SchedulerServicer_to_server)
         )
+        servicer.commands.address = await listener.advertised(None, f"localhost:{listener.port}")
         stack.push_async_callback(servicer.jobs.close)
         state.publish()
         log.info("the scheduler listens on %s", listener.address)

@@ -10,6 +10,7 @@ from typing import NoReturn
 
 from psrpc.client.connection import Connection, Options
 from psrpc.client.engine import Engine
+from psrpc.codecs import RowCodec
 from psrpc.errors import Error
 from psrpc.protocol.inbox import Inbox
 from psrpc.protocol.node import Node
@@ -31,6 +32,8 @@ log = logging.getLogger(__name__)
 async def prepare(definition: common_pb2.TableSpec) -> None:
     """Compile a table's kernels off the loop."""
     spec = TableSpec.from_proto(definition)
+    if spec.codec:
+        await asyncio.to_thread(RowCodec, spec.codec, spec.dim, spec.dtype)
     await asyncio.to_thread(keys.prepare, spec.dtype)
     await asyncio.to_thread(table.prepare, spec)
 

@@ -16,13 +16,13 @@ from psrpc.server.gateway import Gateway
 from psrpc.server.heartbeat import Heartbeat
 from psrpc.server.host import Host, prepare
 from psrpc.spec import check_name
-from psrpc.transport import addresses, loop
+from psrpc.transport import addresses, handlers, loop
 from psrpc.transport.direct import Doors
 from psrpc.transport.grpc_lane import INCARNATION_KEY, GrpcLane
 from psrpc.transport.rpc import Context, listen, unary
 from psrpc.transport.security import Security
 from psrpc.transport.settings import Settings
-from psrpc.v1 import common_pb2, server_pb2_grpc
+from psrpc.v1 import command_pb2, common_pb2, server_pb2_grpc
 from psrpc.v1 import server_pb2 as pb
 
 SERVICE = "psrpc.v1.Server"
@@ -46,6 +46,7 @@ class Servicer:
         gateway, checkpoints = Gateway(host), Checkpoints(host)
         self.Push, self.Pull = unary(gateway.push), unary(gateway.pull)
         self.GetStats, self.PrepareTable = unary(self._get_stats), unary(self._prepare_table)
+        self.RunCommand = unary(self._run_command)
         self.GetRounds = unary(checkpoints.get_rounds)
         self.SaveParts, self.LoadParts = unary(checkpoints.save_parts), unary(checkpoints.load_parts)
 
@@ -86,6 +87,11 @@ class Servicer:
                 table=table_id, rows=store.size(), head_rows=head_rows, memory_bytes=store.nbytes
             )
         return response
+
+    async def _run_command(self, request: command_pb2.RunCommandRequest) -> command_pb2.RunCommandResponse:
+        return await handlers.run(
+            handlers.Place(self._host.me.name, "server", self._settings.scheduler), request
+        )
 
     async def _prepare_table(self, request: pb.PrepareTableRequest) -> pb.PrepareTableResponse:
         await prepare(request.spec)

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import os
 import socket
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from functools import partial
@@ -16,6 +17,10 @@ from psrpc.errors import Error, InvalidArgumentError, PermissionDeniedError, Una
 from psrpc.protocol import failures
 from psrpc.transport import addresses
 from psrpc.transport.security import Metadata, Security
+
+# gRPC reads these when it starts. Its fork handlers abort a child that only wants to do other work.
+os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
 
 MAX_MESSAGE_BYTES = 2**25
 STOP_GRACE_S = 0.2

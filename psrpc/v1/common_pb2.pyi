@@ -32,7 +32,7 @@ RANK_STATE_IN_BARRIER: RankState
 RANK_STATE_LEFT: RankState
 
 class TableSpec(_message.Message):
-    __slots__ = ("name", "dim", "dtype", "optimizer", "init", "consistency", "max_staleness", "reduce", "shape")
+    __slots__ = ("name", "dim", "dtype", "optimizer", "init", "consistency", "max_staleness", "reduce", "shape", "codec", "max_length", "admit_after", "expire_after_s", "max_rows")
     NAME_FIELD_NUMBER: _ClassVar[int]
     DIM_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
@@ -42,6 +42,11 @@ class TableSpec(_message.Message):
     MAX_STALENESS_FIELD_NUMBER: _ClassVar[int]
     REDUCE_FIELD_NUMBER: _ClassVar[int]
     SHAPE_FIELD_NUMBER: _ClassVar[int]
+    CODEC_FIELD_NUMBER: _ClassVar[int]
+    MAX_LENGTH_FIELD_NUMBER: _ClassVar[int]
+    ADMIT_AFTER_FIELD_NUMBER: _ClassVar[int]
+    EXPIRE_AFTER_S_FIELD_NUMBER: _ClassVar[int]
+    MAX_ROWS_FIELD_NUMBER: _ClassVar[int]
     name: str
     dim: int
     dtype: str
@@ -51,7 +56,12 @@ class TableSpec(_message.Message):
     max_staleness: int
     reduce: str
     shape: Shape
-    def __init__(self, name: _Optional[str] = ..., dim: _Optional[int] = ..., dtype: _Optional[str] = ..., optimizer: _Optional[_Union[Optimizer, _Mapping]] = ..., init: _Optional[_Union[Initializer, _Mapping]] = ..., consistency: _Optional[str] = ..., max_staleness: _Optional[int] = ..., reduce: _Optional[str] = ..., shape: _Optional[_Union[Shape, _Mapping]] = ...) -> None: ...
+    codec: str
+    max_length: int
+    admit_after: int
+    expire_after_s: float
+    max_rows: int
+    def __init__(self, name: _Optional[str] = ..., dim: _Optional[int] = ..., dtype: _Optional[str] = ..., optimizer: _Optional[_Union[Optimizer, _Mapping]] = ..., init: _Optional[_Union[Initializer, _Mapping]] = ..., consistency: _Optional[str] = ..., max_staleness: _Optional[int] = ..., reduce: _Optional[str] = ..., shape: _Optional[_Union[Shape, _Mapping]] = ..., codec: _Optional[str] = ..., max_length: _Optional[int] = ..., admit_after: _Optional[int] = ..., expire_after_s: _Optional[float] = ..., max_rows: _Optional[int] = ...) -> None: ...
 
 class Shape(_message.Message):
     __slots__ = ("sizes",)

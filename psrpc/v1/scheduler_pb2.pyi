@@ -1,4 +1,5 @@
 from psrpc.v1 import checkpoint_pb2 as _checkpoint_pb2
+from psrpc.v1 import command_pb2 as _command_pb2
 from psrpc.v1 import common_pb2 as _common_pb2
 from psrpc.v1 import job_pb2 as _job_pb2
 from google.protobuf.internal import containers as _containers

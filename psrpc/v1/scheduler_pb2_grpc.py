@@ -4,6 +4,7 @@ import grpc
 import warnings
 
 from psrpc.v1 import checkpoint_pb2 as psrpc_dot_v1_dot_checkpoint__pb2
+from psrpc.v1 import command_pb2 as psrpc_dot_v1_dot_command__pb2
 from psrpc.v1 import job_pb2 as psrpc_dot_v1_dot_job__pb2
 from psrpc.v1 import scheduler_pb2 as psrpc_dot_v1_dot_scheduler__pb2
 
@@ -72,6 +73,11 @@ class SchedulerStub:
                 '/psrpc.v1.Scheduler/Barrier',
                 request_serializer=psrpc_dot_v1_dot_scheduler__pb2.BarrierRequest.SerializeToString,
                 response_deserializer=psrpc_dot_v1_dot_scheduler__pb2.BarrierResponse.FromString,
+                _registered_method=True)
+        self.SendCommand = channel.unary_unary(
+                '/psrpc.v1.Scheduler/SendCommand',
+                request_serializer=psrpc_dot_v1_dot_command__pb2.SendCommandRequest.SerializeToString,
+                response_deserializer=psrpc_dot_v1_dot_command__pb2.SendCommandResponse.FromString,
                 _registered_method=True)
         self.GetStatus = channel.unary_unary(
                 '/psrpc.v1.Scheduler/GetStatus',
@@ -170,6 +176,13 @@ class SchedulerServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def SendCommand(self, request, context):
+        """Runs a command on some nodes, and returns when all have answered or failed.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def GetStatus(self, request, context):
         """Describes the cluster.
         """
@@ -263,6 +276,11 @@ def add_SchedulerServicer_to_server(servicer, server):
                     servicer.Barrier,
                     request_deserializer=psrpc_dot_v1_dot_scheduler__pb2.BarrierRequest.FromString,
                     response_serializer=psrpc_dot_v1_dot_scheduler__pb2.BarrierResponse.SerializeToString,
+            ),
+            'SendCommand': grpc.unary_unary_rpc_method_handler(
+                    servicer.SendCommand,
+                    request_deserializer=psrpc_dot_v1_dot_command__pb2.SendCommandRequest.FromString,
+                    response_serializer=psrpc_dot_v1_dot_command__pb2.SendCommandResponse.SerializeToString,
             ),
             'GetStatus': grpc.unary_unary_rpc_method_handler(
                     servicer.GetStatus,
@@ -496,6 +514,33 @@ class Scheduler:
             '/psrpc.v1.Scheduler/Barrier',
             psrpc_dot_v1_dot_scheduler__pb2.BarrierRequest.SerializeToString,
             psrpc_dot_v1_dot_scheduler__pb2.BarrierResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SendCommand(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/psrpc.v1.Scheduler/SendCommand',
+            psrpc_dot_v1_dot_command__pb2.SendCommandRequest.SerializeToString,
+            psrpc_dot_v1_dot_command__pb2.SendCommandResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -1,4 +1,5 @@
 from psrpc.v1 import checkpoint_pb2 as _checkpoint_pb2
+from psrpc.v1 import command_pb2 as _command_pb2
 from psrpc.v1 import common_pb2 as _common_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
@@ -83,7 +84,7 @@ class Stamp(_message.Message):
     def __init__(self, epoch: _Optional[int] = ..., count: _Optional[int] = ..., target: _Optional[int] = ...) -> None: ...
 
 class Operation(_message.Message):
-    __slots__ = ("kind", "table", "count", "value_bytes", "clock", "partial", "lr", "first_key", "rank", "workers", "refusal", "state")
+    __slots__ = ("kind", "table", "count", "value_bytes", "clock", "partial", "lr", "first_key", "encoded", "rank", "workers", "refusal", "state")
     KIND_FIELD_NUMBER: _ClassVar[int]
     TABLE_FIELD_NUMBER: _ClassVar[int]
     COUNT_FIELD_NUMBER: _ClassVar[int]
@@ -92,6 +93,7 @@ class Operation(_message.Message):
     PARTIAL_FIELD_NUMBER: _ClassVar[int]
     LR_FIELD_NUMBER: _ClassVar[int]
     FIRST_KEY_FIELD_NUMBER: _ClassVar[int]
+    ENCODED_FIELD_NUMBER: _ClassVar[int]
     RANK_FIELD_NUMBER: _ClassVar[int]
     WORKERS_FIELD_NUMBER: _ClassVar[int]
     REFUSAL_FIELD_NUMBER: _ClassVar[int]
@@ -104,11 +106,12 @@ class Operation(_message.Message):
     partial: bool
     lr: float
     first_key: int
+    encoded: bool
     rank: int
     workers: int
     refusal: Result
     state: ShardState
-    def __init__(self, kind: _Optional[_Union[OperationKind, str]] = ..., table: _Optional[int] = ..., count: _Optional[int] = ..., value_bytes: _Optional[int] = ..., clock: _Optional[_Union[_common_pb2.Clock, _Mapping]] = ..., partial: _Optional[bool] = ..., lr: _Optional[float] = ..., first_key: _Optional[int] = ..., rank: _Optional[int] = ..., workers: _Optional[int] = ..., refusal: _Optional[_Union[Result, _Mapping]] = ..., state: _Optional[_Union[ShardState, _Mapping]] = ...) -> None: ...
+    def __init__(self, kind: _Optional[_Union[OperationKind, str]] = ..., table: _Optional[int] = ..., count: _Optional[int] = ..., value_bytes: _Optional[int] = ..., clock: _Optional[_Union[_common_pb2.Clock, _Mapping]] = ..., partial: _Optional[bool] = ..., lr: _Optional[float] = ..., first_key: _Optional[int] = ..., encoded: _Optional[bool] = ..., rank: _Optional[int] = ..., workers: _Optional[int] = ..., refusal: _Optional[_Union[Result, _Mapping]] = ..., state: _Optional[_Union[ShardState, _Mapping]] = ...) -> None: ...
 
 class Probe(_message.Message):
     __slots__ = ("number", "unanswered")

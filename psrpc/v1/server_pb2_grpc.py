@@ -4,6 +4,7 @@ import grpc
 import warnings
 
 from psrpc.v1 import checkpoint_pb2 as psrpc_dot_v1_dot_checkpoint__pb2
+from psrpc.v1 import command_pb2 as psrpc_dot_v1_dot_command__pb2
 from psrpc.v1 import server_pb2 as psrpc_dot_v1_dot_server__pb2
 
 GRPC_GENERATED_VERSION = '1.86.0'
@@ -55,6 +56,11 @@ class ServerStub:
                 '/psrpc.v1.Server/Pull',
                 request_serializer=psrpc_dot_v1_dot_server__pb2.PullRequest.SerializeToString,
                 response_deserializer=psrpc_dot_v1_dot_server__pb2.PullResponse.FromString,
+                _registered_method=True)
+        self.RunCommand = channel.unary_unary(
+                '/psrpc.v1.Server/RunCommand',
+                request_serializer=psrpc_dot_v1_dot_command__pb2.RunCommandRequest.SerializeToString,
+                response_deserializer=psrpc_dot_v1_dot_command__pb2.RunCommandResponse.FromString,
                 _registered_method=True)
         self.GetStats = channel.unary_unary(
                 '/psrpc.v1.Server/GetStats',
@@ -117,6 +123,13 @@ class ServerServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def RunCommand(self, request, context):
+        """Runs a command's handler in this process.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def GetStats(self, request, context):
         """Counts what this server holds.
         """
@@ -174,6 +187,11 @@ def add_ServerServicer_to_server(servicer, server):
                     servicer.Pull,
                     request_deserializer=psrpc_dot_v1_dot_server__pb2.PullRequest.FromString,
                     response_serializer=psrpc_dot_v1_dot_server__pb2.PullResponse.SerializeToString,
+            ),
+            'RunCommand': grpc.unary_unary_rpc_method_handler(
+                    servicer.RunCommand,
+                    request_deserializer=psrpc_dot_v1_dot_command__pb2.RunCommandRequest.FromString,
+                    response_serializer=psrpc_dot_v1_dot_command__pb2.RunCommandResponse.SerializeToString,
             ),
             'GetStats': grpc.unary_unary_rpc_method_handler(
                     servicer.GetStats,
@@ -310,6 +328,33 @@ class Server:
             '/psrpc.v1.Server/Pull',
             psrpc_dot_v1_dot_server__pb2.PullRequest.SerializeToString,
             psrpc_dot_v1_dot_server__pb2.PullResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RunCommand(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/psrpc.v1.Server/RunCommand',
+            psrpc_dot_v1_dot_command__pb2.RunCommandRequest.SerializeToString,
+            psrpc_dot_v1_dot_command__pb2.RunCommandResponse.FromString,
             options,
             channel_credentials,
             insecure,

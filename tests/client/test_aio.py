@@ -7,7 +7,7 @@ import pytest
 import psrpc
 
 
-@pytest.mark.parametrize("kind", ["Client", "Table", "Tensor"])
+@pytest.mark.parametrize("kind", ["Client", "RaggedTable", "Table", "Tensor"])
 def test_both_clients_take_the_same_arguments(kind):
     def methods(owner):
         found = inspect.getmembers(getattr(owner, kind), inspect.isfunction)
