@@ -170,12 +170,14 @@ class ServerStatus(_message.Message):
     def __init__(self, name: _Optional[str] = ..., address: _Optional[str] = ..., rows: _Optional[int] = ..., memory_bytes: _Optional[int] = ..., shards: _Optional[int] = ..., draining: _Optional[bool] = ...) -> None: ...
 
 class DrainRequest(_message.Message):
-    __slots__ = ("name", "stopping")
+    __slots__ = ("name", "stopping", "incarnation")
     NAME_FIELD_NUMBER: _ClassVar[int]
     STOPPING_FIELD_NUMBER: _ClassVar[int]
+    INCARNATION_FIELD_NUMBER: _ClassVar[int]
     name: str
     stopping: bool
-    def __init__(self, name: _Optional[str] = ..., stopping: _Optional[bool] = ...) -> None: ...
+    incarnation: str
+    def __init__(self, name: _Optional[str] = ..., stopping: _Optional[bool] = ..., incarnation: _Optional[str] = ...) -> None: ...
 
 class DrainResponse(_message.Message):
     __slots__ = ()
