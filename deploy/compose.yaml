@@ -1,0 +1,138 @@
+# A psrpc cluster on one machine. See docs/compose.md.
+name: psrpc
+
+x-container: &container
+  image: ${PSRPC_IMAGE:-psrpc:local}
+  pull_policy: never
+  init: true
+  read_only: true
+  tmpfs: [/tmp]
+  cap_drop: [ALL]
+  security_opt: ["no-new-privileges:true"]
+  logging:
+    driver: json-file
+    options: {max-size: 10m, max-file: "3"}
+
+x-client-environment: &client-environment
+  PSRPC_SCHEDULER: scheduler:7400
+  PSRPC_TOKEN_FILE: /run/psrpc/token
+
+x-service-environment: &service-environment
+  PSRPC_TOKEN_FILE: /run/psrpc/token
+  PSRPC_LISTEN: 0.0.0.0:7400
+  PSRPC_METRICS_PORT: "9400"
+  PSRPC_LOG_LEVEL: info
+
+x-healthcheck: &healthcheck
+  test: [CMD, psrpc, health, "127.0.0.1:7400"]
+  interval: 10s
+  timeout: 10s
+  start_period: 10m
+
+services:
+  # Makes the cluster's token, once. It also builds the image for all the others.
+  token:
+    <<: *container
+    build:
+      context: ..
+      dockerfile: deploy/Dockerfile
+      args: [BASE_IMAGE, PACKAGES]
+    entrypoint: [sh, -ec]
+    command:
+      - |
+        umask 077
+        test -s /run/psrpc/token || python -c "import secrets; print(secrets.token_hex(32))" > /run/psrpc/token
+    network_mode: none
+    volumes:
+      - token:/run/psrpc
+
+  scheduler:
+    <<: *container
+    command: [scheduler]
+    environment:
+      <<: *service-environment
+      PSRPC_SERVERS: ${PSRPC_SERVERS:-2}
+      PSRPC_REPLICAS: ${PSRPC_REPLICAS:-2}
+      PSRPC_STATE_DIR: /state
+      PSRPC_CHECKPOINT_DIR: /checkpoints
+      PSRPC_CHECKPOINT_EVERY: ${PSRPC_CHECKPOINT_EVERY:-300}
+      PSRPC_RESTORE: latest
+    ports:
+      - 127.0.0.1:${PSRPC_PORT:-7400}:7400
+    volumes:
+      - token:/run/psrpc:ro
+      - state:/state
+      - checkpoints:/checkpoints
+    depends_on:
+      token: {condition: service_completed_successfully}
+    healthcheck: *healthcheck
+    restart: unless-stopped
+    stop_grace_period: 10m
+
+  server:
+    <<: *container
+    command: [server]
+    environment:
+      <<: [*client-environment, *service-environment]
+    volumes:
+      - token:/run/psrpc:ro
+      - checkpoints:/checkpoints
+    # Any start order works. This sets the stop order: the last checkpoint needs the scheduler.
+    depends_on: [scheduler]
+    healthcheck:
+      <<: *healthcheck
+      test: [CMD, psrpc, health, "127.0.0.1:7400", --service, psrpc.v1.Server]
+    deploy:
+      replicas: ${PSRPC_SERVERS:-2}
+    restart: unless-stopped
+    # Time to hand its shards over, or to write its part of the last checkpoint.
+    stop_grace_period: 10m
+
+  worker:
+    <<: *container
+    command: [worker]
+    environment:
+      <<: [*client-environment, *service-environment]
+      PSRPC_DATA_ROOT: /data
+    # Shuffling a large sorted file spills to /tmp, so here that is on disk.
+    tmpfs: []
+    volumes:
+      - /tmp
+      - token:/run/psrpc:ro
+      - ${PSRPC_DATA:-data}:/data:ro
+    depends_on: [server]
+    healthcheck: *healthcheck
+    deploy:
+      replicas: ${PSRPC_WORKERS:-2}
+    restart: unless-stopped
+
+  # Any psrpc command, beside a cluster that is up: docker compose run --rm client status
+  client: &client
+    <<: *container
+    profiles: [tools]
+    command: [status]
+    environment: *client-environment
+    volumes:
+      - token:/run/psrpc:ro
+      - ${PSRPC_DATA:-data}:/data:ro
+      - checkpoints:/checkpoints:ro
+      - models:/models
+
+  # Brings the cluster up and trains on generated data: docker compose run --rm demo
+  demo:
+    <<: *client
+    command: [demo, --out, /models/demo]
+    volumes:
+      - token:/run/psrpc:ro
+      - ${PSRPC_DATA:-data}:/data  # The workers must see the files that it generates.
+      - models:/models
+    depends_on:
+      server: {condition: service_healthy}
+      worker: {condition: service_healthy}
+
+volumes:
+  token:
+  state:
+  checkpoints:
+  data:
+  models:

@@ -1,0 +1,169 @@
+"""`make test-compose`: deploy/compose.yaml on a real engine, as a project of its own."""
+
+import json
+import secrets
+import subprocess
+import sys
+
+import pytest
+
+from tests.deploy.real import COMPILED_SINCE_START, ENVIRONMENT, LOAD, ROOT, Load, run, until
+
+pytestmark = pytest.mark.timeout(3600)
+TRAIN_ROWS, EPOCHS = 200_000, 12
+
+
+class Project:
+    def __init__(self):
+        self.name = f"psrpc-test-{secrets.token_hex(4)}"
+        self._env = {"PSRPC_IMAGE": f"{self.name}:local", "PSRPC_PORT": "0"}
+        # An empty env file, since deploy/.env may name the user's own data folder.
+        self._options = ["-p", self.name, "-f", ROOT / "deploy/compose.yaml", "--env-file", "/dev/null"]
+
+    def __call__(self, *arguments, **options):
+        return run("docker", "compose", *self._options, *arguments, env=self._env, **options)
+
+    def python(self, service, *arguments):
+        return self("run", "--rm", "-T", "--no-deps", "--entrypoint", "python", service, *arguments)
+
+    def start(self, name, *arguments):
+        self("run", "--detach", "--name", container := f"{self.name}-{name}", *arguments)
+        return container
+
+    def containers(self, service):
+        return self("ps", "--quiet", service).split()
+
+    def status(self):
+        return json.loads(
+            self("exec", "-T", "scheduler", "psrpc", "status", "--scheduler=127.0.0.1:7400", "--json")
+        )
+
+    def settles(self, servers, workers=2):
+        def settled():
+            status = self.status()
+            return status["healthy"] and (len(status["servers"]), len(status["workers"])) == (
+                servers,
+                workers,
+            )
+
+        until(f"a healthy cluster of {servers} servers and {workers} workers", settled)
+
+    def start_load(self):
+        container = self.start("load", "--entrypoint", "python", "client", "-c", LOAD.read_text(), "push")
+        return container, Load(lambda: logs(container))
+
+    def check_sums(self, rounds):
+        assert self.python("client", "-c", LOAD.read_text(), "check", str(rounds)) == "exact\n"
+
+
+def logs(container):
+    command = ["docker", "logs", "--tail", "200", container]
+    return subprocess.run(
+        command, env=ENVIRONMENT, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, check=True
+    ).stdout
+
+
+@pytest.fixture
+def compose():
+    project = Project()
+    yield project
+    try:
+        print(project("logs", "--no-color", "--timestamps", "--tail", "60"))
+    finally:
+        label = f"label=com.docker.compose.project={project.name}"
+        if containers := run("docker", "ps", "--all", "--quiet", "--filter", label).split():
+            run("docker", "rm", "--force", "--volumes", *containers)
+        project("--profile", "tools", "down", "--volumes")
+        if run("docker", "images", "--quiet", project.name):
+            run("docker", "rmi", "--no-prune", f"{project.name}:local")  # The layers speed up the next run.
+
+
+def test_a_cluster_trains_scales_and_keeps_its_rows(compose):
+    one_command_builds_starts_and_trains(compose)
+    container, load = compose.start_load()
+    load.goes_on()
+    scale(compose, servers=3, workers=3)
+    load.goes_on()
+    training_survives_a_killed_server(compose)
+    load.goes_on()
+    scale(compose, servers=2, workers=2)
+    load.goes_on()
+    scale(compose, servers=3, workers=2)
+    run("docker", "exec", container, "touch", "/tmp/stop")
+    rounds = load.ends_exact()
+    nothing_was_compiled(compose)
+    run("docker", "rm", container)
+
+    print("down, then up with fewer servers")
+    compose("down")
+    assert not compose.containers("server")
+    compose("up", "--detach", "--wait")
+    compose.settles(servers=2)
+    compose.check_sums(rounds)
+    the_host_connects_with_the_token_only(compose, rounds)
+
+
+def one_command_builds_starts_and_trains(compose):
+    print("demo")
+    compose("run", "--rm", "-T", "demo", timeout_s=2400)
+    metrics = json.loads(compose.python("client", "-c", "print(open('/models/demo/metrics.json').read())"))
+    assert metrics["test"]["auc"] > 0.7
+    # So it was these containers that trained, and not a cluster of the demo's own.
+    assert set() < metrics["workers"].keys() <= {worker["name"] for worker in compose.status()["workers"]}
+
+
+def scale(compose, servers, workers):
+    print(f"{servers} servers, {workers} workers")
+    compose("up", "--detach", "--wait", "--scale", f"server={servers}", "--scale", f"worker={workers}")
+    compose.settles(servers, workers)
+
+
+def training_survives_a_killed_server(compose):
+    print("kill a server")
+    generate = (
+        "from pathlib import Path; from psrpc.training.clicklog import write_click_log; "
+        f"print(write_click_log(Path('train.csv'), Path('test.csv'), {TRAIN_ROWS}, 20_000, 1))"
+    )
+    best_logloss = float(compose.python("demo", "-c", generate))
+    options = ["--test", "test.csv", "--epochs", str(EPOCHS), "--validation", "0", "--out", "/models/killed"]
+    job = compose.start("train", "client", "train", "train.csv", *options)
+    victim = compose.containers("server")[0]
+
+    def running():
+        return run("docker", "inspect", "--format", "{{.State.Running}}", job) == "true\n"
+
+    until("the first epoch", lambda: "Epoch 1" in logs(job) or not running())
+    run("docker", "kill", victim)
+    assert running() and f"Epoch {EPOCHS}" not in logs(job), f"the job was over before the kill:\n{logs(job)}"
+    assert run("docker", "wait", job) == "0\n", logs(job)
+    run("docker", "rm", job)
+
+    metrics = json.loads(compose.python("client", "-c", "print(open('/models/killed/metrics.json').read())"))
+    print(f"log-loss {metrics['test']['logloss']:.4f}; the true probabilities give {best_logloss:.4f}")
+    assert metrics["examples"] == TRAIN_ROWS * EPOCHS
+    assert metrics["test"]["logloss"] < best_logloss + 0.02
+    compose.settles(servers=2, workers=3)
+    run("docker", "start", victim)
+    compose.settles(servers=3, workers=3)
+
+
+def nothing_was_compiled(compose):
+    for container in compose.containers("server") + compose.containers("worker"):
+        assert run("docker", "exec", container, *COMPILED_SINCE_START) == ""
+        assert run("docker", "exec", container, "id", "-u") == "10001\n"
+    # With the image's kernels out of sight, the same search does find one.
+    hidden = ["--env", "NUMBA_CACHE_DIR=/absent", container]
+    run("docker", "exec", *hidden, "python", "-c", "from psrpc.store import keys; keys.prepare()")
+    assert run("docker", "exec", container, *COMPILED_SINCE_START)
+
+
+def the_host_connects_with_the_token_only(compose, rounds):
+    engine = json.loads(run("docker", "info", "--format", "{{json .}}"))
+    if engine["Name"] != run("uname", "-n").strip() or "name=rootless" in engine["SecurityOptions"]:
+        print("not connecting from the host: this engine's containers have no address here")
+        return
+    env = {"PSRPC_SCHEDULER": compose("port", "scheduler", "7400").strip()}
+    token = compose("exec", "-T", "scheduler", "cat", "/run/psrpc/token").strip()
+    assert run(sys.executable, LOAD, "check", str(rounds), env=env | {"PSRPC_TOKEN": token}) == "exact\n"
+    with pytest.raises(AssertionError, match="PermissionDeniedError"):
+        run(sys.executable, LOAD, "check", str(rounds), env=env)

@@ -1,0 +1,197 @@
+"""Offline checks of deploy/. The real runs are real_compose.py and real_kubernetes.py."""
+
+import json
+import re
+from importlib.resources import files
+
+import click
+import jsonschema
+import kubernetes_validate
+import pytest
+import yaml
+
+from psrpc.cli.main import main
+from psrpc.v1 import server_pb2
+from tests.deploy.real import ROOT
+
+KUBERNETES = ROOT / "deploy/kubernetes"
+OLDEST_KUBERNETES = "1.27"
+NOT_FLAGS = {"PSRPC_LOG_LEVEL", "PSRPC_METRICS_PORT"}
+READY = server_pb2.DESCRIPTOR.services_by_name["Server"].full_name
+
+
+def resources_of(folder):
+    for name in yaml.safe_load((folder / "kustomization.yaml").read_text())["resources"]:
+        path = folder / name
+        yield from resources_of(path) if path.is_dir() else yaml.safe_load_all(path.read_text())
+
+
+COMPOSE = yaml.safe_load((ROOT / "deploy/compose.yaml").read_text())
+SERVICES = COMPOSE["services"]
+RESOURCES = [*resources_of(KUBERNETES), *resources_of(KUBERNETES / "train")]
+PODS = {r["metadata"]["name"]: r["spec"]["template"] for r in RESOURCES if "template" in r.get("spec", {})}
+
+
+def of_kind(kind):
+    return {resource["metadata"]["name"]: resource for resource in RESOURCES if resource["kind"] == kind}
+
+
+def container_of(name):
+    (container,) = PODS[name]["spec"]["containers"]
+    return container
+
+
+def settings_of(name):
+    return {variable["name"]: variable.get("value", "any") for variable in container_of(name)["env"]}
+
+
+def selected_by(labels):
+    return {name for name, pod in PODS.items() if labels.items() <= pod["metadata"]["labels"].items()}
+
+
+def check_command(arguments, settings):
+    """A misspelt variable would be ignored in silence, so ask the command what it reads."""
+    command = main.get_command(click.Context(main), arguments[0])
+    assert command, f"psrpc has no command {arguments[0]}"
+    _, extra, _ = command.make_parser(click.Context(command)).parse_args(list(arguments[1:]))
+    assert not extra
+    assert settings.keys() - NOT_FLAGS <= {parameter.envvar for parameter in command.params}
+
+
+def test_compose_follows_its_schema():
+    schema = files("check_jsonschema") / "builtin_schemas/vendor/compose-spec.json"
+    jsonschema.Draft7Validator(json.loads(schema.read_text())).validate(COMPOSE)
+
+
+@pytest.mark.parametrize("name", sorted(SERVICES.keys() - {"token"}))
+def test_compose_runs_commands_and_settings_that_exist(name):
+    check_command(SERVICES[name]["command"], SERVICES[name]["environment"])
+    if "healthcheck" in SERVICES[name]:
+        check_command(SERVICES[name]["healthcheck"]["test"][2:], {})
+
+
+def test_compose_is_confined_and_published_on_loopback_only():
+    for service in SERVICES.values():
+        assert service["read_only"] and service["cap_drop"] == ["ALL"]
+        assert all(port.startswith("127.0.0.1:") for port in service.get("ports", []))
+
+
+def test_compose_can_scale_and_stops_servers_before_the_scheduler():
+    for name in ("server", "worker"):
+        assert not SERVICES[name].keys() & {"container_name", "hostname", "ports"}
+    assert "scheduler" in SERVICES["server"]["depends_on"]
+    assert SERVICES["server"]["healthcheck"]["test"][-1] == READY
+
+
+def test_the_image_has_the_user_and_folders_that_the_manifests_expect():
+    dockerfile = (ROOT / "deploy/Dockerfile").read_text()
+    (user,) = re.findall(r"^USER (\d+):", dockerfile, re.MULTILINE)
+    assert {pod["spec"]["securityContext"]["runAsUser"] for pod in PODS.values()} == {int(user)} != {0}
+    owned = re.search(r"install -d -o psrpc -g psrpc (.*)", dockerfile)[1].split()
+    for service in SERVICES.values():
+        for volume in service["volumes"]:
+            assert volume.removesuffix(":ro").split(":")[-1] in [*owned, "/tmp"]
+
+
+def test_every_manifest_is_listed_in_a_kustomization():
+    paths = [path for path in KUBERNETES.rglob("*.yaml") if path.name != "kustomization.yaml"]
+    assert sum(len(list(yaml.safe_load_all(path.read_text()))) for path in paths) == len(RESOURCES)
+
+
+@pytest.mark.parametrize("resource", RESOURCES, ids=lambda r: f"{r['kind']}/{r['metadata']['name']}")
+def test_manifests_follow_the_strict_schema(resource):
+    kubernetes_validate.validate(resource, OLDEST_KUBERNETES, strict=True)
+
+
+@pytest.mark.parametrize("name", PODS)
+def test_pods_run_commands_and_settings_that_exist(name):
+    check_command(container_of(name)["args"], settings_of(name))
+
+
+@pytest.mark.parametrize("name", PODS)
+def test_pods_meet_pod_security_restricted(name):
+    pod, container = PODS[name]["spec"], container_of(name)
+    assert not pod.keys() & {"hostNetwork", "hostPID", "hostIPC", "initContainers"}
+    assert pod["securityContext"]["runAsNonRoot"]
+    assert pod["securityContext"]["seccompProfile"] == {"type": "RuntimeDefault"}
+    assert container["securityContext"] == {
+        "allowPrivilegeEscalation": False,
+        "readOnlyRootFilesystem": True,
+        "capabilities": {"drop": ["ALL"]},
+    }
+    assert not any("hostPort" in port for port in container.get("ports", []))
+    for volume in pod["volumes"]:
+        assert volume.keys() <= {"name", "emptyDir", "secret", "persistentVolumeClaim"}
+    assert container["resources"]["requests"].keys() == {"cpu", "memory"}
+    assert "memory" in container["resources"]["limits"]
+
+
+@pytest.mark.parametrize("name", PODS)
+def test_pods_name_only_secrets_claims_and_services_that_exist(name):
+    (secret,) = yaml.safe_load((KUBERNETES / "kustomization.yaml").read_text())["secretGenerator"]
+    volumes = {volume["name"]: volume for volume in PODS[name]["spec"]["volumes"]}
+    mounts = {mount["mountPath"]: mount["name"] for mount in container_of(name)["volumeMounts"]}
+    folder, file = settings_of(name)["PSRPC_TOKEN_FILE"].rsplit("/", 1)
+    assert volumes[mounts[folder]]["secret"]["secretName"] == secret["name"] and file in secret["files"]
+    assert "emptyDir" in volumes[mounts["/tmp"]]  # The root is read-only.
+    for volume in volumes.values():
+        if claim := volume.get("persistentVolumeClaim"):
+            assert of_kind("PersistentVolumeClaim")[claim["claimName"]]["spec"]["accessModes"] == [
+                "ReadWriteMany"
+            ]
+    if address := settings_of(name).get("PSRPC_SCHEDULER"):
+        host, port = address.split(":")
+        service = of_kind("Service")[host]["spec"]
+        assert selected_by(service["selector"]) == {"psrpc-scheduler"} and service["ports"][0]["port"] == int(
+            port
+        )
+
+
+@pytest.mark.parametrize("name", ["psrpc-scheduler", "psrpc-server", "psrpc-worker"])
+def test_probes_ask_the_port_that_is_served(name):
+    container, port = container_of(name), int(settings_of(name)["PSRPC_LISTEN"].split(":")[1])
+    # A draining server is not ready, but killing it for that would lose its rows.
+    assert container["startupProbe"]["grpc"] == container["livenessProbe"]["grpc"] == {"port": port}
+    ready = {"service": READY} if name == "psrpc-server" else {}
+    assert container["readinessProbe"]["grpc"] == {"port": port, **ready}
+
+
+def test_stateful_sets_have_headless_services():
+    for name, stateful in of_kind("StatefulSet").items():
+        service = of_kind("Service")[stateful["spec"]["serviceName"]]["spec"]
+        assert service["clusterIP"] == "None"
+        assert (
+            selected_by(service["selector"])
+            == selected_by(stateful["spec"]["selector"]["matchLabels"])
+            == {name}
+        )
+
+
+def test_servers_can_start_and_no_disruption_takes_every_replica():
+    servers, budget = (
+        of_kind("StatefulSet")["psrpc-server"]["spec"],
+        of_kind("PodDisruptionBudget")["psrpc-server"],
+    )
+    settings = settings_of("psrpc-scheduler")
+    assert servers["podManagementPolicy"] == "Parallel"
+    assert servers["replicas"] >= int(settings["PSRPC_SERVERS"]) >= int(settings["PSRPC_REPLICAS"])
+    assert budget["spec"]["maxUnavailable"] < int(settings["PSRPC_REPLICAS"])
+    assert selected_by(budget["spec"]["selector"]["matchLabels"]) == {"psrpc-server"}
+    apart = servers["template"]["spec"]["affinity"]["podAntiAffinity"]
+    (term,) = apart["preferredDuringSchedulingIgnoredDuringExecution"]
+    assert selected_by(term["podAffinityTerm"]["labelSelector"]["matchLabels"]) == {"psrpc-server"}
+
+
+def test_the_network_policy_admits_every_pod_here_and_no_stranger():
+    policy = of_kind("NetworkPolicy")["psrpc"]["spec"]
+    assert selected_by(policy["podSelector"]["matchLabels"]) == PODS.keys() - {"psrpc-train"}
+    server = settings_of("psrpc-server")
+    served, admitted = {int(server["PSRPC_LISTEN"].split(":")[1]), int(server["PSRPC_TCP_PORT"])}, set()
+    for rule in policy["ingress"]:
+        assert rule["from"]  # An empty list, like an empty selector, admits everyone.
+        for peer in rule["from"]:
+            assert all(selector["matchLabels"] for selector in peer.values())
+            if peer.keys() == {"podSelector"}:
+                assert {port["port"] for port in rule["ports"]} == served
+                admitted |= selected_by(peer["podSelector"]["matchLabels"])
+    assert admitted == PODS.keys()
