@@ -2,6 +2,8 @@
 
 import math
 
+import numpy as np
+
 from psrpc.errors import InvalidArgumentError
 from psrpc.protocol.failures import ProtocolError
 from psrpc.protocol.operation import (
@@ -31,6 +33,18 @@ def check_framing(operations: list[Operation], shards: Shards, allowed: Array | 
             raise ProtocolError("a key lies outside its batch's shards; route by mix64(key) % shards")
         if kind == SCAN and shards.bit_count() != 1:
             raise ProtocolError("a scan covers exactly one shard")
+
+
+def decoded(operation: Operation, table: TableReplica) -> Operation:
+    """An encoded push as a plain one, so that replicas never decode."""
+    header, values = operation.header, operation.values
+    if header.kind != PUSH or table.codec is None:
+        raise InvalidArgumentError(
+            f"only a push to a table with a codec may be encoded; send plain values to {table.spec.name!r}"
+        )
+    header.encoded = False
+    rows = None if values is None or not len(values) else table.codec.decode(values).view(np.uint8)
+    return Operation(header, operation.keys, rows)
 
 
 def check_write(operation: Operation, table: TableReplica) -> None:

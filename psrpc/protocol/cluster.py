@@ -1,7 +1,7 @@
 """The scheduler's decisions as a whole. All that must survive a restart is in one `View`."""
 
 from psrpc.errors import ResourceExhaustedError
-from psrpc.protocol.membership import Membership
+from psrpc.protocol.membership import LIVE, RESTART_GRACE_S, SILENT, Membership
 from psrpc.protocol.roster import Roster
 from psrpc.spec import TableSpec
 from psrpc.v1 import common_pb2 as pb
@@ -16,14 +16,20 @@ class Cluster:
         self.clients = Roster(view, timeout_s, now_s)
         self._timeout_s = timeout_s
         self._ticked_s = now_s
+        self._alone_until_s = now_s
 
     def tick(self, now_s: float) -> None:
         """Call several times a second."""
         if (pause_s := now_s - self._ticked_s) > max(self._timeout_s / 4, 0.25):
             self.servers.forgive(pause_s)
             self.clients.forgive(pause_s)
+        elif now_s < self._alone_until_s:
+            self.clients.forgive(pause_s)
         self._ticked_s = now_s
         self.servers.tick(now_s)
+        states = {member.state for member in self.view.servers}
+        if SILENT in states and LIVE not in states:  # It may be the scheduler that is cut off.
+            self._alone_until_s = now_s + RESTART_GRACE_S
         self.clients.tick(now_s)
 
     def open_table(self, asked: pb.TableSpec, session_id: int = 0) -> pb.Table:

@@ -144,7 +144,9 @@ class Node:
             received += operation.nbytes
             if header.kind == PULL and (table := self.replica.tables.get(header.table)):
                 asked += len(operation.keys) * table.spec.row_bytes
-            elif header.kind == SCAN:
+            elif header.encoded and (table := self.replica.tables.get(header.table)):
+                received += max(len(operation.keys) * table.spec.row_bytes - header.value_bytes, 0)
+            if header.kind == SCAN:
                 asked += 8 * SCAN_KEYS
         if max(received, asked) > MAX_BATCH_BYTES:
             raise ProtocolError(
@@ -200,6 +202,8 @@ class Node:
                 is_owned = header.kind == PUSH or self._tables[header.table].group
                 if table.spec.clocked and is_owned and not header.HasField("clock"):
                     raise checks.outsider_error(table.spec.name, table.spec.consistency)
+                if header.encoded:
+                    operation = checks.decoded(operation, table)
                 checks.check_write(operation, table)
                 if self._me.max_memory_bytes and header.kind in (PUSH, ASSIGN, LOAD):
                     growth_bytes += self._check_memory(table.store.growth_bytes(operation.keys), growth_bytes)

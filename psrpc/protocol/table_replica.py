@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from psrpc.codecs import RowCodec
 from psrpc.protocol import clocks
 from psrpc.protocol.clocks import Clock, Clocks
 from psrpc.protocol.operation import ASSIGN, CLOSE, DELETE, LOAD, PUSH, REFUSE, SET_LR, Array, Operation
@@ -38,6 +39,7 @@ class TableReplica:
         self.clocks = Clocks()
         self.held_bytes = 0
         self.dtype = np.dtype(spec.dtype)
+        self.codec = RowCodec(spec.codec, spec.dim, spec.dtype) if spec.codec else None
         self._held: list[Held] = []
         self._shard_count = shard_count
 

@@ -19,7 +19,7 @@ from psrpc.v1 import server_pb2 as pb
 from tests.protocol.rig import Rig, joined, push
 
 SPECS = [
-    TableSpec("async", dim=3, optimizer=optim.SGD(lr=0.5, momentum=0.5)),
+    TableSpec("async", dim=3, codec="fp16", optimizer=optim.SGD(lr=0.5, momentum=0.5)),
     TableSpec("sync", dim=3, optimizer=optim.SGD(lr=0.5, momentum=0.5), consistency="sync", reduce="mean"),
     TableSpec("bounded", dim=2, dtype="int32", consistency="bounded"),
 ]
@@ -41,6 +41,8 @@ def valid_message(rng, node, session, sequence):
             header.clock.generation, header.clock.step = table.clock[0], sequence // 8
         if kind in (kinds.PUSH, kinds.ASSIGN):
             values = np.ones((len(keys), table.spec.dim), table.spec.dtype)
+            if kind == kinds.PUSH and table.spec.codec and not is_entry:
+                header.encoded, values = True, values.astype(np.float16)
         elif kind == kinds.LOAD:
             values = np.zeros((len(keys), node.replica.tables[table.id].store.record_bytes), np.uint8)
         operations.append(Operation(header, keys, values))

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from psrpc import optim
+from psrpc.codecs import RowCodec
 from psrpc.errors import Error, InvalidArgumentError
 from psrpc.protocol import clocks
 from psrpc.protocol.chunks import Step
@@ -106,3 +107,39 @@ def test_an_optimizers_fault_reaches_the_pusher_even_if_the_first_ack_is_lost(mo
     session.tick(1)
     rig.deliver()
     assert (type(call.error), str(call.error), call.error.applied) == (Error, "it raised", "unknown")
+
+
+def encode_as_fp16(table):
+    def encoder(operation):
+        operation.values = RowCodec("fp16", table.spec.dim, "float32").encode(operation.values)
+        operation.header.encoded = True
+
+    table.encoder = encoder
+
+
+@pytest.mark.parametrize("consistency", ["async", "sync"])
+def test_an_encoded_push_reaches_every_replica_decoded(consistency):
+    rig = Rig("abc", replicas=2)
+    session, table = rig.connect(TableSpec("t", dim=4, codec="fp16", consistency=consistency), workers=1)
+    encode_as_fp16(table)
+    assert rig.call(session, push(table, [7], 0.1)).error is None
+    stores = [node.replica.tables[table.id].store for node in rig.nodes.values()]
+    held = [store.pull(np.array([7], np.uint64))[0, 0] for store in stores if store.size()]
+    assert held == [np.float32(np.float16(0.1))] * 2
+
+
+def test_an_encoded_push_to_a_table_with_no_codec_is_refused():
+    rig = Rig()
+    session, table = rig.connect(TableSpec("t", dim=4))
+    encode_as_fp16(table)
+    assert "with a codec" in str(rig.call(session, push(table, [7])).error)
+    assert rig.rows(session, table, [7]) == [0]
+
+
+def test_the_limit_on_a_batch_counts_decoded_bytes(monkeypatch):
+    monkeypatch.setattr("psrpc.protocol.node.MAX_BATCH_BYTES", 300)
+    rig = Rig()
+    session, table = rig.connect(TableSpec("t", dim=100, codec="fp16"))
+    encode_as_fp16(table)
+    rig.call(session, push(table, [7]))
+    assert "over 300 bytes" in str(next(iter(rig.nodes["a"].inboxes)).broken)

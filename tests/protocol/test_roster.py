@@ -78,3 +78,15 @@ def test_a_refused_session_changes_nothing(cluster, options):
     with pytest.raises(InvalidArgumentError):
         open_session(cluster, **options)
     assert cluster.view.SerializeToString() == before
+
+
+def test_no_session_ends_while_the_scheduler_hears_no_server(cluster):
+    cluster.open_table(pb.TableSpec(name="t"))
+    session = open_session(cluster, lease_s=5).session
+    for tenth in range(300):
+        cluster.tick(tenth / 10)
+    assert cluster.clients.is_live(session)
+    for tenth in range(300, 420):
+        cluster.servers.heartbeat("a", [], tenth / 10)
+        cluster.tick(tenth / 10)
+    assert not cluster.clients.is_live(session)

@@ -48,7 +48,9 @@ class User:
         """Submit (table, kind) or (table, kind, keys) as one call, and return its records."""
         steps, records = zip(*[self._step(*action) for action in actions], strict=True)
         tables = list(dict.fromkeys(action[0] for action in actions))
-        self.client.submit(Call(tables, list(steps)), partial(self._finished, steps, records))
+        call = Call(tables, list(steps))
+        call.priority = len(steps) * records[0].column % 3
+        self.client.submit(call, partial(self._finished, steps, records))
         return records
 
     def maybe_wait(self):
