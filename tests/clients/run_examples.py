@@ -120,7 +120,7 @@ def test_a_unary_call_whose_answer_is_lost_counts_once(cluster, language):
 @pytest.mark.parametrize("language", COMMANDS)
 def test_a_refusal_is_reported_and_not_retried(cluster, language):
     with psrpc.connect(cluster.address) as ps:
-        ps.table("example/weights", consistency="async")
+        ps.table("example/weights", consistency="async", optimizer=psrpc.optim.SGD(lr=linear_model.LR))
     with running(language, cluster.address) as process:
         assert "consistency='async'" in output_of(process, exit_code=1)
 
