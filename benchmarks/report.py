@@ -237,7 +237,24 @@ def training(data: dict[str, Any]) -> str:
     return paragraphs(speed, verdict, table(["Rows", "A worker's peak memory"], memory))
 
 
+def codecs(data: dict[str, dict[str, float]]) -> str:
+    plain = data["none"]["row_bytes"]
+    rows = (
+        [
+            name,
+            number(run["row_bytes"]),
+            f"{1 - run['row_bytes'] / plain:.0%}",
+            f"{run['logloss']:.4f}",
+            f"{run['accuracy']:.4f}",
+        ]
+        for name, run in data.items()
+    )
+    return table(
+        ["Codec", "Bytes per pushed row, with its key", "Saved", "Test log-loss", "Test accuracy"], rows
+    )
+
+
 REPORTS: dict[str, Callable[[Any], str]] = {
     report.__name__: report
-    for report in (peers, memory, growth, loss, zipf, scaling, idle, failover, training)
+    for report in (peers, memory, growth, loss, zipf, scaling, idle, failover, training, codecs)
 }

@@ -120,7 +120,11 @@ def training(settings: Settings) -> Any:
     )
 
 
+def codecs(settings: Settings) -> Any:
+    return settings.job("codecs:measure")
+
+
 SECTIONS: dict[str, Callable[[Settings], Any]] = {
     section.__name__: section
-    for section in (peers, memory, growth, loss, zipf, scaling, idle, failover, training)
+    for section in (peers, memory, growth, loss, zipf, scaling, idle, failover, training, codecs)
 }

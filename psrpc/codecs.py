@@ -114,16 +114,21 @@ class _TopK(Codec):
         return rows
 
 
+def check_known(name: str) -> None:
+    kind = name.partition(":")[0]
+    if kind not in _KINDS:
+        raise InvalidArgumentError(
+            f"there is no codec {kind!r} here; use one of {', '.join(_KINDS)}, or import the module that "
+            "registers it (on a server, with --plugin)"
+        )
+
+
 class RowCodec:
     """A codec fitted to one table, between its rows and uint8[n, width]. For psrpc's own use."""
 
     def __init__(self, name: str, dim: int, dtype: str) -> None:
         kind, _, number = name.partition(":")
-        if kind not in _KINDS:
-            raise InvalidArgumentError(
-                f"there is no codec {kind!r} here; use one of {', '.join(_KINDS)}, or import the module that "
-                "registers it (on a server, with --plugin)"
-            )
+        check_known(name)
         self._name, self._dim, self._dtype = name, dim, np.dtype(dtype)
         try:
             self.codec = _KINDS[kind](*([float(number)] if number else []))

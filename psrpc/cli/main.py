@@ -23,6 +23,7 @@ COMMANDS = (
     "drain",
     "checkpoint",
     "restore",
+    "launch",
     "bench",
     "chaos",
 )

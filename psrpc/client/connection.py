@@ -17,6 +17,7 @@ from psrpc.client.control import RETRY_PAUSE_S, Control, scheduler_address
 from psrpc.client.encoder import Encoder
 from psrpc.client.engine import Engine
 from psrpc.client.outcome import Outcome
+from psrpc.codecs import check_known
 from psrpc.errors import DeadlineError, Error, InvalidArgumentError, UnavailableError
 from psrpc.protocol import clocks
 from psrpc.protocol.call import Call, OpenTable
@@ -113,6 +114,8 @@ class Connection:
 
     async def open_table(self, options: dict[str, Any]) -> OpenTable:
         request = pb.OpenTableRequest(spec=options_to_proto(options), session=self._opened.session)
+        if request.spec.codec:  # Before the table is made.
+            check_known(request.spec.codec)
         response = await self._call("OpenTable", request)
         definition = response.table
         self.engine.set_view(response.view)
