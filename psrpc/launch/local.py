@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import itertools
 import os
 import select
 import socket
@@ -59,7 +60,7 @@ class LocalCluster:
         self._owner = os.getpid()
         self._processes: list[Process] = []
         self._starting: dict[int, tuple[str, Process]] = {}
-        self._saves_at_close = False
+        self._saves_at_close = self._is_closed = False
         self._server_args = list(server_args)
         # Linux lets the scheduler bind beside this socket, which keeps the port from everyone else.
         self._reservation = socket.socket()
@@ -106,6 +107,7 @@ class LocalCluster:
         atexit.unregister(self.close)
         if os.getpid() != self._owner:
             return
+        self._is_closed = True
         try:
             if self._saves_at_close:
                 self._saves_at_close = False
@@ -113,11 +115,10 @@ class LocalCluster:
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     self.scheduler.wait(LAST_CHECKPOINT_S)
         finally:
-            for process in [*self._processes, getattr(self, "scheduler", None)][
-                ::-1
-            ]:  # It would report each death.
-                if process:
-                    process.kill()
+            if hasattr(self, "scheduler"):  # First, or it would report each death.
+                self.scheduler.kill()
+            for process in self._processes:
+                process.kill()
             while self._processes:
                 self._processes.pop().wait()
             while self._starting:
@@ -131,19 +132,21 @@ class LocalCluster:
         self.close()
 
     def _start_server(self, name: str | None) -> str:
-        name = name or f"server-{len(self.servers)}"
+        numbered = (f"server-{number}" for number in itertools.count(len(self.servers)))
+        name = name or next(free for free in numbered if free not in self.servers)
         flags = [f"--scheduler={self.address}", f"--name={name}", *self._server_args]
         self.servers[name] = self._start(name, "server", flags)
         return name
 
     def _start(self, awaited_as: str | None, role: str, flags: list[str]) -> Process:
+        if self._is_closed:
+            raise InvalidArgumentError("this LocalCluster is closed; make another")
         environment = {
             "PSRPC_LOG_LEVEL": "error",
             "OPENBLAS_NUM_THREADS": "1",
             **{k: v for k, v in os.environ.items() if not k.startswith("PSRPC_") or k.startswith(_INHERITED)},
-            "PYTHONPATH": os.pathsep.join(
-                map(os.path.abspath, sys.path)
-            ),  # The same psrpc, and the same plugins.
+            # The same psrpc, and the same plugins.
+            "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
             PARENT_VARIABLE: str(self._owner),
         }
         reader, writer = os.pipe()
@@ -154,7 +157,9 @@ class LocalCluster:
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 pass_fds=[writer],
-                start_new_session=True,  # Ctrl-C in a notebook must not end the cluster.
+                # Ctrl-C in a notebook must not end the cluster. A group, not a session, so that the kernel
+                # hangs up on a frozen process whose parent has died.
+                process_group=0,
             )
         except BaseException:
             os.close(reader)

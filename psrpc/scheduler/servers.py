@@ -1,15 +1,20 @@
 """The scheduler's methods for servers: joining, heartbeats and draining."""
 
+import asyncio
+import contextlib
 import time
 from collections.abc import AsyncIterator
 
-from psrpc.errors import Error
+from psrpc.errors import DataLostError, Error, InvalidArgumentError
 from psrpc.protocol.failures import SessionEndedError
 from psrpc.protocol.membership import LIVE
+from psrpc.protocol.shard_map import describe
 from psrpc.scheduler.checkpoints import Checkpoints
 from psrpc.scheduler.state import State
 from psrpc.transport import addresses
 from psrpc.v1 import scheduler_pb2 as pb
+
+REVIVAL_S = 3.0
 
 
 class Servers:
@@ -22,11 +27,8 @@ class Servers:
 
     async def register(self, request: pb.RegisterServerRequest) -> AsyncIterator[pb.RegisterServerResponse]:
         view, server = self._view, request.server
-        if request.cluster_id not in ("", view.cluster_id):
-            raise SessionEndedError(
-                "this server's rows belong to an earlier cluster; start the scheduler with that cluster's "
-                "--state-dir, or restart this server to discard them"
-            )
+        if request.cluster_id:
+            self._check_return(request)
         addresses.split(server.address)
         self._membership.attach(server, time.monotonic())
         try:
@@ -52,6 +54,8 @@ class Servers:
 
     async def drain(self, request: pb.DrainRequest) -> pb.DrainResponse:
         membership = self._membership
+        if request.incarnation:
+            await self._wait_until_live(request.incarnation)
         member_id = membership.drain(request.name, request.stopping, time.monotonic()).id
         self._state.publish()
 
@@ -67,3 +71,36 @@ class Servers:
                 raise Error(f"{request.name} was not drained: {cause}; see `psrpc status`")
             await self._checkpoints.save_last()
         return pb.DrainResponse()
+
+    async def _wait_until_live(self, incarnation: str) -> None:
+        """A server that is stopped just as it wakes asks before it has been heard from."""
+
+        def is_live() -> bool:
+            member = self._membership.find(incarnation)
+            return member is not None and member.state == LIVE
+
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._state.until(is_live), REVIVAL_S)
+        if not is_live():
+            raise Error("the scheduler has given this server up")
+
+    def _check_return(self, request: pb.RegisterServerRequest) -> None:
+        view, server = self._view, request.server
+        if request.cluster_id != view.cluster_id:
+            raise SessionEndedError(
+                "this server's rows belong to an earlier cluster; start the scheduler with that cluster's "
+                "--state-dir, or restart this server to discard them"
+            )
+        if request.version > view.version:  # Ids would be issued twice, and new pushes taken for repeats.
+            self._state.fail(
+                DataLostError(
+                    f"the state in --state-dir is older than what {describe(server)} has seen; put the "
+                    "latest back, or empty the folder, restart the servers, and use --restore"
+                )
+            )
+        if self._membership.find(server.incarnation) is None:
+            for other in view.servers:
+                if other.name == server.name:
+                    raise InvalidArgumentError(
+                        f"this server was given up, and {describe(other)} has replaced it"
+                    )

@@ -6,11 +6,11 @@ import logging
 import socket
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import grpc
 
-from psrpc.errors import Error
+from psrpc.errors import Error, UnavailableError
 from psrpc.protocol.cluster import Cluster
 from psrpc.protocol.shard_map import describe
 from psrpc.scheduler.state_file import StateFile
@@ -45,16 +45,22 @@ class State:
 
     def publish(self) -> None:
         """Call after every change, before the next await."""
+        if self._failure:
+            self.fail(self._failure)
         if self.view.version != self._published:
             try:
                 if self._file:
                     self._file.save(self.view)
             except Error as error:
-                self._failure = error
-                raise
+                self.fail(error)
             self._published = self.view.version
             self._log_news()
         self._changes.notify()
+
+    def fail(self, error: Error) -> NoReturn:
+        """Stop the scheduler with `error`. Callers are told to try again, as if it had been killed."""
+        self._failure = error
+        raise UnavailableError(f"the scheduler is stopping: {error}")
 
     async def until(self, condition: Callable[[], object]) -> None:
         await self._changes.until(lambda: not self._failure and condition())

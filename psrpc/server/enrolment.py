@@ -7,7 +7,7 @@ import math
 import grpc
 
 from psrpc.client.control import Control
-from psrpc.errors import DeadlineError, Error, UnavailableError
+from psrpc.errors import DeadlineError, Error, InvalidArgumentError, UnavailableError
 from psrpc.protocol.failures import SessionEndedError
 from psrpc.server.heartbeat import Heartbeat
 from psrpc.server.host import Host, prepare
@@ -56,7 +56,8 @@ class Enrolment:
         if not self._host.node.duties.member:
             return
         try:
-            request = pb.DrainRequest(name=self._host.me.name, stopping=True)
+            me = self._host.me
+            request = pb.DrainRequest(name=me.name, incarnation=me.incarnation, stopping=True)
             await self._control.call("Drain", request, DRAIN_S, ABSENT_S)
         except Error as error:
             if self._host.node.replica.tables and self._host.node.duties.held:
@@ -68,7 +69,8 @@ class Enrolment:
             status = await stub.GetStatus(pb.GetStatusRequest(skip_rows=True), timeout=REMINDER_S)
             for table in status.view.tables:
                 await prepare(table.spec)
-        request = pb.RegisterServerRequest(server=host.me, cluster_id=host.node.view.cluster_id)
+        view = host.node.view
+        request = pb.RegisterServerRequest(server=host.me, cluster_id=view.cluster_id, version=view.version)
         async for response in stub.RegisterServer(request):
             if self._complaint[0] or not host.node.view.version:
                 log.info("%s has joined %s", host.me.name, self._control.peer)
@@ -100,7 +102,9 @@ class Enrolment:
         if isinstance(error, SessionEndedError):
             if not any(table.store.size() for table in self._host.node.replica.tables.values()):
                 raise NewClusterError from None
-        elif not isinstance(error, UnavailableError | DeadlineError) and not self._host.node.view.version:
+        elif isinstance(error, InvalidArgumentError) or not (
+            isinstance(error, UnavailableError | DeadlineError) or self._host.node.view.version
+        ):
             raise error from None
         text, next_s = self._complaint
         if now_s >= next_s or (text and text != type(error).__name__):
