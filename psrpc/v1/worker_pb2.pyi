@@ -1,3 +1,4 @@
+from psrpc.v1 import command_pb2 as _command_pb2
 from psrpc.v1 import job_pb2 as _job_pb2
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message

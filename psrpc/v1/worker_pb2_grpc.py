@@ -3,6 +3,7 @@
 import grpc
 import warnings
 
+from psrpc.v1 import command_pb2 as psrpc_dot_v1_dot_command__pb2
 from psrpc.v1 import worker_pb2 as psrpc_dot_v1_dot_worker__pb2
 
 GRPC_GENERATED_VERSION = '1.86.0'
@@ -40,6 +41,11 @@ class WorkerStub:
                 request_serializer=psrpc_dot_v1_dot_worker__pb2.WorkRequest.SerializeToString,
                 response_deserializer=psrpc_dot_v1_dot_worker__pb2.WorkResponse.FromString,
                 _registered_method=True)
+        self.RunCommand = channel.unary_unary(
+                '/psrpc.v1.Worker/RunCommand',
+                request_serializer=psrpc_dot_v1_dot_command__pb2.RunCommandRequest.SerializeToString,
+                response_deserializer=psrpc_dot_v1_dot_command__pb2.RunCommandResponse.FromString,
+                _registered_method=True)
 
 
 class WorkerServicer:
@@ -56,6 +62,13 @@ class WorkerServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def RunCommand(self, request, context):
+        """Runs a command's handler in this process.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_WorkerServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -63,6 +76,11 @@ def add_WorkerServicer_to_server(servicer, server):
                     servicer.Work,
                     request_deserializer=psrpc_dot_v1_dot_worker__pb2.WorkRequest.FromString,
                     response_serializer=psrpc_dot_v1_dot_worker__pb2.WorkResponse.SerializeToString,
+            ),
+            'RunCommand': grpc.unary_unary_rpc_method_handler(
+                    servicer.RunCommand,
+                    request_deserializer=psrpc_dot_v1_dot_command__pb2.RunCommandRequest.FromString,
+                    response_serializer=psrpc_dot_v1_dot_command__pb2.RunCommandResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -93,6 +111,33 @@ class Worker:
             '/psrpc.v1.Worker/Work',
             psrpc_dot_v1_dot_worker__pb2.WorkRequest.SerializeToString,
             psrpc_dot_v1_dot_worker__pb2.WorkResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RunCommand(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/psrpc.v1.Worker/RunCommand',
+            psrpc_dot_v1_dot_command__pb2.RunCommandRequest.SerializeToString,
+            psrpc_dot_v1_dot_command__pb2.RunCommandResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -11,10 +11,11 @@ import grpc
 
 from psrpc.client.blocking import Client, connect
 from psrpc.errors import InvalidArgumentError, UnavailableError
+from psrpc.transport import handlers
 from psrpc.transport.parent import announce_ready
-from psrpc.transport.rpc import abort, listen, open_channel, translate
+from psrpc.transport.rpc import abort, listen, open_channel, translate, unary
 from psrpc.transport.security import Security
-from psrpc.v1 import job_pb2, scheduler_pb2_grpc, worker_pb2, worker_pb2_grpc
+from psrpc.v1 import command_pb2, job_pb2, scheduler_pb2_grpc, worker_pb2, worker_pb2_grpc
 from psrpc.worker.shift import Shift
 
 # A stopping worker has this long to finish the task in hand, so that none of it is trained twice.
@@ -30,6 +31,8 @@ class WorkerService(worker_pb2_grpc.WorkerServicer):
         self._scheduler, self._data_root = scheduler, data_root
         self._shifts: dict[Shift, asyncio.Future[None]] = {}
         self._leaving = False
+        self.name = ""
+        self.RunCommand = unary(self._run_command)
 
     async def Work(
         self, requests: AsyncIterator[worker_pb2.WorkRequest], context: grpc.aio.ServicerContext[Any, Any]
@@ -59,6 +62,9 @@ class WorkerService(worker_pb2_grpc.WorkerServicer):
             await asyncio.wait(self._shifts.values(), timeout=GRACE_S)
             # Lets the scheduler read the last reports before it hears that this worker is gone.
             await asyncio.sleep(_RETRY_S)
+
+    async def _run_command(self, request: command_pb2.RunCommandRequest) -> command_pb2.RunCommandResponse:
+        return await handlers.run(handlers.Place(self.name, "worker", self._scheduler), request)
 
     def _connect(self, assignment: worker_pb2.Assignment) -> Client:
         if not assignment.group:
@@ -93,7 +99,8 @@ async def serve(
 
         async def register() -> None:
             own = await listener.advertised(advertise, scheduler)
-            request = job_pb2.RegisterWorkerRequest(name=name or f"worker-{own}", address=own)
+            service.name = name or f"worker-{own}"
+            request = job_pb2.RegisterWorkerRequest(name=service.name, address=own)
             await _stay_registered(request, scheduler, security)
 
         registered, stopped = asyncio.create_task(register()), asyncio.create_task(stop.wait())
