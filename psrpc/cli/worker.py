@@ -4,7 +4,9 @@ from functools import partial
 from pathlib import Path
 
 import click
+
 from psrpc.cli.options import listen_options, scheduler_option, security_options
+from psrpc.cli.plugins import plugin_option
 
 
 @click.command("worker")
@@ -20,6 +22,7 @@ from psrpc.cli.options import listen_options, scheduler_option, security_options
     help="Jobs may read only files under this folder.  [default: the current folder]",
 )
 @listen_options
+@plugin_option
 @security_options
 def command(scheduler: str, name: str | None, data_root: Path, listen: str, advertise: str | None) -> None:
     """Run a worker, which trains for `psrpc train --scheduler`.
