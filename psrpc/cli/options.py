@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, TypeVar
 
 import click
@@ -35,6 +36,12 @@ def listen_options(command: Command) -> Command:
     )
     listen = setting("listen", default="127.0.0.1:0", metavar="HOST:PORT", help="Port 0 takes a free one.")
     return listen(advertise(command))
+
+
+def trace_option(command: Command) -> Command:
+    text = "Write a timeline of every process here, for Perfetto."
+    kind = click.Path(dir_okay=False, path_type=Path)
+    return click.option("--trace", "trace_path", type=kind, metavar="FILE", help=text)(command)
 
 
 def security_options(command: Command) -> Command:
