@@ -30,13 +30,13 @@ class LocalCluster:
     Args:
         workers: Worker services to start, for `psrpc.train`.
         checkpoint_dir: Where checkpoints go. With it, `close` writes a last one.
-        scheduler_args: More flags for `psrpc scheduler`; `server_args` likewise.
-        wait: Return only when the servers have joined.
+        scheduler_args: More flags for `psrpc scheduler`; `server_args` and `worker_args` likewise.
+        wait: Return only when the servers and workers have joined.
 
     Attributes:
         address: The scheduler's HOST:PORT.
         scheduler: Its process.
-        servers: Their processes, by name.
+        servers: Their processes, by name; `workers` likewise.
     """
 
     def __init__(
@@ -49,6 +49,7 @@ class LocalCluster:
         state_dir: Path | None = None,
         scheduler_args: Sequence[str] = (),
         server_args: Sequence[str] = (),
+        worker_args: Sequence[str] = (),
         wait: bool = True,
     ) -> None:
         for what, count, low in (("servers", servers, 1), ("replicas", replicas, 1), ("workers", workers, 0)):
@@ -57,6 +58,7 @@ class LocalCluster:
         if replicas > servers:
             raise InvalidArgumentError(f"{replicas} replicas need at least {replicas} servers, not {servers}")
         self.servers: dict[str, Process] = {}
+        self.workers: dict[str, Process] = {}
         self._owner = os.getpid()
         self._processes: list[Process] = []
         self._starting: dict[int, tuple[str, Process]] = {}
@@ -78,9 +80,9 @@ class LocalCluster:
             self.scheduler = self._start("the scheduler", "scheduler", self._scheduler_args)
             for _ in range(servers):
                 self._start_server(None)
-            for index in range(workers):
-                flags = [f"--scheduler={self.address}", f"--name=worker-{index}", "--data-root=/"]
-                self._start(None, "worker", flags)
+            for name in (f"worker-{index}" for index in range(workers)):
+                flags = [f"--scheduler={self.address}", f"--name={name}", "--data-root=/", *worker_args]
+                self.workers[name] = self._start(name, "worker", flags)
             if wait:
                 self._wait_until_ready()
         except BaseException:
@@ -138,7 +140,7 @@ class LocalCluster:
         self.servers[name] = self._start(name, "server", flags)
         return name
 
-    def _start(self, awaited_as: str | None, role: str, flags: list[str]) -> Process:
+    def _start(self, name: str, role: str, flags: list[str]) -> Process:
         if self._is_closed:
             raise InvalidArgumentError("this LocalCluster is closed; make another")
         environment = {
@@ -167,10 +169,7 @@ class LocalCluster:
         finally:
             os.close(writer)
         self._processes = [*(other for other in self._processes if other.poll() is None), process]
-        if awaited_as:
-            self._starting[reader] = awaited_as, process
-        else:
-            os.close(reader)
+        self._starting[reader] = name, process
         return process
 
     def _wait_until_ready(self) -> None:
