@@ -2,6 +2,7 @@ from psrpc.v1 import checkpoint_pb2 as _checkpoint_pb2
 from psrpc.v1 import command_pb2 as _command_pb2
 from psrpc.v1 import common_pb2 as _common_pb2
 from psrpc.v1 import job_pb2 as _job_pb2
+from psrpc.v1 import load_pb2 as _load_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
@@ -131,7 +132,7 @@ class GetStatusRequest(_message.Message):
     def __init__(self, skip_rows: _Optional[bool] = ...) -> None: ...
 
 class GetStatusResponse(_message.Message):
-    __slots__ = ("healthy", "problems", "view", "servers", "workers", "table_rows")
+    __slots__ = ("healthy", "problems", "view", "servers", "workers", "table_rows", "ranks")
     class TableRowsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -145,29 +146,33 @@ class GetStatusResponse(_message.Message):
     SERVERS_FIELD_NUMBER: _ClassVar[int]
     WORKERS_FIELD_NUMBER: _ClassVar[int]
     TABLE_ROWS_FIELD_NUMBER: _ClassVar[int]
+    RANKS_FIELD_NUMBER: _ClassVar[int]
     healthy: bool
     problems: _containers.RepeatedScalarFieldContainer[str]
     view: _common_pb2.View
     servers: _containers.RepeatedCompositeFieldContainer[ServerStatus]
     workers: _containers.RepeatedCompositeFieldContainer[_job_pb2.WorkerStatus]
     table_rows: _containers.ScalarMap[str, int]
-    def __init__(self, healthy: _Optional[bool] = ..., problems: _Optional[_Iterable[str]] = ..., view: _Optional[_Union[_common_pb2.View, _Mapping]] = ..., servers: _Optional[_Iterable[_Union[ServerStatus, _Mapping]]] = ..., workers: _Optional[_Iterable[_Union[_job_pb2.WorkerStatus, _Mapping]]] = ..., table_rows: _Optional[_Mapping[str, int]] = ...) -> None: ...
+    ranks: _containers.RepeatedCompositeFieldContainer[_load_pb2.RankLoad]
+    def __init__(self, healthy: _Optional[bool] = ..., problems: _Optional[_Iterable[str]] = ..., view: _Optional[_Union[_common_pb2.View, _Mapping]] = ..., servers: _Optional[_Iterable[_Union[ServerStatus, _Mapping]]] = ..., workers: _Optional[_Iterable[_Union[_job_pb2.WorkerStatus, _Mapping]]] = ..., table_rows: _Optional[_Mapping[str, int]] = ..., ranks: _Optional[_Iterable[_Union[_load_pb2.RankLoad, _Mapping]]] = ...) -> None: ...
 
 class ServerStatus(_message.Message):
-    __slots__ = ("name", "address", "rows", "memory_bytes", "shards", "draining")
+    __slots__ = ("name", "address", "rows", "memory_bytes", "shards", "draining", "load")
     NAME_FIELD_NUMBER: _ClassVar[int]
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
     ROWS_FIELD_NUMBER: _ClassVar[int]
     MEMORY_BYTES_FIELD_NUMBER: _ClassVar[int]
     SHARDS_FIELD_NUMBER: _ClassVar[int]
     DRAINING_FIELD_NUMBER: _ClassVar[int]
+    LOAD_FIELD_NUMBER: _ClassVar[int]
     name: str
     address: str
     rows: int
     memory_bytes: int
     shards: int
     draining: bool
-    def __init__(self, name: _Optional[str] = ..., address: _Optional[str] = ..., rows: _Optional[int] = ..., memory_bytes: _Optional[int] = ..., shards: _Optional[int] = ..., draining: _Optional[bool] = ...) -> None: ...
+    load: _load_pb2.ServerLoad
+    def __init__(self, name: _Optional[str] = ..., address: _Optional[str] = ..., rows: _Optional[int] = ..., memory_bytes: _Optional[int] = ..., shards: _Optional[int] = ..., draining: _Optional[bool] = ..., load: _Optional[_Union[_load_pb2.ServerLoad, _Mapping]] = ...) -> None: ...
 
 class DrainRequest(_message.Message):
     __slots__ = ("name", "stopping", "incarnation")

@@ -1,0 +1,56 @@
+"""A client's calls, as metrics and as spans. With neither wanted, nothing is measured."""
+
+import contextlib
+import time
+from collections import Counter
+from collections.abc import Iterator
+
+from psrpc.observe import metrics, trace
+from psrpc.observe.metrics import Histogram, Metric
+from psrpc.protocol.call import Call
+from psrpc.protocol.operation import PULL, PUSH
+from psrpc.protocol.outbox import Outbox
+
+_KINDS = {(PUSH, PUSH): "push", (PULL, PULL): "pull", (PUSH, PULL): "push_pull"}
+
+# For the whole process, since a worker opens a session for each pass.
+_seconds = {kind: Histogram() for kind in (*_KINDS.values(), "other")}
+_totals: Counter[str] = Counter()
+
+
+class Meter:
+    def __init__(self, outbox: Outbox) -> None:
+        self._outbox = outbox
+        self._resends = 0
+
+    def record(self, call: Call) -> None:
+        """`call` has just ended."""
+        if not (metrics.is_on or trace.is_on):
+            return
+        kind, now_s = _KINDS.get((call.steps[0].kind, call.steps[-1].kind), "other"), time.monotonic()
+        started_s = call.started_s or now_s
+        _seconds[kind].add(now_s - started_s)
+        _totals["failed"] += call.error is not None
+        _totals["resends"] += self._outbox.resends - self._resends
+        self._resends = self._outbox.resends
+        if trace.is_on:
+            tables = ", ".join(table.spec.name for table in call.tables[:8])
+            trace.add(kind, started_s, now_s, overlaps=True, tables=tables, bytes=call.nbytes)
+
+
+@contextlib.contextmanager
+def waiting(cause: str) -> Iterator[None]:
+    started_s = time.monotonic()
+    try:
+        yield
+    finally:
+        trace.add("wait", started_s, time.monotonic(), overlaps=True, cause=cause)
+
+
+def report() -> Iterator[Metric]:
+    seconds = {(kind,): histogram for kind, histogram in _seconds.items()}
+    yield Metric("call_seconds", "From the start of a client's call to its answer.", seconds, ("kind",))
+    yield Metric("failed_calls_total", "Calls that ended in an error.", _totals["failed"])
+    yield Metric(
+        "resends_total", "Batches sent again because they or their acks were lost.", _totals["resends"]
+    )
