@@ -1,0 +1,68 @@
+"""Hosts on a network of their own. Use it only inside a new network namespace, which becomes the switch."""
+
+import contextlib
+import subprocess
+import sys
+
+NET = "10.77.0"
+OWN_ADDRESS = f"{NET}.1"
+
+
+def run(*command):
+    subprocess.run(command, check=True, capture_output=True)
+
+
+def make_switch():
+    links = subprocess.run(["ip", "-o", "route", "show"], check=True, capture_output=True).stdout
+    assert not links, "this namespace has a network already"
+    run("ip", "link", "set", "lo", "up")
+    run("ip", "link", "add", "name", "switch", "up", "type", "bridge")
+    run("ip", "address", "add", f"{OWN_ADDRESS}/24", "dev", "switch")
+
+
+class Host:
+    """A namespace, which lasts as long as the processes in it."""
+
+    def __init__(self, number, stack):
+        self.address = f"{NET}.{number}"
+        self._stack = stack
+        holder = self._start(
+            ["unshare", "--net", "sh", "-c", "echo; read _"], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+        )
+        holder.stdout.readline()
+        self._enter = ["nsenter", f"--net=/proc/{holder.pid}/ns/net"]
+        port = f"port{number}"
+        run(*f"ip link add name {port} type veth peer name eth0 netns {holder.pid}".split())
+        run("ip", "link", "set", port, "master", "switch", "up")
+        run(*self._enter, "ip", "address", "add", f"{self.address}/24", "dev", "eth0")
+        for device in ("lo", "eth0"):
+            run(*self._enter, "ip", "link", "set", device, "up")
+
+    def psrpc(self, *arguments):
+        return self._start([*self._enter, sys.executable, "-m", "psrpc", *arguments])
+
+    @contextlib.contextmanager
+    def cut_off(self, peer=f"{NET}.0/24"):
+        with self._dropping("INPUT", "-s", peer), self._dropping("OUTPUT", "-d", peer):
+            yield
+
+    def losing(self, share):
+        return self._dropping("INPUT", "-m", "statistic", "--mode", "random", "--probability", str(share))
+
+    def packets_dropped(self):
+        """By the first rule now in force."""
+        rules = subprocess.check_output([*self._enter, "iptables", "-w", "-nvxL", "INPUT"], text=True)
+        return int(rules.splitlines()[2].split()[0])
+
+    @contextlib.contextmanager
+    def _dropping(self, *rule):
+        run(*self._enter, "iptables", "-w", "-A", *rule, "-j", "DROP")
+        try:
+            yield
+        finally:
+            run(*self._enter, "iptables", "-w", "-D", *rule, "-j", "DROP")
+
+    def _start(self, command, **options):
+        process = self._stack.enter_context(subprocess.Popen(command, **options))
+        self._stack.callback(process.kill)
+        return process
