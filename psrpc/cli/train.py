@@ -4,8 +4,8 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import click
-from psrpc.cli.options import security_options
 
+from psrpc.cli.options import security_options
 from psrpc.spec import CONSISTENCIES
 
 if TYPE_CHECKING:

@@ -8,9 +8,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from psrpc.launch.local import LocalCluster
-
 from psrpc.errors import InvalidArgumentError
+from psrpc.launch.local import LocalCluster
 from psrpc.spec import check_count
 
 if TYPE_CHECKING:
@@ -98,6 +97,8 @@ def run_training(
             folder = None if checkpoint_dir is None else os.fspath(checkpoint_dir)
             cluster = LocalCluster(servers or 2, workers=workers, wait=False, checkpoint_dir=folder)
             address = stack.enter_context(cluster).address
+            # The job saves its own checkpoints, and needs no last one.
+            stack.callback(cluster.scheduler.kill)
 
         # Loading these and sampling the files overlap with the cluster's start.
         from psrpc.training.inputs import Inputs

@@ -11,10 +11,10 @@ from typing import Generic, TypeVar
 import numpy as np
 
 from psrpc.training import shuffle
+from psrpc.training.batches import Batch, in_order, shuffled
 from psrpc.training.data import Examples
 from psrpc.training.plan import Plan
 from psrpc.training.recipe import largest_batch
-from psrpc.training.scoring import Batch
 from psrpc.training.tasks import Piece
 from psrpc.v1 import job_pb2
 
@@ -73,10 +73,10 @@ def _batch(plan: Plan, buffers: Iterator[Item[Examples]]) -> Iterator[Item[Batch
             continue
         if plan.epoch:
             random = np.random.default_rng([plan.recipe.seed, plan.epoch, buffer.task, number])
-            batches = shuffle.shuffled(buffer.content, plan.recipe.batch_size, random)
+            batches = shuffled(buffer.content, plan.recipe.batch_size, random)
         else:
-            batches = shuffle.in_order(buffer.content, largest_batch(plan.schema, plan.recipe.rank))
-        yield from _timed(buffer.task, map(Batch.of, batches))
+            batches = in_order(buffer.content, largest_batch(plan.schema, plan.recipe.rank))
+        yield from _timed(buffer.task, batches)
 
 
 def _timed(task: int, contents: Iterator[_T]) -> Iterator[Item[_T]]:

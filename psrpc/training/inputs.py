@@ -23,6 +23,7 @@ class Inputs:
     train: Dataset
     test: Dataset | None
     fingerprint: int
+    batch_size_given: bool
 
     @classmethod
     def inspect(cls, data: Paths, test: Paths | None, **options: Any) -> "Inputs":
@@ -31,6 +32,7 @@ class Inputs:
         columns = {name: _as_typed(name, value) for name, value in options.items()}
         paths, test_paths = files(data), files(test) if test else []
         schema = infer_schema(paths, ratings=recipe.model == "mf", **columns)
+        batch_size_given = recipe.batch_size is not None
         recipe = recipe.completed(schema)
         recipe.tables(schema, "check")
         rows = schema.estimated_rows
@@ -46,7 +48,17 @@ class Inputs:
         identity = repr(([os.path.basename(path) for path in paths], sizes, schema.to_json(), recipe)).encode(
             errors="backslashreplace"
         )
-        return cls(schema, recipe, train, tests, int.from_bytes(hashlib.sha256(identity).digest()[:6]))
+        return cls(
+            schema,
+            recipe,
+            train,
+            tests,
+            int.from_bytes(hashlib.sha256(identity).digest()[:6]),
+            batch_size_given,
+        )
+
+    def recipe_for(self, workers: int) -> Recipe:
+        return self.recipe if self.batch_size_given else self.recipe.shared_by(workers, self.schema)
 
     def describe(self) -> list[str]:
         recipe = self.recipe

@@ -136,7 +136,13 @@ class Job:
         earlier = {task.id: report for task in tasks if (report := journal.finished(number, refit, task.id))}
         pace = _SETTLING_PACE if settle else 1.0
         plan = Plan(
-            self._schema, self._recipe, tables.names, "kept" if validate else "all", number, data.spill, pace
+            self._schema,
+            self._inputs.recipe_for(workers),
+            tables.names,
+            "kept" if validate else "all",
+            number,
+            data.spill,
+            pace,
         )
 
         def finished(report: pb.TaskReport) -> None:

@@ -12,12 +12,12 @@ import safetensors.numpy
 
 from psrpc.errors import DataLostError, InvalidArgumentError
 from psrpc.store.jit import Array
+from psrpc.training.batches import in_order
 from psrpc.training.data import Schema, find_files, make_splits, read
 from psrpc.training.losses import loss_for
 from psrpc.training.metrics import Tally
 from psrpc.training.recipe import largest_batch
-from psrpc.training.scoring import Batch, Scoring
-from psrpc.training.shuffle import in_order
+from psrpc.training.scoring import Scoring
 
 VERSION = 1
 Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
@@ -105,7 +105,7 @@ class Model:
         size = largest_batch(self._schema, sum(table.shape[1] for table in tables) // self._loss.outputs - 1)
         for split in make_splits(files(data), self._schema, 2**62):
             for block in read(split, self._schema, labels="required" if labelled else "optional"):
-                for batch in map(Batch.of, in_order(block, size)):
+                for batch in in_order(block, size):
                     yield Scoring(batch, *self._look_up(batch.keys, tables)).scores, batch.labels
 
     def _look_up(self, keys: Array, tables: list[Array]) -> Iterator[Array]:

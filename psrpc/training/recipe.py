@@ -13,6 +13,7 @@ from psrpc.training.losses import loss_for
 MODELS = ("linear", "fm", "mf")
 # Numbers pulled for one batch, at most, so that wide rows and many classes keep within memory.
 _BATCH_NUMBERS = 2**23
+_ENOUGH_ROUNDS = 200
 _MOST_HELD_ROWS = 50_000
 _FEWEST_HELD_ROWS = 20
 
@@ -84,7 +85,7 @@ class Recipe:
 
         # Round trips favour large batches, and small data needs enough steps.
         largest = largest_batch(schema, self.rank or int(defaults.get("rank", 0)))
-        defaults["batch_size"] = min(int(2 * math.sqrt(rows)), largest)
+        defaults["batch_size"] = min(max(int(2 * math.sqrt(rows)), rows // (2 * _ENOUGH_ROUNDS)), largest)
 
         held_rows = min(0.2 * rows, _MOST_HELD_ROWS)
         defaults["validation"] = (
@@ -94,6 +95,12 @@ class Recipe:
             defaults["epochs"] = 20 if rows <= 1000 else 5 if rows <= 10**6 else 1
         missing = {name: value for name, value in defaults.items() if getattr(self, name) is None}
         return replace(self, **missing)  # type: ignore[arg-type]
+
+    def shared_by(self, workers: int, schema: Schema) -> "Recipe":
+        """With smaller batches if so many workers would leave an epoch too few rounds to converge in."""
+        assert self.batch_size is not None
+        in_flight = max(2 * self.batch_size, schema.estimated_rows // _ENOUGH_ROUNDS)
+        return replace(self, batch_size=max(min(self.batch_size, in_flight // max(workers, 1)), 1))
 
     def tables(self, schema: Schema, prefix: str) -> list[TableSpec]:
         """The weights' table, then the factors' if the model has them."""
@@ -125,4 +132,4 @@ class Recipe:
 
 def largest_batch(schema: Schema, rank: int | None) -> int:
     width = loss_for(schema).outputs * (1 + (rank or 0))
-    return max(min(int(_BATCH_NUMBERS / width / (schema.features_per_row + 1)), 4096), 1)
+    return max(min(int(_BATCH_NUMBERS / width / (schema.features_per_row + 1)), 16_384), 1)

@@ -4,38 +4,12 @@ Every model is `bias + sum(w[i] x[i])`. With factors it adds `sum(dot(v[i], v[j]
 makes it a factorization machine (Rendle, 2010) and, on (user, item) pairs, a matrix factorization.
 """
 
-from dataclasses import dataclass
-
 import numba
 import numpy as np
 
 from psrpc.store.jit import Array, helper, kernel, reads, writes
-from psrpc.store.keys import take_rows, unique
-from psrpc.training.data import Examples
-
-# The bias is a row like any other, which saves a table. A feature with this key would only share its weight.
-BIAS_KEY = np.uint64(0xB1A5_7C3D_9E21_64F5)
-
-
-@dataclass(frozen=True, eq=False)
-class Batch:
-    """Examples whose keys have been replaced by `slots` into `keys`. The last key is the bias."""
-
-    labels: Array
-    offsets: Array
-    slots: Array
-    values: Array
-    keys: Array
-
-    @classmethod
-    def of(cls, examples: Examples) -> "Batch":
-        keys, slots = unique(examples.keys)
-        if slots is None:
-            slots = np.arange(len(keys), dtype=np.uint32)
-        return cls(examples.labels, examples.offsets, slots, examples.values, np.append(keys, BIAS_KEY))
-
-    def __len__(self) -> int:
-        return len(self.labels)
+from psrpc.store.keys import take_rows
+from psrpc.training.batches import Batch
 
 
 class Scoring:

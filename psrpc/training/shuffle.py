@@ -1,4 +1,4 @@
-"""Turns a task into batches, in bounded memory."""
+"""Chooses and mixes the rows of a task, in bounded memory."""
 
 import itertools
 import tempfile
@@ -11,11 +11,13 @@ import numpy as np
 
 from psrpc.errors import ResourceExhaustedError
 from psrpc.store.jit import Array
-from psrpc.training.data import Examples, Schema, read
+from psrpc.training.data import Examples, Schema
+from psrpc.training.parsed import ParsedSplits
 from psrpc.training.tasks import BUFFER_ENTRIES, Piece
 
 Rows = Literal["all", "kept", "held"]
 _OPEN_SPLITS = 4
+read = ParsedSplits().read
 
 
 def select(piece: Piece, schema: Schema, rows: Rows, part: int, parts: int, seed: int) -> Iterator[Examples]:
@@ -49,8 +51,8 @@ def interleave(streams: Sequence[Iterator[Examples]]) -> Iterator[Examples]:
             yield block
 
 
-def in_order(block: Examples, size: int) -> Iterator[Examples]:
-    """Batches of at most `size` rows."""
+def slices(block: Examples, size: int) -> Iterator[Examples]:
+    """Views of at most `size` rows."""
     for start in range(0, len(block), size):
         yield block.slice(start, start + size)
 
@@ -69,12 +71,6 @@ def buffers(blocks: Iterable[Examples]) -> Iterator[Examples]:
         yield _drain(pending)
 
 
-def shuffled(buffer: Examples, size: int, random: np.random.Generator) -> Iterator[Examples]:
-    """Even batches of at most `size` rows."""
-    for rows in np.array_split(random.permutation(len(buffer)), -(-len(buffer) // size)):
-        yield buffer.take(rows)
-
-
 def spilled(blocks: Iterable[Examples], random: np.random.Generator) -> Iterator[Examples]:
     """The same rows by way of a temporary file, in chunks of which any bufferful is a fair sample."""
     starts, rows = array("q", [0]), array("q")
@@ -82,7 +78,7 @@ def spilled(blocks: Iterable[Examples], random: np.random.Generator) -> Iterator
         with tempfile.TemporaryFile() as file:
             for block in blocks:
                 size = max(len(block) * (BUFFER_ENTRIES // 512) // (len(block.keys) + len(block)), 1)
-                for chunk in in_order(block, size):
+                for chunk in slices(block, size):
                     parts = chunk.offsets, chunk.keys, chunk.values, chunk.labels
                     written = sum(file.write(part.data) for part in parts)
                     starts.append(starts[-1] + written)

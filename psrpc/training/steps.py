@@ -8,11 +8,12 @@ from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any
 
 from psrpc.store.jit import Array
+from psrpc.training.batches import Batch
 from psrpc.training.feed import Cancelled, Item, feed
 from psrpc.training.losses import loss_for
 from psrpc.training.metrics import Tally
 from psrpc.training.plan import Plan
-from psrpc.training.scoring import Batch, Scoring
+from psrpc.training.scoring import Scoring
 from psrpc.v1 import job_pb2
 
 if TYPE_CHECKING:

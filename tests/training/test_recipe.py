@@ -54,7 +54,7 @@ def test_many_workers_take_smaller_batches_only_of_small_data():
         return [recipe.shared_by(workers, schema(rows)).batch_size for workers in (1, 2, 40)]
 
     assert sizes(40_000) == [400, 400, 20]
-    assert sizes(10**9) == [4096] * 3
+    assert sizes(10**9) == [16_384] * 3
 
 
 def test_l1_chooses_ftrl():
