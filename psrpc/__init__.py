@@ -15,6 +15,7 @@ from psrpc.errors import (
 
 if TYPE_CHECKING:
     from psrpc import aio, codecs, commands, init, optim
+    from psrpc import torch as torch  # Not in __all__, so that `import *` works without PyTorch.
     from psrpc.checkpoint.reader import read_checkpoint
     from psrpc.client.blocking import Client, RaggedTable, Table, Tensor, connect
     from psrpc.launch.local import LocalCluster
@@ -50,7 +51,7 @@ __all__ = [
 ]
 
 # Imported on first use, so that each process loads only what its role needs.
-_MODULES = ("aio", "codecs", "commands", "init", "optim")
+_MODULES = ("aio", "codecs", "commands", "init", "optim", "torch")
 _HOMES = {
     "Client": "client.blocking",
     "LocalCluster": "launch.local",

@@ -11,27 +11,12 @@ from psrpc.client import handles, ragged
 from psrpc.client.connection import FAREWELL_S, Connection, Options
 from psrpc.client.engine import MAX_QUEUED_BYTES, Engine
 from psrpc.client.outcome import Outcome, finished
-from psrpc.errors import Error
 from psrpc.init import Initializer
 from psrpc.optim import Optimizer
 from psrpc.protocol.call import Call
 from psrpc.protocol.operation import READS, Array
 from psrpc.transport import loop
 from psrpc.transport.security import Security
-
-
-def _perform(engine: Engine, call: Call) -> Any:
-    if loop.is_current():
-        loop.check_not_forked()
-        raise loop.blocked_error()
-    outcome = engine.start(call)
-    try:
-        return outcome.result()
-    except Error:
-        raise
-    except BaseException:
-        engine.abandon(call, outcome)
-        raise
 
 
 def _make_room(engine: Engine, priority: int) -> None:
@@ -64,16 +49,16 @@ class Table(handles.TableHandle):
 
     def pull(self, keys: ArrayLike, out: Array | None = None) -> Array:
         """The rows, [len(keys), dim], in the order asked. An unknown key gives its initial value."""
-        rows: Array = _perform(self._engine, self._pull(keys, out))
+        rows: Array = self._engine.run(self._pull(keys, out))
         return rows
 
     def push(self, keys: ArrayLike, values: ArrayLike) -> None:
         """Sum the values of repeated keys, and step the optimizer once. Returns when that is applied."""
-        _perform(self._engine, self._push((keys, values)))
+        self._engine.run(self._push((keys, values)))
 
     def push_pull(self, keys: ArrayLike, values: ArrayLike, out: Array | None = None) -> Array:
         """Push, then pull the same keys, in one round trip."""
-        rows: Array = _perform(self._engine, self._push_pull((keys, values), keys, out))
+        rows: Array = self._engine.run(self._push_pull((keys, values), keys, out))
         return rows
 
     def pull_async(
@@ -103,24 +88,24 @@ class Table(handles.TableHandle):
 
     def assign(self, keys: ArrayLike, values: ArrayLike) -> None:
         """Overwrite rows, and keep their optimizer state. Of a repeated key, the last value stays."""
-        _perform(self._engine, self._assign(keys, values))
+        self._engine.run(self._assign(keys, values))
 
     def delete(self, keys: ArrayLike) -> None:
         """Remove rows and their optimizer state."""
-        _perform(self._engine, self._delete(keys))
+        self._engine.run(self._delete(keys))
 
     def set_lr(self, lr: float) -> None:
-        _perform(self._engine, self._set_lr(lr))
+        self._engine.run(self._set_lr(lr))
 
     def size(self) -> int:
         """The number of rows stored."""
-        return int(_perform(self._engine, self._size()))
+        return int(self._engine.run(self._size()))
 
     def items(self) -> Iterator[tuple[Array, Array]]:
         """Every stored row, as blocks of (keys, rows) in no set order. It is not a snapshot."""
         scans = self._scans()
         while scans:
-            keys, more = _perform(self._engine, scans.pop())
+            keys, more = self._engine.run(scans.pop())
             scans += [more] if more else []
             for block in self._blocks(keys):
                 yield block, self.pull(block)
@@ -130,14 +115,14 @@ class Tensor(handles.TensorHandle):
     """A dense array. Its calls are those of a `Table`, on all of it."""
 
     def pull(self, out: Array | None = None) -> Array:
-        values: Array = _perform(self._engine, self._pull(None, out))
+        values: Array = self._engine.run(self._pull(None, out))
         return values
 
     def push(self, values: ArrayLike) -> None:
-        _perform(self._engine, self._push(values))
+        self._engine.run(self._push(values))
 
     def push_pull(self, values: ArrayLike, out: Array | None = None) -> Array:
-        pulled: Array = _perform(self._engine, self._push_pull(values, None, out))
+        pulled: Array = self._engine.run(self._push_pull(values, None, out))
         return pulled
 
     def pull_async(self, out: Array | None = None, *, priority: int = 0) -> Future[Array]:
@@ -155,14 +140,14 @@ class Tensor(handles.TensorHandle):
         return _start(self._engine, self._push_pull(values, None, out), copy, priority)
 
     def assign(self, values: ArrayLike) -> None:
-        _perform(self._engine, self._assign(values))
+        self._engine.run(self._assign(values))
 
     def assign_async(self, values: ArrayLike, *, copy: bool = True, priority: int = 0) -> Future[None]:
         _make_room(self._engine, priority)
         return _start(self._engine, self._assign(values), copy, priority)
 
     def set_lr(self, lr: float) -> None:
-        _perform(self._engine, self._set_lr(lr))
+        self._engine.run(self._set_lr(lr))
 
 
 class RaggedTable(ragged.RaggedHandle):
@@ -171,25 +156,25 @@ class RaggedTable(ragged.RaggedHandle):
     def pull(self, keys: ArrayLike, lengths: ArrayLike | None = None) -> tuple[Array, Array]:
         """The values and their lengths: by default those last written, and 0 for an unknown key."""
         if lengths is None:
-            lengths = (_perform(self._engine, self._lengths._pull(keys, None)))[:, 0]
-        pulled: tuple[Array, Array] = _perform(self._engine, self._pull(keys, lengths))
+            lengths = (self._engine.run(self._lengths._pull(keys, None)))[:, 0]
+        pulled: tuple[Array, Array] = self._engine.run(self._pull(keys, lengths))
         return pulled
 
     def push(self, keys: ArrayLike, values: ArrayLike, lengths: ArrayLike) -> None:
         """Update the first `lengths[i]` numbers of `keys[i]`, and make that its length."""
-        _perform(self._engine, self._push(keys, values, lengths))
+        self._engine.run(self._push(keys, values, lengths))
 
     def assign(self, keys: ArrayLike, values: ArrayLike, lengths: ArrayLike) -> None:
-        _perform(self._engine, self._assign(keys, values, lengths))
+        self._engine.run(self._assign(keys, values, lengths))
 
     def delete(self, keys: ArrayLike) -> None:
-        _perform(self._engine, self._delete(keys))
+        self._engine.run(self._delete(keys))
 
     def set_lr(self, lr: float) -> None:
-        _perform(self._engine, self._set_lr(lr))
+        self._engine.run(self._set_lr(lr))
 
     def size(self) -> int:
-        return int(_perform(self._engine, self._lengths._size()))
+        return int(self._engine.run(self._lengths._size()))
 
 
 class Client:
@@ -267,12 +252,12 @@ class Client:
     def pull_many(self, pulls: Mapping[Any, Any]) -> dict[Any, Array]:
         """`{table: keys, tensor: None}` gives `{table: rows, tensor: values}`, in one round trip."""
         call = handles.pull_many(self._engine, pulls)
-        return _perform(self._engine, call) if call else {}
+        return self._engine.run(call) if call else {}
 
     def push_many(self, pushes: Mapping[Any, Any]) -> None:
         """Push `{table: (keys, values), tensor: values}` in one round trip."""
         if call := handles.push_many(self._engine, pushes):
-            _perform(self._engine, call)
+            self._engine.run(call)
 
     def pull_many_async(
         self, pulls: Mapping[Any, Any], *, copy: bool = True, priority: int = 0

@@ -16,16 +16,19 @@ from psrpc.client import ranks
 from psrpc.client.control import RETRY_PAUSE_S, Control, scheduler_address
 from psrpc.client.encoder import Encoder
 from psrpc.client.engine import Engine
+from psrpc.client.meter import waiting
 from psrpc.client.outcome import Outcome
 from psrpc.codecs import check_known
 from psrpc.errors import DeadlineError, Error, InvalidArgumentError, UnavailableError
+from psrpc.observe import logs
 from psrpc.protocol import clocks
 from psrpc.protocol.call import Call, OpenTable
 from psrpc.protocol.chunks import Step
+from psrpc.protocol.delays import describe_ranks
 from psrpc.protocol.failures import SessionEndedError
 from psrpc.protocol.operation import ENTER
 from psrpc.protocol.roster import MAX_SESSIONS
-from psrpc.protocol.session import describe_ranks, tick_call
+from psrpc.protocol.session import tick_call
 from psrpc.spec import check_choice, check_count, check_name, options_to_proto
 from psrpc.store import keys
 from psrpc.transport import direct, loop
@@ -91,6 +94,7 @@ class Connection:
             raise
         if opened.group:
             self.rank, self.workers = opened.rank, request.workers
+            logs.set_rank(self.rank)
         log.info(
             "opened session %d with %s%s",
             opened.session,
@@ -161,7 +165,8 @@ class Connection:
                 self._spawn(self._pass_barrier(self._barrier))
         passing = self._barrier
         try:
-            await asyncio.wait_for(asyncio.wrap_future(passing), self._timeout_s)
+            with waiting("barrier"):
+                await asyncio.wait_for(asyncio.wrap_future(passing), self._timeout_s)
         except TimeoutError:
             error = await self._explain_barrier()
             error.pending = passing

@@ -1,6 +1,6 @@
 """A session at work: its lanes, its timer and its callers' futures, behind one lock.
 
-Callers send from their own threads. Answers arrive on the shared loop.
+Callers send from their own threads. Answers are read by a caller that is waiting, or else by the shared loop.
 """
 
 import asyncio
@@ -10,13 +10,14 @@ from collections import deque
 from typing import Any
 
 from psrpc.client.gather import Gathered
+from psrpc.client.meter import Meter, waiting
 from psrpc.client.outcome import Outcome
 from psrpc.errors import Error, UnavailableError
 from psrpc.protocol.call import Call, OpenTable
 from psrpc.protocol.operation import Array, Send
 from psrpc.protocol.session import Limits, Session
 from psrpc.spec import TableSpec
-from psrpc.transport import loop
+from psrpc.transport import loop, readers
 from psrpc.transport.dialer import Dialer
 from psrpc.transport.security import Security
 from psrpc.transport.settings import Settings
@@ -34,9 +35,12 @@ class Engine:
         limits = Limits(timeout_s=timeout_s, window_requests=settings.window_requests)
         self.session = Session(session_id, limits, settings.resend)
         self.dialer = Dialer(self, transport, security, settings.drop_percent)
+        if readers.IS_SUPPORTED and transport != "grpc":
+            self.dialer.readers = readers.Readers()
         self.timeout_s = timeout_s
         self.may_gather = False
         """Only while every server is live and takes any row, since gathered pushes fail together."""
+        self._meter = Meter(self.session.outbox)
         self._lock = threading.Lock()
         self._room = threading.Condition(self._lock)
         self._crowded = 0
@@ -88,14 +92,36 @@ class Engine:
             )
         self.dialer.set_peers(peers)
 
-    def start(self, call: Call) -> Outcome:
-        outcome = Outcome()
+    def start(self, call: Call, outcome: Outcome | None = None) -> Outcome:
+        outcome = outcome or Outcome()
         call.waiters.append(outcome)
         with self as session:
             if self._gathered:
                 self._submit_gathered()
             session.submit(call, time.monotonic())
         return outcome
+
+    def run(self, call: Call) -> Any:
+        """Start a call and wait for it, in any thread but the loop's."""
+        if loop.is_forked or loop.is_current():
+            loop.check_not_forked()
+            raise loop.blocked_error()
+        outcome, turns = Outcome(), self.dialer.readers
+        try:
+            try:
+                is_reading = turns and len(turns) == len(self.dialer.lanes) and turns.take_turn()
+                self.start(call, outcome)
+                if turns and is_reading:
+                    turns.read_until(outcome.done)
+            finally:
+                if turns is not None:
+                    turns.end_turn()
+            return outcome.result()
+        except Error:
+            raise
+        except BaseException:
+            self.abandon(call, outcome)
+            raise
 
     async def perform(self, call: Call) -> Any:
         return await self.wait(call, self.start(call))
@@ -146,14 +172,14 @@ class Engine:
 
     def wait_for_room(self, is_urgent: bool) -> None:
         loop.check_not_forked()
-        with self._room:
+        with waiting("queue"), self._room:
             self._crowded += 1
             try:
                 while self.is_crowded(is_urgent):
                     before = self.session.retired
                     has_room = self._room.wait_for(lambda: not self.is_crowded(is_urgent), self.timeout_s)
                     if not has_room and self.session.retired == before:
-                        cause = self.session.explain_wait(next(iter(self.session.calls)), time.monotonic())
+                        cause = self.session.explain_wait(next(iter(self.session.calls)))
                         raise type(cause)(f"nothing was sent, since earlier calls are stuck: {cause}")
             finally:
                 self._crowded -= 1
@@ -172,7 +198,8 @@ class Engine:
                     session.start_waiting(call, time.monotonic())
                 call.waiters.append(watcher)
             try:
-                await asyncio.wrap_future(watcher)
+                with waiting("flush"):
+                    await asyncio.wrap_future(watcher)
             except Error as error:
                 if error.pending:
                     raise
@@ -232,6 +259,7 @@ class Engine:
             late.pending = call.pending[0]
             settled += [(waiter, None, late) for waiter in waiters]
         for call in session.finished:
+            self._meter.record(call)
             error = call.outcome()
             value = None if error else call.result()
             settled += [(waiter, value, error) for waiter in call.waiters + call.pending]

@@ -1,7 +1,11 @@
 """The future of a call."""
 
+from collections.abc import Callable
 from concurrent.futures import Future
+from functools import partial
 from typing import Any
+
+from psrpc.transport import loop
 
 
 class Outcome(Future[Any]):
@@ -12,6 +16,10 @@ class Outcome(Future[Any]):
     def cancel(self) -> bool:
         """A numbered request cannot be taken back."""
         return False
+
+    def add_done_callback(self, fn: Callable[[Future[Any]], object]) -> None:
+        """Callbacks run on the loop, whichever thread has read the answer."""
+        super().add_done_callback(fn if self.done() else partial(loop.call, fn))
 
     def result(self, timeout: float | None = None) -> Any:
         try:

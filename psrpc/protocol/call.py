@@ -41,6 +41,7 @@ class Call:
     clock: Clock | None = None
     """If set, the clock to send in place of the session's own."""
     priority = 0
+    started_s = 0.0
     is_shared = False
     """It carries several callers' pushes."""
 

@@ -25,6 +25,7 @@ from psrpc.protocol.replica import Entry, Replica
 from psrpc.protocol.resend import ResendPolicy
 from psrpc.protocol.shard_map import Duties
 from psrpc.protocol.shards import Shards, every_shard, from_bitmap, to_flags
+from psrpc.protocol.witness import Witness
 from psrpc.v1 import common_pb2
 from psrpc.v1 import server_pb2 as pb
 
@@ -33,7 +34,7 @@ HELD_BUDGET_BYTES = 2**26
 
 
 class Node:
-    def __init__(self, me: common_pb2.Member, policy: ResendPolicy) -> None:
+    def __init__(self, me: common_pb2.Member, policy: ResendPolicy, witness: Witness | None = None) -> None:
         self.view = common_pb2.View()
         self.epoch = 0
         self.duties = Duties.of(self.view, me.incarnation)
@@ -42,7 +43,8 @@ class Node:
         self.inboxes: dict[Inbox, None] = {}
         self.duplicates = 0
         self._me = me
-        self._reads = Reads(self.replica)
+        self._witness = witness or Witness()
+        self._reads = Reads(self.replica, self._witness)
         self._tables: dict[int, common_pb2.Table] = {}
         self._group_sizes: dict[int, int] = {}
         self._moves: dict[tuple[int, bytes], Move] = {}
@@ -111,7 +113,8 @@ class Node:
             ended = failures.session_ended(batch.session)
             reply.message.ack.results.extend(failures.refusal(at, ended) for at in range(len(operations)))
             return
-        wait = Wait(reply, shards, [], [])
+        self._witness.count(batch.session, operations)
+        wait = Wait(reply, shards, [], [], batch.session)
         writes: list[tuple[int, Operation]] = []
         for position, operation in enumerate(operations):
             (wait.reads if operation.header.kind in READS else writes).append((position, operation))

@@ -82,14 +82,14 @@ class Outbox:
         self.epoch = 0
         self.version = 0
         self.links: dict[int, Link] = {}
-        self.requests: dict[Request, None] = {}  # Oldest first.
+        self.requests: dict[Request, float] = {}  # Oldest first, with when each came.
         self.resends = 0
         self._policy = policy
         self._routes: Routes = {}
         self._shard_count = 0
 
     def submit(self, request: Request, now_s: float) -> None:
-        self.requests[request] = None
+        self.requests[request] = now_s
         self._dispatch(request, now_s)
         self._finish(request, now_s)
 

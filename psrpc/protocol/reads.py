@@ -10,6 +10,7 @@ from psrpc.protocol.inbox import Inbox, Reply
 from psrpc.protocol.operation import COUNT, PULL, SCAN, Operation, append_padded
 from psrpc.protocol.replica import Replica
 from psrpc.protocol.shards import Shards
+from psrpc.protocol.witness import Witness
 
 SCAN_KEYS = 2**20
 
@@ -21,6 +22,7 @@ class Wait(NamedTuple):
     shards: Shards
     rounds: list[tuple[int, clocks.Clock]]
     reads: list[tuple[int, Operation]]
+    session: int
 
 
 def dropped_error(table: int) -> InvalidArgumentError:
@@ -28,7 +30,8 @@ def dropped_error(table: int) -> InvalidArgumentError:
 
 
 class Reads:
-    def __init__(self, replica: Replica) -> None:
+    def __init__(self, replica: Replica, witness: Witness) -> None:
+        self._witness = witness
         self._replica = replica
         self._waits: list[Wait] = []
 
@@ -39,19 +42,20 @@ class Reads:
         wait.reply.holds += 1
         for _, operation in wait.reads:
             operation.detach()
+        self._witness.hold(wait.session)
         self._waits.append(wait)
 
     def wake(self) -> None:
         """Rounds have closed, or streams have ended."""
         waits, self._waits = self._waits, []
         for wait in waits:
-            if not wait.reply.is_wanted:
+            if wait.reply.is_wanted and not self._is_due(wait):
+                self._waits.append(wait)
                 continue
-            if self._is_due(wait):
+            self._witness.release(wait.session)
+            if wait.reply.is_wanted:
                 self._answer(wait)
                 wait.reply.release()
-            else:
-                self._waits.append(wait)
 
     def awaited_ranks(self, inbox: Inbox) -> list[int]:
         oldest = next((wait for wait in self._waits if wait.reply.inbox is inbox), None)

@@ -5,17 +5,19 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from psrpc.errors import DataLostError, DeadlineError, Error, UnavailableError
-from psrpc.protocol import clocks, failures
+from psrpc.errors import Error
+from psrpc.protocol import clocks
 from psrpc.protocol.call import Call, OpenTable
-from psrpc.protocol.chunks import Chunk, Receive, Step
+from psrpc.protocol.chunks import Chunk, Step
+from psrpc.protocol.delays import describe_ranks as describe_ranks
+from psrpc.protocol.delays import explain_wait
+from psrpc.protocol.flight import SessionRequest, Window
 from psrpc.protocol.marks import MAX_UNSETTLED
 from psrpc.protocol.operation import MAX_OPERATIONS, PULL, PUSH, WRITES, Operation
-from psrpc.protocol.outbox import Outbox, Part, Request
+from psrpc.protocol.outbox import Outbox
 from psrpc.protocol.resend import ResendPolicy
-from psrpc.protocol.shard_map import describe, head_routes, last_holders
-from psrpc.protocol.shards import Shards, every_shard, to_flags
-from psrpc.store.keys import all_within
+from psrpc.protocol.shard_map import head_routes
+from psrpc.protocol.shards import every_shard
 from psrpc.v1 import common_pb2, server_pb2
 
 _MAX_CHUNK_SERVERS = 8
@@ -27,63 +29,8 @@ class Limits:
     """How long a call may go without progress."""
     chunk_bytes: int = 2**20
     """Per server."""
-    window_chunks: int = 8
+    window_chunks: int = 4
     window_requests: int = 1024
-
-
-class Window:
-    """What is in flight in one direction."""
-
-    def __init__(self) -> None:
-        self.nbytes = 0
-        self.requests: dict[SessionRequest, None] = {}
-
-
-class SessionRequest(Request):
-    def __init__(self, owner: "Session", call: Call, shards: Shards, window: Window) -> None:
-        super().__init__(shards, [])
-        self.owner = owner
-        self.call = call
-        self.window = window
-        self.everywhere = False
-        self.receivers: list[Receive | None] = []
-        self.read_tables: list[OpenTable] = []
-        self.nbytes = 0
-        self.write_number = 0
-
-    def on_ack(self, part: Part, ack: server_pb2.Ack, payload: memoryview) -> None:
-        call, offset, refused = self.call, 0, []
-        for result in ack.results:
-            position, size = result.operation, result.value_bytes
-            if result.HasField("failure"):
-                refused.append(position)
-                call.fail(failures.to_error(result.failure))
-            elif receive := self.receivers[position]:
-                positions = None if part.positions is None else part.positions[position]
-                receive(result, payload[offset : offset + size], positions)
-            offset += size + -size % 8
-        if self.write_number and not call.some_applied:
-            call.some_applied = any(
-                len(operation.keys) and position not in refused and operation.header.kind in WRITES
-                for position, operation in enumerate(part.operations)
-            )
-
-    def on_unrouted(self, shards: Shards) -> None:
-        view = self.owner.view
-        kept = to_flags(every_shard(view.shards) & ~shards, view.shards)
-        for operation in self.operations:
-            is_tick = operation.header.kind == PUSH and not len(operation.keys)
-            if not is_tick and not (len(operation.keys) and all_within(operation.keys, kept)):
-                error = DataLostError(
-                    f"{last_holders(view, shards)} has gone, and with it the last copy of {shards.bit_count()} "
-                    "shards; restore a checkpoint or drop every table, and use --replicas 2 to survive this"
-                )
-                error.applied = "unknown" if self.was_sent and self.write_number else "none"
-                self.call.fail(error)
-                return
-
-    def on_done(self, now_s: float) -> None:
-        self.owner.retire(self, now_s)
 
 
 class Session:
@@ -130,6 +77,7 @@ class Session:
             self.finished.append(call)
             return
         self.calls[call] = None
+        call.started_s = now_s
         self.queued_bytes += call.nbytes
         self.start_waiting(call, now_s)
         for table in call.tables:
@@ -155,7 +103,7 @@ class Session:
         if self._next_deadline_s <= now_s:
             for call in self.calls:
                 if call.deadline_s <= now_s:
-                    self.overdue.append((call, self.explain_wait(call, now_s)))
+                    self.overdue.append((call, self.explain_wait(call)))
                     call.deadline_s = math.inf
                     self.take_back_arrays(call)
             self._next_deadline_s = min((call.deadline_s for call in self.calls), default=math.inf)
@@ -200,25 +148,8 @@ class Session:
         self._finish(call)
         self._issue(now_s)
 
-    def explain_wait(self, call: Call, now_s: float) -> Error:
-        peers = {peer for peer, part in self.outbox.parts() if getattr(part.request, "call", None) is call}
-        peers = peers or {peer for peer, _ in self.outbox.parts()}  # It is queued behind these.
-        links = [(member, self.outbox.links[member.id]) for member in self.view.servers if member.id in peers]
-        waited = f"for {self._limits.timeout_s:g} s"
-        down = [m for m, link in links if link.send is None or m.state != common_pb2.MEMBER_STATE_LIVE]
-        ranks = sorted({rank for _, link in links for rank in link.awaited_ranks})
-        error: Error
-        if down:
-            error = UnavailableError(f"{_names(down)} could not be reached {waited}; see `psrpc status`")
-        elif ranks:
-            tables = ", ".join(repr(table.spec.name) for table in call.tables)
-            error = DeadlineError(f"waited {waited} for {describe_ranks(ranks)} to push to {tables}")
-        elif links:
-            error = DeadlineError(f"{_names([member for member, _ in links])} did not answer {waited}")
-        else:
-            error = DeadlineError(f"waited {waited} for this worker's barrier to be released")
-        error.applied = call.applied_so_far()
-        return error
+    def explain_wait(self, call: Call) -> Error:
+        return explain_wait(call, self.outbox, self.view, self._limits.timeout_s)
 
     def _issue(self, now_s: float) -> None:
         """Send what the windows allow. Calls keep their order within each table."""
@@ -373,15 +304,6 @@ def tick_call(table: OpenTable) -> Call:
 class _Nothing(Step):
     def chunks(self, chunk_bytes: int) -> Iterator[Chunk]:
         return iter(())
-
-
-def describe_ranks(ranks: list[int]) -> str:
-    more = f" and {len(ranks) - 16} more" if len(ranks) > 16 else ""
-    return f"{'rank' if len(ranks) == 1 else 'ranks'} {', '.join(map(str, ranks[:16]))}{more}"
-
-
-def _names(members: list[common_pb2.Member]) -> str:
-    return " and ".join(map(describe, members))
 
 
 def _like(error: Error, applied: str) -> Error:

@@ -15,6 +15,7 @@ from psrpc.errors import Error
 from psrpc.protocol.inbox import Inbox
 from psrpc.protocol.node import Node
 from psrpc.protocol.operation import Send
+from psrpc.server.meter import Meter
 from psrpc.spec import TableSpec
 from psrpc.store import keys, table
 from psrpc.transport import loop
@@ -47,7 +48,8 @@ def _crash() -> NoReturn:
 class Host:
     def __init__(self, me: common_pb2.Member, scheduler: str, security: Security, settings: Settings) -> None:
         self.me = me
-        self.node = Node(me, settings.resend)
+        self.meter = Meter()
+        self.node = Node(me, settings.resend, self.meter)
         self.checkpoint_roots: list[str] = []
         self.finished_moves: list[common_pb2.Chain] = []
         """Replaced, never changed, so that the heartbeat's thread can read it."""
@@ -67,6 +69,7 @@ class Host:
         for definition in view.tables:
             if definition.id not in node.replica.tables:
                 await prepare(definition.spec)
+        self.meter.set_view(view)
         node.set_view(view, time.monotonic())
         self._dialer.set_peers(member for member in node.view.servers if member.id in node.outbox.links)
         for inbox, lane in self._lanes.items():
@@ -86,10 +89,12 @@ class Host:
         self._lanes[inbox] = lane
 
         def receive(request: server_pb2.ExchangeRequest, payload: memoryview) -> None:
+            started_s = time.monotonic()
             try:
-                inbox.receive(request, payload, time.monotonic())
+                inbox.receive(request, payload, started_s)
             except Exception:
                 _crash()
+            self.meter.served(request, started_s)
             if inbox.broken:
                 raise inbox.broken
             if self.node.outbox.requests:

@@ -15,6 +15,7 @@ from psrpc.protocol.shard_map import describe
 from psrpc.transport import addresses, direct, loop
 from psrpc.transport.grpc_lane import EXCHANGE, INCARNATION_KEY, GrpcLane
 from psrpc.transport.lane import Lane, LaneRefusedError, tapped
+from psrpc.transport.readers import Readers
 from psrpc.transport.rpc import open_channel, translate
 from psrpc.transport.security import Security
 from psrpc.v1 import common_pb2, server_pb2, server_pb2_grpc
@@ -36,6 +37,8 @@ class Owner(Protocol):
 
 class Dialer:
     def __init__(self, owner: Owner, transport: str, security: Security, drop_percent: float) -> None:
+        self.readers: Readers | None = None
+        """Set by an owner whose callers may read their own answers."""
         self.lanes: dict[int, Lane] = {}
         self._owner = owner
         self._transport = transport
@@ -65,6 +68,7 @@ class Dialer:
     async def close(self) -> None:
         self.set_peers([])
         await asyncio.gather(*self._tasks, return_exceptions=True)
+        self.readers = None
 
     def _tried(self, peer: int) -> None:
         self._untried.discard(peer)
@@ -140,4 +144,4 @@ class Dialer:
             if error.code() is grpc.StatusCode.INVALID_ARGUMENT:
                 raise LaneRefusedError(error.details()) from None
             raise
-        return await direct.dial(addresses.split(member.address)[0], offer)
+        return await direct.dial(addresses.split(member.address)[0], offer, self.readers)

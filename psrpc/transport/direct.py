@@ -14,6 +14,7 @@ from collections.abc import Awaitable, Callable
 from psrpc.errors import Error, InvalidArgumentError, ResourceExhaustedError
 from psrpc.transport import loop, ring
 from psrpc.transport.lane import LaneRefusedError
+from psrpc.transport.readers import Readers
 from psrpc.transport.security import Security
 from psrpc.transport.socket_lane import SocketLane
 from psrpc.v1 import server_pb2 as pb
@@ -43,7 +44,7 @@ def check_allowed(lane: str, security: Security) -> None:
         raise InvalidArgumentError('the shm lane needs Linux; use transport="auto"')
 
 
-async def dial(host: str, offer: pb.OpenLaneResponse) -> SocketLane:
+async def dial(host: str, offer: pb.OpenLaneResponse, readers: Readers | None = None) -> SocketLane:
     events = asyncio.get_running_loop()
     if offer.socket:
         family, target = socket.AF_UNIX, f"\0{_NAME_PREFIX}{offer.socket.removeprefix(_NAME_PREFIX)}"
@@ -73,7 +74,7 @@ async def dial(host: str, offer: pb.OpenLaneResponse) -> SocketLane:
             for descriptor in descriptors:
                 os.close(descriptor)
         on_failure.pop_all()
-    return SocketLane(connection, pb.ExchangeResponse, rings, is_server=False)
+    return SocketLane(connection, pb.ExchangeResponse, rings, is_server=False, readers=readers)
 
 
 class Doors:

@@ -20,6 +20,7 @@ from psrpc.protocol import failures
 from psrpc.protocol.failures import ProtocolError
 from psrpc.transport import loop
 from psrpc.transport.lane import MAX_UNSENT_BYTES, Array, Receive, parse
+from psrpc.transport.readers import Readers
 from psrpc.transport.ring import Ring
 from psrpc.transport.rpc import MAX_MESSAGE_BYTES
 from psrpc.v1 import server_pb2 as pb
@@ -35,7 +36,13 @@ _NO_SIGNAL = getattr(socket, "MSG_NOSIGNAL", 0)
 
 class SocketLane:
     def __init__(
-        self, connection: socket.socket, incoming: Any, rings: tuple[Ring, Ring] | None, *, is_server: bool
+        self,
+        connection: socket.socket,
+        incoming: Any,
+        rings: tuple[Ring, Ring] | None,
+        *,
+        is_server: bool,
+        readers: Readers | None = None,
     ) -> None:
         self.name = "shm" if rings else "tcp"
         self._socket = connection
@@ -44,6 +51,8 @@ class SocketLane:
         self._ring_out = rings[is_server] if rings else None
         self._ring_in = rings[not is_server] if rings else None
         self._loop = asyncio.get_running_loop()
+        self._readers: Readers | asyncio.AbstractEventLoop = self._loop if readers is None else readers
+        self._reading = threading.RLock()  # So that nothing is delivered once `close` has returned.
         self._closed: asyncio.Future[Exception | None] = self._loop.create_future()
         self._receive: Receive | None = None
         self._buffer = _new_buffer(2 * _READ_AHEAD_BYTES)
@@ -82,27 +91,27 @@ class SocketLane:
         self._receive = receive
         try:
             if not self._closed.done():
-                self._loop.add_reader(self._socket.fileno(), self._on_readable)
+                self._readers.add_reader(self._socket.fileno(), self._on_readable)
             if error := await asyncio.shield(self._closed):
                 raise error
         finally:
             self.close()
 
     def close(self, error: Exception | None = None) -> None:
-        with self._writing:
+        with self._reading, self._writing:
             if self._closed.done():
                 return
             self._closed.set_result(error)
             if self._is_server and isinstance(error, Error) and not self._unsent:
                 reason = failures.refusal(0, error).failure.SerializeToString()
                 self._write([PREFIX.pack(FAILURE, len(reason), 0, 0), reason, _PADDING[len(reason) % 8]])
-            self._loop.remove_reader(self._socket.fileno())
+            self._readers.remove_reader(self._socket.fileno())
             self._loop.remove_writer(self._socket.fileno())
             with contextlib.suppress(OSError):  # A forked child may hold the descriptor too.
                 self._socket.shutdown(socket.SHUT_RDWR)
             self._socket.close()
             self._unsent.clear()
-            self._receive = None
+            self._receive, self._readers = None, self._loop
 
     def _write(self, pieces: list[Any]) -> int:
         try:
@@ -134,28 +143,41 @@ class SocketLane:
         if self._is_paused:
             self._is_paused = False
             self._loop.add_reader(self._socket.fileno(), self._on_readable)
-            self._deliver()
+            self._on_readable()
 
     def _on_readable(self) -> None:
-        try:
-            # Little is read past the present frame, so little has to be moved to the buffer's start.
-            count = self._socket.recv_into(self._buffer[self._filled : self._frame_bytes + _READ_AHEAD_BYTES])
-        except BlockingIOError:
-            return
-        except OSError:
-            count = 0
-        self._filled += count
-        if not count:
-            self.close()
-        elif self._filled >= self._frame_bytes:
+        with self._reading:
+            try:
+                if self._receive:
+                    self._read()
+            except Exception as error:  # It is raised by `run`.
+                self._stop(error)
+            except BaseException:  # After Ctrl-C, the place in the stream is lost.
+                self._stop(None)
+                raise
+
+    def _stop(self, error: Exception | None) -> None:
+        self._receive = None
+        self._loop.call_soon_threadsafe(self.close, error)
+
+    def _read(self) -> None:
+        # Little is read past the present frame, so little has to be moved to the buffer's start.
+        if room := self._buffer[self._filled : self._frame_bytes + _READ_AHEAD_BYTES]:
+            try:
+                count = self._socket.recv_into(room)
+            except BlockingIOError:
+                count = None
+            except OSError:
+                count = 0
+            if count == 0:
+                self._stop(None)
+                return
+            self._filled += count or 0
+        if self._filled >= self._frame_bytes:
             self._deliver()
 
     def _deliver(self) -> None:
-        try:
-            start = self._deliver_whole_frames()
-        except Exception as error:  # It is raised by `run`.
-            self.close(error)
-            return
+        start = self._deliver_whole_frames()
         rest = self._buffer[start : self._filled]
         self._filled -= start
         if len(self._buffer) < self._frame_bytes + _READ_AHEAD_BYTES:

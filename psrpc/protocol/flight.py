@@ -1,0 +1,75 @@
+"""A session's requests in flight, and what their answers mean for their calls."""
+
+from typing import Protocol
+
+from psrpc.errors import DataLostError
+from psrpc.protocol import failures
+from psrpc.protocol.call import Call, OpenTable
+from psrpc.protocol.chunks import Receive
+from psrpc.protocol.operation import PUSH, WRITES
+from psrpc.protocol.outbox import Part, Request
+from psrpc.protocol.shard_map import last_holders
+from psrpc.protocol.shards import Shards, every_shard, to_flags
+from psrpc.store.keys import all_within
+from psrpc.v1 import common_pb2, server_pb2
+
+
+class Owner(Protocol):
+    view: common_pb2.View
+
+    def retire(self, request: "SessionRequest", now_s: float) -> None: ...
+
+
+class Window:
+    """What is in flight in one direction."""
+
+    def __init__(self) -> None:
+        self.nbytes = 0
+        self.requests: dict[SessionRequest, None] = {}
+
+
+class SessionRequest(Request):
+    def __init__(self, owner: Owner, call: Call, shards: Shards, window: Window) -> None:
+        super().__init__(shards, [])
+        self.owner = owner
+        self.call = call
+        self.window = window
+        self.everywhere = False
+        self.receivers: list[Receive | None] = []
+        self.read_tables: list[OpenTable] = []
+        self.nbytes = 0
+        self.write_number = 0
+
+    def on_ack(self, part: Part, ack: server_pb2.Ack, payload: memoryview) -> None:
+        call, offset, refused = self.call, 0, []
+        for result in ack.results:
+            position, size = result.operation, result.value_bytes
+            if result.HasField("failure"):
+                refused.append(position)
+                call.fail(failures.to_error(result.failure))
+            elif receive := self.receivers[position]:
+                positions = None if part.positions is None else part.positions[position]
+                receive(result, payload[offset : offset + size], positions)
+            offset += size + -size % 8
+        if self.write_number and not call.some_applied:
+            call.some_applied = any(
+                len(operation.keys) and position not in refused and operation.header.kind in WRITES
+                for position, operation in enumerate(part.operations)
+            )
+
+    def on_unrouted(self, shards: Shards) -> None:
+        view = self.owner.view
+        kept = to_flags(every_shard(view.shards) & ~shards, view.shards)
+        for operation in self.operations:
+            is_tick = operation.header.kind == PUSH and not len(operation.keys)
+            if not is_tick and not (len(operation.keys) and all_within(operation.keys, kept)):
+                error = DataLostError(
+                    f"{last_holders(view, shards)} has gone, and with it the last copy of {shards.bit_count()} "
+                    "shards; restore a checkpoint or drop every table, and use --replicas 2 to survive this"
+                )
+                error.applied = "unknown" if self.was_sent and self.write_number else "none"
+                self.call.fail(error)
+                return
+
+    def on_done(self, now_s: float) -> None:
+        self.owner.retire(self, now_s)
