@@ -29,16 +29,18 @@ class SavedTable(_message.Message):
     def __init__(self, spec: _Optional[_Union[_common_pb2.TableSpec, _Mapping]] = ..., lr: _Optional[float] = ..., parts: _Optional[_Iterable[_Union[Part, _Mapping]]] = ...) -> None: ...
 
 class Part(_message.Message):
-    __slots__ = ("file", "rows", "size_bytes", "sha256")
+    __slots__ = ("file", "rows", "size_bytes", "sha256", "candidates")
     FILE_FIELD_NUMBER: _ClassVar[int]
     ROWS_FIELD_NUMBER: _ClassVar[int]
     SIZE_BYTES_FIELD_NUMBER: _ClassVar[int]
     SHA256_FIELD_NUMBER: _ClassVar[int]
+    CANDIDATES_FIELD_NUMBER: _ClassVar[int]
     file: str
     rows: int
     size_bytes: int
     sha256: str
-    def __init__(self, file: _Optional[str] = ..., rows: _Optional[int] = ..., size_bytes: _Optional[int] = ..., sha256: _Optional[str] = ...) -> None: ...
+    candidates: bool
+    def __init__(self, file: _Optional[str] = ..., rows: _Optional[int] = ..., size_bytes: _Optional[int] = ..., sha256: _Optional[str] = ..., candidates: _Optional[bool] = ...) -> None: ...
 
 class GetRoundsRequest(_message.Message):
     __slots__ = ("version",)

@@ -1,6 +1,7 @@
 from psrpc.v1 import checkpoint_pb2 as _checkpoint_pb2
 from psrpc.v1 import command_pb2 as _command_pb2
 from psrpc.v1 import common_pb2 as _common_pb2
+from psrpc.v1 import load_pb2 as _load_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from google.protobuf import descriptor as _descriptor
@@ -84,7 +85,7 @@ class Stamp(_message.Message):
     def __init__(self, epoch: _Optional[int] = ..., count: _Optional[int] = ..., target: _Optional[int] = ...) -> None: ...
 
 class Operation(_message.Message):
-    __slots__ = ("kind", "table", "count", "value_bytes", "clock", "partial", "lr", "first_key", "encoded", "rank", "workers", "refusal", "state")
+    __slots__ = ("kind", "table", "count", "value_bytes", "clock", "partial", "lr", "first_key", "encoded", "rank", "workers", "refusal", "state", "time", "candidates")
     KIND_FIELD_NUMBER: _ClassVar[int]
     TABLE_FIELD_NUMBER: _ClassVar[int]
     COUNT_FIELD_NUMBER: _ClassVar[int]
@@ -98,6 +99,8 @@ class Operation(_message.Message):
     WORKERS_FIELD_NUMBER: _ClassVar[int]
     REFUSAL_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
+    TIME_FIELD_NUMBER: _ClassVar[int]
+    CANDIDATES_FIELD_NUMBER: _ClassVar[int]
     kind: OperationKind
     table: int
     count: int
@@ -111,7 +114,17 @@ class Operation(_message.Message):
     workers: int
     refusal: Result
     state: ShardState
-    def __init__(self, kind: _Optional[_Union[OperationKind, str]] = ..., table: _Optional[int] = ..., count: _Optional[int] = ..., value_bytes: _Optional[int] = ..., clock: _Optional[_Union[_common_pb2.Clock, _Mapping]] = ..., partial: _Optional[bool] = ..., lr: _Optional[float] = ..., first_key: _Optional[int] = ..., encoded: _Optional[bool] = ..., rank: _Optional[int] = ..., workers: _Optional[int] = ..., refusal: _Optional[_Union[Result, _Mapping]] = ..., state: _Optional[_Union[ShardState, _Mapping]] = ...) -> None: ...
+    time: HeadTime
+    candidates: bool
+    def __init__(self, kind: _Optional[_Union[OperationKind, str]] = ..., table: _Optional[int] = ..., count: _Optional[int] = ..., value_bytes: _Optional[int] = ..., clock: _Optional[_Union[_common_pb2.Clock, _Mapping]] = ..., partial: _Optional[bool] = ..., lr: _Optional[float] = ..., first_key: _Optional[int] = ..., encoded: _Optional[bool] = ..., rank: _Optional[int] = ..., workers: _Optional[int] = ..., refusal: _Optional[_Union[Result, _Mapping]] = ..., state: _Optional[_Union[ShardState, _Mapping]] = ..., time: _Optional[_Union[HeadTime, _Mapping]] = ..., candidates: _Optional[bool] = ...) -> None: ...
+
+class HeadTime(_message.Message):
+    __slots__ = ("head", "ns")
+    HEAD_FIELD_NUMBER: _ClassVar[int]
+    NS_FIELD_NUMBER: _ClassVar[int]
+    head: int
+    ns: int
+    def __init__(self, head: _Optional[int] = ..., ns: _Optional[int] = ...) -> None: ...
 
 class Probe(_message.Message):
     __slots__ = ("number", "unanswered")
@@ -208,16 +221,18 @@ class Mark(_message.Message):
     def __init__(self, shards: _Optional[bytes] = ..., session: _Optional[int] = ..., sequence: _Optional[int] = ..., refusal: _Optional[_Union[Result, _Mapping]] = ...) -> None: ...
 
 class TableState(_message.Message):
-    __slots__ = ("table", "rates", "closed", "workers")
+    __slots__ = ("table", "rates", "closed", "workers", "times")
     TABLE_FIELD_NUMBER: _ClassVar[int]
     RATES_FIELD_NUMBER: _ClassVar[int]
     CLOSED_FIELD_NUMBER: _ClassVar[int]
     WORKERS_FIELD_NUMBER: _ClassVar[int]
+    TIMES_FIELD_NUMBER: _ClassVar[int]
     table: int
     rates: _containers.RepeatedScalarFieldContainer[float]
     closed: _containers.RepeatedCompositeFieldContainer[ShardClock]
     workers: _containers.RepeatedCompositeFieldContainer[ShardClock]
-    def __init__(self, table: _Optional[int] = ..., rates: _Optional[_Iterable[float]] = ..., closed: _Optional[_Iterable[_Union[ShardClock, _Mapping]]] = ..., workers: _Optional[_Iterable[_Union[ShardClock, _Mapping]]] = ...) -> None: ...
+    times: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, table: _Optional[int] = ..., rates: _Optional[_Iterable[float]] = ..., closed: _Optional[_Iterable[_Union[ShardClock, _Mapping]]] = ..., workers: _Optional[_Iterable[_Union[ShardClock, _Mapping]]] = ..., times: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class ShardClock(_message.Message):
     __slots__ = ("shards", "rank", "clock")
@@ -312,10 +327,14 @@ class GetStatsRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class GetStatsResponse(_message.Message):
-    __slots__ = ("tables",)
+    __slots__ = ("tables", "load", "ranks")
     TABLES_FIELD_NUMBER: _ClassVar[int]
+    LOAD_FIELD_NUMBER: _ClassVar[int]
+    RANKS_FIELD_NUMBER: _ClassVar[int]
     tables: _containers.RepeatedCompositeFieldContainer[TableStats]
-    def __init__(self, tables: _Optional[_Iterable[_Union[TableStats, _Mapping]]] = ...) -> None: ...
+    load: _load_pb2.ServerLoad
+    ranks: _containers.RepeatedCompositeFieldContainer[_load_pb2.RankLoad]
+    def __init__(self, tables: _Optional[_Iterable[_Union[TableStats, _Mapping]]] = ..., load: _Optional[_Union[_load_pb2.ServerLoad, _Mapping]] = ..., ranks: _Optional[_Iterable[_Union[_load_pb2.RankLoad, _Mapping]]] = ...) -> None: ...
 
 class TableStats(_message.Message):
     __slots__ = ("table", "rows", "head_rows", "memory_bytes")
