@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from psrpc import aio, codecs, commands, init, optim
     from psrpc import torch as torch  # Not in __all__, so that `import *` works without PyTorch.
     from psrpc.checkpoint.reader import read_checkpoint
+    from psrpc.cli.start import start
     from psrpc.client.blocking import Client, RaggedTable, Table, Tensor, connect
     from psrpc.launch.local import LocalCluster
     from psrpc.launch.training import train
@@ -47,6 +48,7 @@ __all__ = [
     "load_model",
     "optim",
     "read_checkpoint",
+    "start",
     "train",
 ]
 
@@ -63,6 +65,7 @@ _HOMES = {
     "connect": "client.blocking",
     "load_model": "training.model",
     "read_checkpoint": "checkpoint.reader",
+    "start": "cli.start",
     "train": "launch.training",
 }
 

@@ -8,10 +8,11 @@ from typing import Any
 
 import grpc
 
-from psrpc.errors import InvalidArgumentError, UnavailableError
+from psrpc.errors import Error, InvalidArgumentError, UnavailableError
 from psrpc.protocol.failures import SessionEndedError
 from psrpc.transport import addresses, loop
-from psrpc.transport.rpc import open_channel, translate
+from psrpc.transport.refusals import diagnose
+from psrpc.transport.rpc import open_channel
 from psrpc.transport.security import Security
 from psrpc.v1.scheduler_pb2_grpc import SchedulerStub
 
@@ -32,6 +33,7 @@ def scheduler_address(given: str | None) -> str:
 class Control:
     def __init__(self, address: str, security: Security) -> None:
         self.peer = f"the scheduler at {address}"
+        self._address, self._security = address, security
         self._channel = open_channel(address, security)
         self.stub: Any = SchedulerStub(self._channel)
 
@@ -46,17 +48,18 @@ class Control:
                 left_s = None if timeout_s == math.inf else max(deadline_s - started_s, 0.2)
                 return await getattr(self.stub, method)(request, timeout=left_s)
             except grpc.RpcError as failure:
-                error = translate(failure, self.peer)
+                error = await self.explain(failure)
             if not isinstance(error, UnavailableError) or isinstance(error, SessionEndedError):
                 raise error
             now_s = time.monotonic()
             if now_s - started_s > 2 * REACH_S:  # It was there, at work on the call.
                 absent_since_s = now_s
             if now_s + RETRY_PAUSE_S >= min(deadline_s, absent_since_s + reach_s):
-                if "Socket closed" in str(error) or "handshake" in str(error).lower():
-                    raise UnavailableError(f"{error}; check that both ends have the same TLS settings")
                 raise error
             await asyncio.sleep(RETRY_PAUSE_S)
+
+    async def explain(self, failure: grpc.RpcError) -> Error:
+        return await diagnose(failure, self.peer, self._address, self._security)
 
     async def close(self) -> None:
         await self._channel.close()

@@ -16,7 +16,8 @@ from psrpc.transport import addresses, direct, loop
 from psrpc.transport.grpc_lane import EXCHANGE, INCARNATION_KEY, GrpcLane
 from psrpc.transport.lane import Lane, LaneRefusedError, tapped
 from psrpc.transport.readers import Readers
-from psrpc.transport.rpc import open_channel, translate
+from psrpc.transport.refusals import diagnose
+from psrpc.transport.rpc import open_channel
 from psrpc.transport.security import Security
 from psrpc.v1 import common_pb2, server_pb2, server_pb2_grpc
 
@@ -116,7 +117,7 @@ class Dialer:
                 tapped(partial(self._owner.on_response, member.id), member.name, self._drop_percent)
             )
         except grpc.RpcError as error:
-            raise translate(error, describe(member)) from None
+            raise await diagnose(error, describe(member), member.address, self._security) from None
         finally:
             if lane:
                 if self.lanes.get(member.id) is lane:
