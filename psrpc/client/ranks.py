@@ -2,7 +2,7 @@
 
 import os
 
-from psrpc.errors import InvalidArgumentError
+from psrpc.transport.settings import whole
 
 # The innermost launcher comes first, since Slurm may start the others.
 _VARIABLES = (
@@ -10,26 +10,24 @@ _VARIABLES = (
     ("RANK", "WORLD_SIZE"),
     ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
     ("PMI_RANK", "PMI_SIZE"),
+    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
     ("SLURM_PROCID", "SLURM_NTASKS"),
 )
+RANK_VARIABLES = frozenset(rank for rank, _ in _VARIABLES)
 
 
 def from_environment() -> tuple[int | None, int]:
     """The rank, or None to let the scheduler choose, and the group's size, or 0 for no group."""
     # A ps-lite tracker counts servers among its launcher's ranks.
-    is_tracked = os.environ.get("DMLC_ROLE", "").lower() == "worker" and not os.environ.get("PSRPC_RANK")
-    if is_tracked and os.environ.get("DMLC_NUM_WORKER"):
-        return None, _whole("DMLC_NUM_WORKER")
-    for rank, size in _VARIABLES:
-        if os.environ.get(rank) and os.environ.get(size):
-            return _whole(rank), _whole(size)
-    return None, 0
-
-
-def _whole(variable: str) -> int:
-    try:
-        return int(os.environ[variable])
-    except ValueError:
-        raise InvalidArgumentError(
-            f"{variable} must be a whole number, not {os.environ[variable]!r}"
-        ) from None
+    role = "" if os.environ.get("PSRPC_RANK") else os.environ.get("DMLC_ROLE", "").strip().lower()
+    if role in ("scheduler", "server"):
+        return None, 0
+    if role == "worker" and os.environ.get("DMLC_NUM_WORKER"):
+        return None, whole("DMLC_NUM_WORKER")
+    found = [pair for pair in _VARIABLES if all(map(os.environ.get, pair))]
+    if os.environ.get("ENVIRONMENT") == "BATCH" and "SLURM_STEP_ID" not in os.environ:
+        # sbatch calls its script task 0 of many, but only srun starts the others.
+        found = [pair for pair in found if pair[0] != "SLURM_PROCID"]
+    if found[1:] and found[0] == _VARIABLES[0] and whole("PSRPC_WORKERS") == 1:
+        del found[0]  # The one command of `psrpc launch` was itself a launcher.
+    return (whole(found[0][0]), whole(found[0][1])) if found else (None, 0)

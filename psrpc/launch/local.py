@@ -5,13 +5,14 @@ import contextlib
 import itertools
 import os
 import select
-import socket
 import subprocess
 import sys
 import time
 from collections.abc import Sequence
 
+from psrpc.client.ranks import RANK_VARIABLES
 from psrpc.errors import DeadlineError, InvalidArgumentError, UnavailableError
+from psrpc.transport.addresses import reserve_port
 from psrpc.transport.parent import PARENT_VARIABLE, READY_VARIABLE
 
 START_S = 300.0
@@ -64,13 +65,8 @@ class LocalCluster:
         self._starting: dict[int, tuple[str, Process]] = {}
         self._saves_at_close = self._is_closed = False
         self._server_args = list(server_args)
-        # Linux lets the scheduler bind beside this socket, which keeps the port from everyone else.
-        self._reservation = socket.socket()
-        self._reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        self._reservation.bind(("127.0.0.1", 0))
-        self.address = f"127.0.0.1:{self._reservation.getsockname()[1]}"
-        if sys.platform != "linux":
-            self._reservation.close()
+        self._reservation, port = reserve_port("127.0.0.1")
+        self.address = f"127.0.0.1:{port}"
         self._scheduler_args = [f"--listen={self.address}", f"--servers={servers}", f"--replicas={replicas}"]
         for flag, path in (("checkpoint-dir", checkpoint_dir), ("state-dir", state_dir)):
             self._scheduler_args += [] if path is None else [f"--{flag}={os.fspath(path)}"]
@@ -146,7 +142,7 @@ class LocalCluster:
         environment = {
             "PSRPC_LOG_LEVEL": "error",
             "OPENBLAS_NUM_THREADS": "1",
-            **{k: v for k, v in os.environ.items() if not k.startswith("PSRPC_") or k.startswith(_INHERITED)},
+            **{name: value for name, value in os.environ.items() if _is_inherited(name)},
             # The same psrpc, and the same plugins.
             "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
             PARENT_VARIABLE: str(self._owner),
@@ -188,3 +184,9 @@ class LocalCluster:
                         raise UnavailableError(
                             f"{name} exited with status {process.wait()}; its message is on stderr"
                         )
+
+
+def _is_inherited(variable: str) -> bool:
+    """A service must not take the rank or the cluster of a launcher that its parent runs under."""
+    is_launchers = variable.startswith("PSRPC_") or variable in (*RANK_VARIABLES, "DMLC_ROLE")
+    return variable.startswith(_INHERITED) or not is_launchers

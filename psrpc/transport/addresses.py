@@ -2,6 +2,7 @@
 
 import ipaddress
 import socket
+import sys
 
 from psrpc.errors import InvalidArgumentError
 
@@ -29,6 +30,14 @@ def is_loopback(host: str) -> bool:
     return all(ipaddress.ip_address(entry[4][0]).is_loopback for entry in found)
 
 
+def is_spelled_loopback(host: str) -> bool:
+    """Whether `host` means loopback on every machine. A host's own name may do so only there."""
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
 def own_host_towards(address: str) -> str:
     """This machine's address on the route to `address`. No packet is sent."""
     found = socket.getaddrinfo(*split(address), type=socket.SOCK_DGRAM)
@@ -36,3 +45,14 @@ def own_host_towards(address: str) -> str:
     with socket.socket(family, kind) as probe:
         probe.connect(target)
         return str(probe.getsockname()[0])
+
+
+def reserve_port(host: str) -> tuple[socket.socket, int]:
+    """A free port. Linux lets a service bind beside the socket, which keeps the port from everyone else."""
+    holder = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind((host, 0))
+    port = holder.getsockname()[1]
+    if sys.platform != "linux":
+        holder.close()
+    return holder, port

@@ -1,6 +1,7 @@
 """What a process owes to the one that started it."""
 
 import contextlib
+import logging
 import os
 import threading
 import time
@@ -9,6 +10,10 @@ PARENT_VARIABLE = "PSRPC_PARENT_PID"
 """The process that this one must not outlive."""
 READY_VARIABLE = "PSRPC_READY_FD"
 """A pipe to write to once the service is of use."""
+GROUP_VARIABLE = "PSRPC_ONLY_GROUP"
+"""The group of workers that the service must not outlive."""
+DISMISSAL = "psrpc.dismiss"
+"""The command that tells such a server that the group has ended."""
 _POLL_S = 0.25
 
 
@@ -29,3 +34,12 @@ def announce_ready() -> None:
     if descriptor := os.environ.pop(READY_VARIABLE, None):
         with contextlib.suppress(OSError), open(int(descriptor), "wb") as pipe:
             pipe.write(b".")
+
+
+def only_group() -> str | None:
+    return os.environ.get(GROUP_VARIABLE)
+
+
+def hush() -> None:
+    """The whole cluster is ending, so the loss of a peer is no news."""
+    logging.getLogger("psrpc").setLevel(logging.ERROR)

@@ -9,6 +9,7 @@ from pathlib import Path
 import grpc
 
 from psrpc.errors import InvalidArgumentError
+from psrpc.transport.settings import flag
 
 MAX_FILE_BYTES = 2**20
 Metadata = tuple[tuple[str, str], ...]
@@ -24,25 +25,32 @@ class Security:
     server_name: str | None = None
     """The name to expect in every peer's certificate, in place of its address."""
     insecure: bool = False
+    identity_files: tuple[str, str] | None = None
+    """The paths of `certificate` and `key`."""
 
     @classmethod
     def from_environment(cls, token: str | None = None) -> "Security":
-        token = token or os.environ.get("PSRPC_TOKEN") or (_read("PSRPC_TOKEN_FILE") or b"").decode("latin-1")
+        token = token or os.environ.get("PSRPC_TOKEN")
+        token = token or (_read("PSRPC_TOKEN_FILE") or b"").decode("utf-8-sig", "replace")
         if token and not (isinstance(token, str) and _is_token(token := token.strip())):
             raise InvalidArgumentError("the token must be 1 to 1024 printable ASCII characters")
+        certificate, key = os.environ.get("PSRPC_TLS_CERT"), os.environ.get("PSRPC_TLS_KEY")
         security = cls(
             token or None,
             _read("PSRPC_TLS_CA"),
             _read("PSRPC_TLS_CERT"),
             _read("PSRPC_TLS_KEY"),
-            _flag("PSRPC_TLS_MUTUAL"),
+            flag("PSRPC_TLS_MUTUAL"),
             os.environ.get("PSRPC_TLS_SERVER_NAME") or None,
-            _flag("PSRPC_INSECURE"),
+            flag("PSRPC_INSECURE"),
+            (certificate, key) if certificate and key else None,
         )
         if bool(security.certificate) != bool(security.key):
             raise InvalidArgumentError("--tls-cert and --tls-key (PSRPC_TLS_CERT, PSRPC_TLS_KEY) go together")
         if security.mutual and not (security.ca and security.certificate):
             raise InvalidArgumentError("mutual TLS needs --tls-ca, --tls-cert and --tls-key")
+        if security.server_name and not security.uses_tls:
+            raise InvalidArgumentError("--tls-server-name does not turn TLS on; give --tls-ca too")
         if security.uses_tls:
             _check_tls_files()
         return security
@@ -50,6 +58,10 @@ class Security:
     @property
     def uses_tls(self) -> bool:
         return bool(self.ca or self.certificate)
+
+    @property
+    def may_listen_anywhere(self) -> bool:
+        return bool(self.token or self.mutual or self.insecure)
 
     @property
     def metadata(self) -> Metadata:
@@ -78,17 +90,14 @@ def _read(variable: str) -> bytes | None:
         with Path(path).open("rb") as file:
             content = file.read(MAX_FILE_BYTES + 1)
     except OSError as error:
-        raise InvalidArgumentError(f"cannot read {variable} ({path:.200}): {error.strerror}") from None
+        # It may hold the secret itself, by mistake.
+        shown = f" ({path:.200})" if os.path.isdir(os.path.dirname(path)) else ""
+        raise InvalidArgumentError(
+            f"cannot read {variable}{shown}: {error.strerror}; give it the path of a file"
+        ) from None
     if not content.strip() or len(content) > MAX_FILE_BYTES:
         raise InvalidArgumentError(f"{variable} ({path}) is empty or over 1 MiB; name the right file")
     return content
-
-
-def _flag(variable: str) -> bool:
-    text = os.environ.get(variable, "").strip().lower()
-    if text not in ("", "0", "false", "no", "off", "1", "true", "yes", "on"):
-        raise InvalidArgumentError(f"{variable} must be 1 or 0, not {text!r}")
-    return text in ("1", "true", "yes", "on")
 
 
 def _check_tls_files() -> None:

@@ -18,6 +18,21 @@ def number(variable: str, default: float, low: float, high: float) -> float:
     raise InvalidArgumentError(f"{variable} must be a number from {low:g} to {high:g}, not {text!r}")
 
 
+def whole(variable: str, low: int = 0) -> int:
+    text = os.environ.get(variable, "").strip()
+    if not (text.isascii() and text.isdigit() and len(text) < 10 and int(text) >= low):
+        found = f"not {text!r}" if text else "but it is not set"
+        raise InvalidArgumentError(f"{variable} must be a whole number from {low}, {found}")
+    return int(text)
+
+
+def flag(variable: str) -> bool:
+    text = os.environ.get(variable, "").strip().lower()
+    if text not in ("", "0", "false", "no", "off", "1", "true", "yes", "on"):
+        raise InvalidArgumentError(f"{variable} must be 1 or 0, not {text!r}")
+    return text in ("1", "true", "yes", "on")
+
+
 @dataclass(frozen=True)
 class Settings:
     drop_percent: float = 0

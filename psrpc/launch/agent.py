@@ -1,0 +1,182 @@
+"""What `psrpc launch` runs on each host. It starts processes, reports on them, and leaves none behind.
+
+Orders come on stdin and reports go to stdout, so secrets need no command line. The end of stdin, which even
+kill -9 of the launcher causes, is the order to clean up.
+"""
+
+import contextlib
+import ctypes
+import json
+import os
+import select
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from typing import Any
+
+import psutil
+
+from psrpc import __version__
+from psrpc.launch import remote_trace
+from psrpc.transport.addresses import reserve_port
+from psrpc.transport.parent import READY_VARIABLE
+
+MARK = b"\x01psrpc"
+"""Starts each report, since a login script may print too."""
+GRACE_S = 5.0
+"""From SIGTERM to SIGKILL."""
+_POLL_MS = 250
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+_prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
+
+
+class Agent:
+    def __init__(self, is_remote: bool) -> None:
+        self._spans = remote_trace.Folder() if is_remote else None
+        self._processes: dict[str, subprocess.Popen[bytes]] = {}
+        self._services: list[subprocess.Popen[bytes]] = []
+        self._reporting = threading.Lock()
+        self._reservation: socket.socket | None = None
+        self._patience_s: float | None = None
+
+    def run(self) -> None:
+        # The third word is this host's address, as the launcher reached it.
+        reached_at = os.environ.get("SSH_CONNECTION", "").split()[2:3]
+        self._report("hello", version=__version__, address="".join(reached_at))
+        pending = b""
+        while select.select([0], [], [], self._patience_s)[0] and (data := os.read(0, 2**16)):
+            *lines, pending = (pending + data).split(b"\n")
+            for order in map(json.loads, lines):
+                getattr(self, order.pop("kind"))(**order)
+
+    def beat(self, patience_s: float) -> None:
+        """With no further order in this time, take the launcher's machine for lost."""
+        self._patience_s = patience_s
+
+    def reserve(self, host: str) -> None:
+        try:
+            self._reservation, port = reserve_port(host)
+        except OSError as error:
+            text = f"cannot listen on {host}: {error.strerror}; check its address="
+            self._report("failed", name="scheduler", text=text)
+        else:
+            self._report("reserved", port=port)
+
+    def start(self, name: str, command: list[str], env: dict[str, str], cwd: str, is_service: bool) -> None:
+        environment, (ready, announce) = os.environ | env, os.pipe()
+        if self._spans:
+            self._spans.adopt(environment)
+        if is_service:
+            command = [sys.executable, "-P", "-m", "psrpc", *command]
+            environment[READY_VARIABLE] = str(announce)
+        try:
+            process = subprocess.Popen(
+                command,
+                env=environment,
+                cwd=cwd,
+                bufsize=0,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                pass_fds=[announce] if is_service else [],
+                process_group=0,
+                preexec_fn=lambda: _control_process(_PR_SET_PDEATHSIG, signal.SIGKILL),
+            )
+        except OSError as error:
+            os.close(ready)
+            self._report("failed", name=name, text=f"cannot start {name}: {error.filename}: {error.strerror}")
+            return
+        finally:
+            os.close(announce)
+        self._processes[name] = process
+        self._services += [process] * is_service
+        threading.Thread(target=self._follow, args=(name, process, ready), daemon=True).start()
+
+    def send_signal(self, name: str, number: int) -> None:
+        if (process := self._processes.get(name)) and process.returncode is None:
+            with contextlib.suppress(OSError):
+                os.killpg(process.pid, number)
+
+    def clean_up(self) -> None:
+        """End every descendant. Users' processes get time to do so themselves."""
+        for service in self._services:  # The scheduler is first, or it would report each death.
+            service.kill()
+        for number in (
+            signal.SIGTERM,
+            signal.SIGKILL,
+            signal.SIGKILL,
+        ):  # Twice, for what was forked meanwhile.
+            for process in _descendants():
+                with contextlib.suppress(psutil.Error):
+                    process.send_signal(number)
+            deadline_s = time.monotonic() + GRACE_S
+            while _descendants() and time.monotonic() < deadline_s:
+                time.sleep(0.02)
+
+    def send_spans(self) -> None:
+        for text in self._spans.drain() if self._spans else ():
+            self._report("spans", text=text)
+
+    def _follow(self, name: str, process: subprocess.Popen[bytes], ready: int) -> None:
+        """A child that the process leaves may hold its pipes open, so their end is not waited for."""
+        assert process.stdout and process.stderr
+        streams = {process.stdout.fileno(): 1, process.stderr.fileno(): 2, ready: 0}
+        pipes, is_reported = select.poll(), False
+        for descriptor in streams:
+            pipes.register(descriptor, select.POLLIN)
+        while streams:
+            has_exited = process.poll() is not None
+            for descriptor, _ in pipes.poll(0 if has_exited and not is_reported else _POLL_MS):
+                if not (data := os.read(descriptor, 2**20)):  # All that a pipe can hold.
+                    pipes.unregister(descriptor)
+                    del streams[descriptor]
+                elif stream := streams[descriptor]:
+                    self._report("output", name=name, stream=stream, text=data.decode("latin-1"))
+                else:
+                    self._report("ready", name=name)
+            if not is_reported and (has_exited or not streams):
+                is_reported = True
+                self._report("exited", name=name, status=process.wait())
+        os.close(ready)
+
+    def _report(self, kind: str, **fields: Any) -> None:
+        line = memoryview(MARK + json.dumps({"kind": kind, **fields}).encode() + b"\n")
+        with self._reporting, contextlib.suppress(OSError):
+            while line:
+                line = line[os.write(1, line) :]
+
+
+def _control_process(option: int, value: int) -> None:
+    if _prctl:
+        _prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0)))
+
+
+def _descendants() -> list[psutil.Process]:
+    living = []
+    for process in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            living += [process] * (process.status() != psutil.STATUS_ZOMBIE)
+    return living
+
+
+def main() -> None:
+    _control_process(_PR_SET_CHILD_SUBREAPER, 1)  # Orphans come here, where `clean_up` finds them.
+    if is_remote := "--remote" in sys.argv:  # ssh activates no virtual environment.
+        os.environ["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), *os.get_exec_path()])
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, lambda number, _: sys.exit(128 + number))
+    agent = Agent(is_remote)
+    try:
+        agent.run()
+    finally:
+        for number in (signal.SIGTERM, signal.SIGHUP):
+            signal.signal(number, signal.SIG_IGN)
+        agent.clean_up()
+        agent.send_spans()
+
+
+if __name__ == "__main__":
+    main()
