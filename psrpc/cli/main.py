@@ -1,14 +1,16 @@
 """The `psrpc` command."""
 
+import functools
 import importlib
-import logging
 import os
 import sys
 
 import click
 
 from psrpc import __version__
+from psrpc.cli.options import log_options
 from psrpc.errors import Error
+from psrpc.observe import logs
 from psrpc.transport.parent import follow_parent
 
 COMMANDS = (
@@ -29,12 +31,18 @@ COMMANDS = (
 )
 
 
+@functools.cache
+def _load(name: str) -> click.Command:
+    command: click.Command = importlib.import_module(f"psrpc.cli.{name}").command
+    return log_options(command)
+
+
 class _Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        return importlib.import_module(f"psrpc.cli.{cmd_name}").command if cmd_name in COMMANDS else None
+        return _load(cmd_name) if cmd_name in COMMANDS else None
 
     def invoke(self, ctx: click.Context) -> object:
         try:
@@ -53,8 +61,4 @@ def main() -> None:
     """A parameter server for very large sparse tables."""
     follow_parent()
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
-    level = {"1": "INFO", "2": "DEBUG"}.get(
-        os.environ.get("PS_VERBOSE", ""), os.environ.get("PSRPC_LOG_LEVEL", "WARNING")
-    )
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    logging.getLogger("psrpc").setLevel(level.upper())
+    logs.identify(str(click.get_current_context().invoked_subcommand))

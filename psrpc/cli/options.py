@@ -8,6 +8,9 @@ from typing import Any, TypeVar
 
 import click
 
+from psrpc.observe import logs
+from psrpc.transport import addresses
+
 Command = TypeVar("Command", bound=Callable[..., Any])
 
 _SECURITY = {
@@ -36,6 +39,38 @@ def listen_options(command: Command) -> Command:
     )
     listen = setting("listen", default="127.0.0.1:0", metavar="HOST:PORT", help="Port 0 takes a free one.")
     return listen(advertise(command))
+
+
+def metrics_options(command: Command) -> Command:
+    port = setting(
+        "metrics-port", type=click.IntRange(0, 65535), help="Serve Prometheus metrics here, with no token."
+    )
+    host = setting(
+        "metrics-host", metavar="HOST", help="Where that port is.  [default: the host of --listen]"
+    )
+    return port(host(command))
+
+
+def metrics_address(listen: str, host: str | None, port: int | None) -> tuple[str, int] | None:
+    return None if port is None else (host.strip("[]") if host else addresses.split(listen)[0], port)
+
+
+def log_options(command: Command) -> Command:
+    """Like `security_options`, these reach child processes through their variables."""
+
+    def apply(context: click.Context, parameter: click.Parameter, value: str | None) -> None:
+        _export(context, parameter, value)
+        logs.configure(is_command=True)
+
+    for flag, choices, text in (
+        ("log-level", logs.LEVELS, "PS_VERBOSE=1 is info, and 2 is debug.  [default: warning]"),
+        ("log-format", logs.FORMATS, "Of log lines on stderr.  [default: text]"),
+    ):
+        kind = click.Choice(choices, case_sensitive=False)
+        command = setting(flag, type=kind, help=text, expose_value=False, is_eager=True, callback=apply)(
+            command
+        )
+    return command
 
 
 def trace_option(command: Command) -> Command:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from psrpc.cli.options import security_options, setting
+from psrpc.cli.options import metrics_address, metrics_options, security_options, setting
 from psrpc.cli.plugins import plugin_option
 
 
@@ -19,6 +19,7 @@ from psrpc.cli.plugins import plugin_option
 @setting("checkpoint-every", type=float, metavar="SECONDS", help="Save a checkpoint this often.")
 @setting("checkpoint-keep", type=int, default=3, help="Automatic checkpoints to keep.")
 @setting("restore", metavar="PATH|latest", help="Start from this checkpoint, unless live shards have tables.")
+@metrics_options
 @plugin_option
 @security_options
 def command(
@@ -31,6 +32,8 @@ def command(
     checkpoint_every: float | None,
     checkpoint_keep: int,
     restore: str | None,
+    metrics_port: int | None,
+    metrics_host: str | None,
 ) -> None:
     """Run a cluster's scheduler."""
     from psrpc.scheduler.checkpoints import CheckpointSettings
@@ -38,6 +41,5 @@ def command(
     from psrpc.transport.process import run_service
 
     checkpoints = CheckpointSettings(checkpoint_dir, checkpoint_every, checkpoint_keep, restore)
-    run_service(
-        partial(serve, settings=SchedulerSettings(listen, servers, replicas, shards, state_dir, checkpoints))
-    )
+    settings = SchedulerSettings(listen, servers, replicas, shards, state_dir, checkpoints)
+    run_service(partial(serve, settings=settings), metrics_address(listen, metrics_host, metrics_port))

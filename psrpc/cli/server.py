@@ -4,7 +4,15 @@ from functools import partial
 
 import click
 
-from psrpc.cli.options import Size, listen_options, scheduler_option, security_options, setting
+from psrpc.cli.options import (
+    Size,
+    listen_options,
+    metrics_address,
+    metrics_options,
+    scheduler_option,
+    security_options,
+    setting,
+)
 from psrpc.cli.plugins import plugin_option
 
 
@@ -14,6 +22,7 @@ from psrpc.cli.plugins import plugin_option
 @listen_options
 @setting("max-memory", type=Size(), help="Refuse new rows once tables hold this much, such as 4GiB.")
 @setting("tcp-port", type=click.IntRange(0, 65535), default=0, help="For the tcp lane. 0 takes a free one.")
+@metrics_options
 @plugin_option
 @security_options
 def command(
@@ -23,6 +32,8 @@ def command(
     advertise: str | None,
     max_memory: int | None,
     tcp_port: int,
+    metrics_port: int | None,
+    metrics_host: str | None,
 ) -> None:
     """Run a server, which holds rows in memory.
 
@@ -32,4 +43,4 @@ def command(
     from psrpc.transport.process import run_service
 
     settings = ServerSettings(scheduler, listen, advertise, name, max_memory or 0, tcp_port)
-    run_service(partial(serve, settings=settings))
+    run_service(partial(serve, settings=settings), metrics_address(listen, metrics_host, metrics_port))

@@ -10,7 +10,7 @@ from datetime import UTC, datetime
 from psrpc.errors import InvalidArgumentError
 from psrpc.observe import trace
 
-LEVELS = ("debug", "info", "warning", "error")
+LEVELS = ("debug", "info", "warning", "error", "critical")
 FORMATS = ("text", "json")
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 
@@ -26,15 +26,13 @@ def identify(role: str, name: str | None = None) -> None:
 def set_rank(rank: int | None) -> None:
     """A session has opened. A process with several ranks goes by the latest."""
     if rank is not None:
-        _who["rank"] = rank
-        if _who["role"] in (None, "client"):
-            _who["role"] = "worker"
+        _who.update(role=_who["role"] or "worker", rank=rank)
     trace.name_process(_describe())
 
 
 def configure(*, is_command: bool = False) -> None:
     """Apply PS_VERBOSE, PSRPC_LOG_LEVEL and PSRPC_LOG_FORMAT. Without them, a program's logging is left alone."""
-    level, form = _choice("PSRPC_LOG_LEVEL", (*LEVELS, "critical")), _choice("PSRPC_LOG_FORMAT", FORMATS)
+    level, form = _choice("PSRPC_LOG_LEVEL", LEVELS), _choice("PSRPC_LOG_FORMAT", FORMATS)
     verbosity = os.environ.get("PS_VERBOSE", "").strip() or "0"
     if not re.fullmatch("[0-9]{1,9}", verbosity):
         raise InvalidArgumentError(f"PS_VERBOSE must be 0, 1 or 2, not {verbosity!r}")
@@ -54,6 +52,11 @@ def configure(*, is_command: bool = False) -> None:
         logger.addHandler(_handler)
 
 
+def printable(text: str) -> str:
+    """Peers choose some of the names that are shown, and must not forge lines or drive the terminal."""
+    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
 def _choice(variable: str, choices: tuple[str, ...]) -> str:
     if (text := os.environ.get(variable, "").strip().lower()) not in ("", *choices):
         raise InvalidArgumentError(f"{variable} must be one of {', '.join(choices)}, not {text!r}")
@@ -69,9 +72,7 @@ def _describe() -> str:
 
 class _Text(logging.Formatter):
     def formatMessage(self, record: logging.LogRecord) -> str:
-        line = f"{self.formatTime(record)} {record.levelname} [{_describe()}] {record.message}"
-        # Peers choose names that are logged, and must not forge lines or drive the terminal.
-        return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], line)
+        return printable(f"{self.formatTime(record)} {record.levelname} [{_describe()}] {record.message}")
 
 
 class _Json(logging.Formatter):

@@ -23,6 +23,12 @@ class Histogram:
         self.counts[bisect_left(self.bounds, value)] += 1
         self.total += value
 
+    def copy(self) -> "Histogram":
+        """For a scrape, which is written out on another thread."""
+        copy = Histogram(self.bounds)
+        copy.counts, copy.total = self.counts.copy(), self.total
+        return copy
+
 
 class Stopwatch:
     """The time for which at least one wait was open, so that waits which overlap count once."""
@@ -59,9 +65,12 @@ class Metric(NamedTuple):
     values: Value | Mapping[tuple[str, ...], Value]
     """By the values of `labels`, if it has any."""
     labels: tuple[str, ...] = ()
+    is_histogram: bool = False
 
     @property
-    def kind(self) -> Literal["counter", "gauge"]:
+    def kind(self) -> Literal["counter", "gauge", "histogram"]:
+        if self.is_histogram:
+            return "histogram"
         return "counter" if self.name.endswith("_total") else "gauge"
 
 

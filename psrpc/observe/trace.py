@@ -7,7 +7,6 @@ so a process that is killed loses none. Times are those of `time.monotonic`.
 import contextlib
 import itertools
 import json
-import logging
 import os
 import sys
 import tempfile
@@ -22,9 +21,8 @@ from psrpc.errors import InvalidArgumentError
 FOLDER_VARIABLE = "PSRPC_TRACE_DIR"
 MAX_SPANS = 100_000
 """For each process. Later ones are dropped, and the trace says from when."""
-
-log = logging.getLogger(__name__)
-
+_TRACKS = 8
+_ABOVE_THREAD_IDS = 2**22
 _NO_SPAN = contextlib.nullcontext()
 
 
@@ -35,6 +33,7 @@ class _Recorder:
         self._to_wall_s = time.time() - time.monotonic()
         self._numbers = itertools.count(1)
         self._threads: set[int] = set()
+        self._tracks = [0] * _TRACKS
 
     def add(self, name: str, start_s: float, end_s: float, overlaps: bool, args: dict[str, Any]) -> None:
         if (number := next(self._numbers)) > MAX_SPANS + 1:
@@ -47,11 +46,17 @@ class _Recorder:
             events += [self.naming("process", _name), self.naming("thread", threading.current_thread().name)]
         if number > MAX_SPANS:
             events.append(span | {"name": "full", "ph": "i", "s": "p", "args": {"spans": MAX_SPANS}})
+        elif overlaps and (track := self._free_track(start, end)) is not None:
+            span["tid"] = thread = self._pid + (track + 1) * _ABOVE_THREAD_IDS
+            if thread not in self._threads:
+                self._threads.add(thread)
+                events.append(self.naming("thread", f"in flight {track + 1}") | {"tid": thread})
+            events.append(span | {"ph": "X", "dur": end - start})
         elif overlaps:
             span["id2"] = {"local": hex(number)}
             events += [span | {"ph": "b"}, span | {"ph": "e", "ts": end, "args": {}}]
         else:
-            events.append(span | {"ph": "X", "dur": round(end - start, 1)})
+            events.append(span | {"ph": "X", "dur": end - start})
         self.write(events)
 
     def naming(self, what: str, name: str) -> dict[str, Any]:
@@ -64,7 +69,15 @@ class _Recorder:
         with contextlib.suppress(OSError), open(f"{self.folder}/{self._pid}", "ab", buffering=0) as file:
             file.write(line.encode())
 
-    def _micros(self, time_s: float) -> float:
+    def _free_track(self, start: int, end: int) -> int | None:
+        """Spans on one track must nest, so each that is in flight needs its own."""
+        for track, busy_until in enumerate(self._tracks):
+            if busy_until <= start:
+                self._tracks[track] = end
+                return track
+        return None
+
+    def _micros(self, time_s: float) -> int:
         return round((time_s + self._to_wall_s) * 1e6)
 
 

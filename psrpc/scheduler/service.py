@@ -9,11 +9,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from psrpc.errors import InvalidArgumentError
+from psrpc.observe import logs
 from psrpc.protocol.cluster import Cluster
 from psrpc.scheduler.checkpoints import Checkpoints, CheckpointSettings
 from psrpc.scheduler.clients import Clients
 from psrpc.scheduler.commands import Commands
 from psrpc.scheduler.jobs import Jobs
+from psrpc.scheduler.meter import Meter
+from psrpc.scheduler.metrics import Report
+from psrpc.scheduler.one_job import end_with_workers
 from psrpc.scheduler.servers import Servers
 from psrpc.scheduler.state import State
 from psrpc.scheduler.state_file import StateFile
@@ -49,11 +53,13 @@ class Servicer:
         self._state = state
         self.checkpoints = Checkpoints(state, settings.checkpoints)
         self.jobs = Jobs(security, self._excuse)
-        clients, servers = Clients(state, self.checkpoints), Servers(state, self.checkpoints, interval_s)
+        self.meter = Meter(state.view)
+        self._clients = clients = Clients(state, self.checkpoints)
+        servers = Servers(state, self.checkpoints, interval_s)
         self.OpenSession, self.CloseSession = unary(clients.open_session), unary(clients.close_session)
         self.WatchSession, self.RenewSession = streaming(clients.watch_session), unary(clients.renew_session)
         self.OpenTable, self.DropTable = unary(clients.open_table), unary(clients.drop_table)
-        self.Barrier, self.GetStatus = unary(clients.barrier), unary(self._get_status)
+        self.Barrier, self.GetStatus = unary(self._barrier), unary(self._get_status)
         self.RegisterServer, self.Heartbeat = streaming(servers.register), unary(servers.heartbeat)
         self.commands = Commands(state, self.jobs, security)
         self.Drain, self.SendCommand = unary(servers.drain), unary(self.commands.send)
@@ -61,9 +67,13 @@ class Servicer:
         self.RegisterWorker, self.Train = self.jobs.register_worker, self.jobs.train
 
     async def _get_status(self, request: pb.GetStatusRequest) -> pb.GetStatusResponse:
-        status = await describe_cluster(self._state, request.skip_rows)
+        status = await describe_cluster(self._state, self.meter, request.skip_rows)
         status.workers.extend(self.jobs.workers())
         return status
+
+    async def _barrier(self, request: pb.BarrierRequest) -> pb.BarrierResponse:
+        with self.meter.in_barrier(request.session):
+            return await self._clients.barrier(request)
 
     async def _save(
         self, request: checkpoint_pb2.SaveCheckpointRequest
@@ -81,6 +91,7 @@ class Servicer:
 
 
 async def serve(stop: asyncio.Event, settings: SchedulerSettings) -> None:
+    logs.identify("scheduler")
     security = Security.from_environment()
     interval_s, timeout_s = _heartbeat_times()
     async with contextlib.AsyncExitStack() as stack:
@@ -105,7 +116,15 @@ async def serve(stop: asyncio.Event, settings: SchedulerSettings) -> None:
             await stop.wait()
             await servicer.checkpoints.save_last()
 
-        await loop.race(state.run(), servicer.checkpoints.run(), save_at_stop())
+        report = Report(state, servicer.meter, servicer.jobs, servicer.checkpoints, settings.checkpoints)
+        await loop.race(
+            state.run(),
+            servicer.checkpoints.run(),
+            servicer.meter.run(state),
+            report.run(),
+            save_at_stop(),
+            end_with_workers(state, servicer.checkpoints),
+        )
 
 
 def _heartbeat_times() -> tuple[float, float]:

@@ -8,6 +8,7 @@ import grpc
 
 from psrpc.protocol.membership import LIVE
 from psrpc.protocol.shard_map import Duties
+from psrpc.scheduler.meter import Meter
 from psrpc.scheduler.state import State
 from psrpc.v1 import common_pb2, server_pb2
 from psrpc.v1 import scheduler_pb2 as pb
@@ -15,11 +16,15 @@ from psrpc.v1 import scheduler_pb2 as pb
 STATS_S = 2.0
 
 
-async def describe_cluster(state: State, skip_rows: bool) -> pb.GetStatusResponse:
-    view, problems = copy.copy(state.view), state.cluster.servers.problems()
-    if view.restoring:
-        problems.append(f"{view.restoring} is being restored")
-    status = pb.GetStatusResponse(healthy=not problems, problems=problems, view=view)
+def problems(state: State) -> list[str]:
+    restoring = [f"{state.view.restoring} is being restored"] if state.view.restoring else []
+    return state.cluster.servers.problems() + restoring
+
+
+async def describe_cluster(state: State, meter: Meter, skip_rows: bool) -> pb.GetStatusResponse:
+    view, found = copy.copy(state.view), problems(state)
+    status = pb.GetStatusResponse(healthy=not found, problems=found, view=view, ranks=meter.ranks())
+    ranks = {rank.session: (rank, rank.waited_s) for rank in status.ranks}
     names = {table.id: table.spec.name for table in view.tables}
 
     async def count(member: common_pb2.Member, server: pb.ServerStatus) -> None:
@@ -27,6 +32,12 @@ async def describe_cluster(state: State, skip_rows: bool) -> pb.GetStatusRespons
             stats = await state.stub(member).GetStats(server_pb2.GetStatsRequest(), timeout=STATS_S)
             server.rows = sum(table.rows for table in stats.tables)
             server.memory_bytes = sum(table.memory_bytes for table in stats.tables)
+            server.load.CopyFrom(stats.load)
+            for seen in stats.ranks:  # A rank pushes to, and waits on, all servers at once.
+                if seen.session in ranks:
+                    rank, in_barriers_s = ranks[seen.session]
+                    rank.pushes = max(rank.pushes, seen.pushes)
+                    rank.waited_s = max(rank.waited_s, in_barriers_s + seen.waited_s)
             for table in stats.tables:
                 if table.table in names:
                     status.table_rows[names[table.table]] += table.head_rows

@@ -79,7 +79,9 @@ class Meter(Witness):
             trace.add(name, started_s, now_s, keys=keys, replica=request.batch.HasField("stamp"))
 
     def count(self, session: int, operations: list[Operation]) -> None:
-        client, has_push = self.sessions[session], False
+        if (client := self.sessions.get(session)) is None:
+            return
+        has_push = False
         for operation in operations:
             header = operation.header
             kind, table_id, keys = header.kind, header.table, len(operation.keys)
@@ -101,7 +103,8 @@ class Meter(Witness):
         client.pushes += has_push
 
     def hold(self, session: int) -> None:
-        self.sessions[session].waited.start(time.monotonic())
+        if client := self.sessions.get(session):
+            client.waited.start(time.monotonic())
 
     def release(self, session: int) -> None:
         now_s = time.monotonic()

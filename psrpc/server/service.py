@@ -10,11 +10,14 @@ import grpc
 
 from psrpc.client.control import Control, scheduler_address
 from psrpc.errors import UnavailableError
+from psrpc.observe import logs, metrics
 from psrpc.server.checkpoints import Checkpoints
 from psrpc.server.enrolment import Enrolment, NewClusterError
 from psrpc.server.gateway import Gateway
 from psrpc.server.heartbeat import Heartbeat
 from psrpc.server.host import Host, prepare
+from psrpc.server.metrics import report
+from psrpc.server.one_job import end_with_scheduler
 from psrpc.spec import check_name
 from psrpc.transport import addresses, handlers, loop
 from psrpc.transport.direct import Doors
@@ -79,7 +82,8 @@ class Servicer:
             raise UnavailableError("another server has taken that address")
 
     async def _get_stats(self, _: pb.GetStatsRequest) -> pb.GetStatsResponse:
-        node, response = self._host.node, pb.GetStatsResponse()
+        node, meter = self._host.node, self._host.meter
+        response = pb.GetStatsResponse(load=meter.load(), ranks=meter.ranks())
         for table_id, table in node.replica.tables.items():
             store = table.store
             head_rows = store.size(table.flags(node.duties.headed))
@@ -99,6 +103,7 @@ class Servicer:
 
 
 async def serve(stop: asyncio.Event, settings: ServerSettings) -> None:
+    logs.identify("server", settings.name)
     if settings.name is not None:
         check_name(settings.name, "server")
     while not stop.is_set():
@@ -123,6 +128,7 @@ async def _serve_one_cluster(stop: asyncio.Event, settings: ServerSettings) -> N
         async def join() -> None:
             me.address = await listener.advertised(settings.advertise, scheduler)
             me.name = settings.name or f"{socket.gethostname()}:{listener.port}"
+            logs.identify("server", me.name)
             await prepare(common_pb2.TableSpec(name="first"))  # Most of what any table needs.
             await enrolment.follow()
 
@@ -131,7 +137,8 @@ async def _serve_one_cluster(stop: asyncio.Event, settings: ServerSettings) -> N
             await enrolment.leave()
 
         try:
-            await loop.race(join(), leave(), heartbeat.run())
+            with metrics.reporting(lambda: report(host)):
+                await loop.race(join(), leave(), heartbeat.run(), end_with_scheduler(control))
         finally:
             await doors.close()
             await host.close()

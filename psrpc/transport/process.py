@@ -1,7 +1,8 @@
-"""The life of a service's process: its signals and its memory."""
+"""The life of a service's process: its signals, its memory and its metrics port."""
 
 import asyncio
 import concurrent.futures
+import contextlib
 import ctypes
 import gc
 import os
@@ -10,13 +11,19 @@ import signal
 from collections.abc import Callable, Coroutine
 from typing import Any
 
+from psrpc.observe import metrics
 from psrpc.transport import loop
+from psrpc.transport.rpc import check_address
+from psrpc.transport.security import Security
 
 _POLL_S = 0.25
+_SCRAPE_S = 8.0
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
-def run_service(main: Callable[[asyncio.Event], Coroutine[Any, Any, None]]) -> None:
+def run_service(
+    main: Callable[[asyncio.Event], Coroutine[Any, Any, None]], metrics_at: tuple[str, int] | None = None
+) -> None:
     """Run `main(stop)` on the shared loop. SIGTERM or Ctrl-C sets `stop`; a second Ctrl-C exits at once."""
     stop = asyncio.Event()
 
@@ -26,14 +33,29 @@ def run_service(main: Callable[[asyncio.Event], Coroutine[Any, Any, None]]) -> N
         loop.call(stop.set)
 
     _keep_freed_memory()
-    gc.freeze()  # A full collection of all that was imported would pause every client.
-    loop.shared()
-    for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, on_signal)
-    running = loop.start(main(stop))
-    while not running.done():  # With a timeout, since a signal may land on another thread.
-        concurrent.futures.wait([running], _POLL_S)
-    running.result()
+    with contextlib.ExitStack() as stack:
+        if metrics_at:
+            from psrpc.observe.exporter import exporting
+
+            check_address(*metrics_at, Security.from_environment(), "--metrics-port and --metrics-host")
+            stack.enter_context(exporting(*metrics_at, _scrape))
+        gc.freeze()  # A full collection of all that was imported would pause every client.
+        loop.shared()
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, on_signal)
+        running = loop.start(main(stop))
+        while not running.done():  # With a timeout, since a signal may land on another thread.
+            concurrent.futures.wait([running], _POLL_S)
+        running.result()
+
+
+def _scrape() -> list[metrics.Metric]:
+    """Read on the loop, where nothing is half changed. If the loop is stuck, the scrape fails."""
+
+    async def read() -> list[metrics.Metric]:
+        return metrics.read()
+
+    return loop.start(read()).result(_SCRAPE_S)
 
 
 def _keep_freed_memory() -> None:

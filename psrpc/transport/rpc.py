@@ -59,26 +59,32 @@ log = logging.getLogger(__name__)
 class _WithMetadata:
     """A channel whose calls carry the token. gRPC's call credentials need TLS, and its interceptors leak."""
 
-    def __init__(self, channel: object, metadata: Metadata) -> None:
+    def __init__(self, channel: object, address: str, metadata: Metadata) -> None:
         self._channel = channel
+        self._address = address
         self._metadata = metadata
 
     def __getattr__(self, name: str) -> Any:
         member = getattr(self._channel, name)
         if not name.startswith(("unary_", "stream_")):
             return member
-        return lambda *args, **kwargs: partial(member(*args, **kwargs), metadata=self._metadata)
+        return lambda path, **options: partial(self._call, path, member(path, **options))
+
+    def _call(self, path: str, method: Any, *arguments: Any, **options: Any) -> Any:
+        log.debug("calling %s at %s", path.rpartition("/")[2], self._address)
+        return method(*arguments, **{"metadata": self._metadata, **options})
 
 
 def _open(api: Any, address: str, security: Security, metadata: Metadata) -> Any:
     target = "dns:///" + addresses.join(*addresses.split(address))
+    log.info("connecting to %s", address)
     options: list[tuple[str, int | str]] = list(_CHANNEL_OPTIONS.items())
     if not security.uses_tls:
-        return _WithMetadata(api.insecure_channel(target, options), security.metadata + metadata)
+        return _WithMetadata(api.insecure_channel(target, options), address, security.metadata + metadata)
     if security.server_name:
         options.append(("grpc.ssl_target_name_override", security.server_name))
     channel = api.secure_channel(target, security.channel_credentials(), options)
-    return _WithMetadata(channel, security.metadata + metadata)
+    return _WithMetadata(channel, address, security.metadata + metadata)
 
 
 def open_channel(address: str, security: Security, metadata: Metadata = ()) -> grpc.aio.Channel:
@@ -108,10 +114,16 @@ async def abort(context: Context, error: Error) -> NoReturn:
     raise AssertionError("abort raises")
 
 
+def _log_call(request: object, context: Context) -> None:
+    if request is not None and log.isEnabledFor(logging.DEBUG):
+        log.debug("received %s from %s", type(request).__name__.removesuffix("Request"), context.peer())
+
+
 def unary(method: Callable[[Any], Awaitable[Any]]) -> Callable[[Any, Context], Awaitable[Any]]:
     """Make a gRPC method of one that takes a request and raises psrpc errors."""
 
     async def handle(request: Any, context: Context) -> Any:
+        _log_call(request, context)
         try:
             return await method(request)
         except Error as error:
@@ -124,6 +136,7 @@ def streaming(method: Callable[[Any], AsyncIterator[Any]]) -> Callable[[Any, Con
     """Like `unary`, for a method that yields its responses."""
 
     async def handle(request: Any, context: Context) -> None:
+        _log_call(request, context)
         try:
             async with contextlib.aclosing(cast(AsyncGenerator[Any, None], method(request))) as responses:
                 async for response in responses:
@@ -199,7 +212,7 @@ async def listen(
 ) -> AsyncIterator[Listener]:
     """Serve `service`, named in full, with standard health and reflection."""
     host, port = addresses.split(address)
-    _check_address(host, port, security)
+    check_address(host, port, security, "--listen")
     gates = [_TokenGate(security)] if security.token else []
     server = grpc.aio.server(interceptors=gates, options=list(_SERVER_OPTIONS.items()))
     healths = health.aio.HealthServicer()
@@ -223,10 +236,11 @@ async def listen(
         await server.stop(STOP_GRACE_S)
 
 
-def _check_address(host: str, port: int, security: Security) -> None:
+def check_address(host: str, port: int, security: Security, flags: str) -> None:
+    """Raise unless this process may and can listen there. `flags` are those that chose the address."""
     address = addresses.join(host, port)
     try:
-        if not (security.token or security.mutual or security.insecure or addresses.is_loopback(host)):
+        if not (security.may_listen_anywhere or addresses.is_loopback(host)):
             raise InvalidArgumentError(
                 f"{address} can be reached from other machines; set a token (PSRPC_TOKEN or --token-file), "
                 "use mutual TLS, or accept the risk with --insecure"
@@ -237,5 +251,5 @@ def _check_address(host: str, port: int, security: Security) -> None:
                 trial.bind((host, port))
     except OSError as error:
         raise UnavailableError(
-            f"cannot listen on {address}: {error.strerror}; choose another address with --listen"
+            f"cannot listen on {address}: {error.strerror}; choose another address with {flags}"
         ) from None
