@@ -1,0 +1,16 @@
+"""PyTorch modules whose weights live on the servers. Only the names here are public."""
+
+try:
+    import torch as _  # noqa: F401
+except ModuleNotFoundError as error:
+    if error.name != "torch":
+        raise
+    raise ModuleNotFoundError(
+        "psrpc.torch needs PyTorch; install it with `pip install 'psrpc[torch]'`", name="torch"
+    ) from None
+
+from psrpc.torch.embedding import Embedding, EmbeddingBag, lookup, prefetch
+from psrpc.torch.parameters import Parameters
+from psrpc.torch.updates import step
+
+__all__ = ["Embedding", "EmbeddingBag", "Parameters", "lookup", "prefetch", "step"]
