@@ -71,7 +71,12 @@ def damage_field(rng, message):
     elif field.type == FieldDescriptor.TYPE_BOOL:
         setattr(message, field.name, not value)
     elif field.type != FieldDescriptor.TYPE_STRING:
-        top = {FieldDescriptor.TYPE_UINT32: 2**32, FieldDescriptor.TYPE_ENUM: 2**31}.get(field.type, 2**64)
+        bits = {
+            FieldDescriptor.TYPE_UINT32: 32,
+            FieldDescriptor.TYPE_ENUM: 31,
+            FieldDescriptor.TYPE_INT64: 63,
+        }
+        top = 2 ** bits.get(field.type, 64)
         setattr(
             message, field.name, rng.choice([value - 1, value + 1, 2 * value, rng.randint(0, 13), -1]) % top
         )
