@@ -49,8 +49,7 @@ class Table(handles.TableHandle):
 
     def pull(self, keys: ArrayLike, out: Array | None = None) -> Array:
         """The rows, [len(keys), dim], in the order asked. An unknown key gives its initial value."""
-        rows: Array = self._engine.run(self._pull(keys, out))
-        return rows
+        return self._pull_now(keys, out)
 
     def push(self, keys: ArrayLike, values: ArrayLike) -> None:
         """Sum the values of repeated keys, and step the optimizer once. Returns when that is applied."""

@@ -75,6 +75,7 @@ class Connection:
         self._options = options
         self._timeout_s = min(float(options.timeout_s), MAX_TIMEOUT_S)
         self._security = security
+        logs.configure()
         self._settings = Settings.from_environment()
         self._opened = pb.OpenSessionResponse()
         self._opening_tables = asyncio.Lock()

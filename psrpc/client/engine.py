@@ -7,6 +7,7 @@ import asyncio
 import threading
 import time
 from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 from psrpc.client.gather import Gathered
@@ -101,7 +102,7 @@ class Engine:
             session.submit(call, time.monotonic())
         return outcome
 
-    def run(self, call: Call) -> Any:
+    def run(self, call: Call, meanwhile: Callable[[], object] | None = None) -> Any:
         """Start a call and wait for it, in any thread but the loop's."""
         if loop.is_forked or loop.is_current():
             loop.check_not_forked()
@@ -111,6 +112,8 @@ class Engine:
             try:
                 is_reading = turns and len(turns) == len(self.dialer.lanes) and turns.take_turn()
                 self.start(call, outcome)
+                if meanwhile:
+                    meanwhile()
                 if turns and is_reading:
                     turns.read_until(outcome.done)
             finally:

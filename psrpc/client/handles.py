@@ -106,6 +106,17 @@ class TableHandle(Handle):
         distinct = self._distinct(keys) if self._fits_slab(keys) else Distinct(keys, None)
         return Pull(self._table.id, self._spec, distinct, out)
 
+    def _pull_now(self, keys: Any, out: Any) -> Array:
+        """Pull and wait. Where the last keys had no repeats, these are sought while the servers work."""
+        keys, last = arrays.as_keys(keys), self._last
+        if last and last[1].inverse is None and len(keys) in _REMEMBERED_KEYS and self._fits_slab(keys):
+            out = arrays.as_out(out, (len(keys), self._spec.dim), self._spec)
+            call = Call([self._table], [Pull(self._table.id, self._spec, Distinct(keys, None), out)])
+            rows: Array = self._engine.run(call, lambda: self._distinct(keys))
+        else:
+            rows = self._engine.run(self._pull(keys, out))
+        return rows
+
     def _push_step(self, given: Any) -> Step:
         if not isinstance(given, tuple | list) or len(given) != 2:
             raise InvalidArgumentError(f"a push to table {self.name!r} is a pair, (keys, values)")

@@ -1,6 +1,6 @@
 """Cutting a call of any size into operations of bounded size, and putting pulled rows where they belong."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -73,7 +73,7 @@ class Write(Step):
 
     def _rows(self, selection: slice | Array) -> Array:
         assert self.values is not None
-        return np.require(self.values[selection], self.dtype, ["C", "A"])
+        return plain(self.values[selection], self.dtype)
 
 
 class SummedPush(Write):
@@ -168,7 +168,7 @@ class TensorWrite(Write):
     def _rows(self, selection: slice | Array) -> Array:
         assert self.values is not None and isinstance(selection, slice)
         numbers = flat(self.values)[selection.start * self._dim : selection.stop * self._dim]
-        numbers = np.require(numbers, self.dtype, ["C", "A"])
+        numbers = plain(numbers, self.dtype)
         if short := -len(numbers) % self._dim:
             numbers = np.concatenate([numbers, np.zeros(short, self.dtype)])
         return numbers.reshape(-1, self._dim)
@@ -193,13 +193,20 @@ def tensor_keys(size: int, dim: int) -> Array:
     return np.arange(-(-size // dim), dtype=np.uint64)
 
 
+def plain(array: Array, dtype: np.dtype) -> Array:
+    """As a kernel or a lane takes it: contiguous and aligned."""
+    array = np.ascontiguousarray(array, dtype)
+    return array if array.flags.aligned else array.copy()
+
+
 def flat(array: Array) -> "Array | np.flatiter[Array]":
     """Something to slice in C order, without copying the whole array."""
     return array.reshape(-1) if array.flags.c_contiguous else array.flat
 
 
-def cuts(count: int, entry_bytes: int, chunk_bytes: int) -> Iterator[slice]:
+def cuts(count: int, entry_bytes: int, chunk_bytes: int) -> Iterable[slice]:
     """Cut `count` entries into equal runs of about `chunk_bytes` at most."""
-    pieces = -(-count * entry_bytes // chunk_bytes) or 1
+    if (pieces := -(-count * entry_bytes // chunk_bytes) or 1) == 1 and count:
+        return (slice(0, count),)
     step = -(-count // pieces) or 1
     return (slice(start, min(start + step, count)) for start in range(0, count, step))

@@ -52,10 +52,9 @@ class SessionRequest(Request):
                 receive(result, payload[offset : offset + size], positions)
             offset += size + -size % 8
         if self.write_number and not call.some_applied:
-            call.some_applied = any(
-                len(operation.keys) and position not in refused and operation.header.kind in WRITES
-                for position, operation in enumerate(part.operations)
-            )
+            for position, operation in enumerate(part.operations):
+                if len(operation.keys) and position not in refused and operation.header.kind in WRITES:
+                    call.some_applied = True
 
     def on_unrouted(self, shards: Shards) -> None:
         view = self.owner.view

@@ -130,12 +130,16 @@ class Outbox:
 
     def tick(self, now_s: float) -> float:
         """Probe links that are overdue, and return when to call again."""
+        next_s = math.inf
         for link in self.links.values():
-            if link.timer.due_s <= now_s:
-                link.timer.due_s = min(part.sent_s for part in link.parts.values()) + link.timer.timeout_s
-                if link.timer.due_s <= now_s:
+            timer = link.timer
+            if timer.due_s <= now_s:
+                timer.due_s = min(part.sent_s for part in link.parts.values()) + timer.timeout_s
+                if timer.due_s <= now_s:
                     self._probe(link, now_s)
-        return min((link.timer.due_s for link in self.links.values()), default=math.inf)
+            if timer.due_s < next_s:
+                next_s = timer.due_s
+        return next_s
 
     def parts(self) -> Iterator[tuple[int, Part]]:
         return ((peer, part) for peer, link in self.links.items() for part in link.parts.values())

@@ -201,12 +201,13 @@ class Session:
         return True
 
     def _must_wait(self, call: Call) -> bool:
-        # A pull that is resent after the push would see the next round.
-        return any(
-            table.clock is not None
-            and (self._in_barrier or (table.reads_in_flight and table.spec.consistency == "sync"))
-            for table in call.tables
-        )
+        for table in call.tables:
+            # A pull that is resent after the push would see the next round.
+            if table.clock and (
+                self._in_barrier or (table.reads_in_flight and table.spec.consistency == "sync")
+            ):
+                return True
+        return False
 
     def _has_room(self, window: Window, table: OpenTable) -> bool:
         if not window.requests:
@@ -287,8 +288,11 @@ class Session:
             request.settled = request.sequence - 1
         else:
             request.session, request.sequence = self.id, self._sequence
-            own = (earlier.sequence for earlier in self.pushes.requests if not earlier.call.identity)
-            request.settled = next(own, self._sequence) - 1
+            request.settled = self._sequence - 1
+            for earlier in self.pushes.requests:
+                if not earlier.call.identity:
+                    request.settled = earlier.sequence - 1
+                    break
 
     def _finish(self, call: Call) -> None:
         if call.is_issued and not call.requests_in_flight:
