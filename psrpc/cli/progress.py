@@ -67,8 +67,9 @@ class Display(Watcher):
 
 
 def show_result(result: Result, as_json: bool, best_logloss: float | None = None) -> None:
-    """On stdout."""
+    """On stdout, which holds nothing else if it is JSON."""
     if as_json:
+        click.echo(result.diagnosis, err=True)
         best = {} if best_logloss is None else {"best_possible": {"logloss": best_logloss}}
         click.echo(json.dumps(result.to_dict() | best))
         return
@@ -85,3 +86,4 @@ def show_result(result: Result, as_json: bool, best_logloss: float | None = None
     if columns:
         console.print(table)
     console.print(f"Trained on {result.examples:,} examples in {result.seconds:.1f} s")
+    click.echo(result.diagnosis)

@@ -1,11 +1,12 @@
 """psrpc train"""
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from psrpc.cli.options import security_options
+from psrpc.cli.options import security_options, trace_option
 from psrpc.spec import CONSISTENCIES
 
 if TYPE_CHECKING:
@@ -53,6 +54,7 @@ def job_options(command: Command) -> Command:
         ),
         _option("--out", metavar="DIR", help="Write the model, metrics.json and curves.png here."),
         _option("--json", "as_json", is_flag=True, help="Print the result as one JSON object."),
+        trace_option,
         security_options,
     ]
     for option in reversed(options):
@@ -60,13 +62,13 @@ def job_options(command: Command) -> Command:
     return command
 
 
-def train_in_view(data: Any, test: Any, **options: Any) -> "Result":
+def train_in_view(data: Any, test: Any, trace_path: Path | None, **options: Any) -> "Result":
     from psrpc.cli.progress import Display
     from psrpc.launch.training import run_training
 
     display = Display()
     try:
-        result = run_training(data, test, watcher=display, download=False, **options)
+        result = run_training(data, test, watcher=display, download=False, trace=trace_path, **options)
     finally:
         display.close()
     if result.model:

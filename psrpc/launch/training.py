@@ -10,13 +10,14 @@ from typing import TYPE_CHECKING, Any
 
 from psrpc.errors import InvalidArgumentError
 from psrpc.launch.local import LocalCluster
+from psrpc.observe.trace import collect
 from psrpc.spec import check_count
 
 if TYPE_CHECKING:
     from psrpc.training.model import Paths
     from psrpc.training.result import Result, Watcher
 
-Folder = str | os.PathLike[str]
+Location = str | os.PathLike[str]
 _MOST_LOCAL_PROCESSES = 256
 
 
@@ -48,9 +49,10 @@ def train(
     servers: int | None = None,
     workers: int | None = None,
     scheduler: str | None = None,
-    checkpoint_dir: Folder | None = None,
+    checkpoint_dir: Location | None = None,
     resume: bool = False,
-    out: Folder | None = None,
+    out: Location | None = None,
+    trace: Location | None = None,
 ) -> "Result":
     """Train a model, as `psrpc train` does. Each option is that command's flag of the same name.
 
@@ -67,9 +69,10 @@ def run_training(
     servers: int | None,
     workers: int | None,
     scheduler: str | None,
-    checkpoint_dir: Folder | None,
+    checkpoint_dir: Location | None,
     resume: bool,
-    out: Folder | None,
+    out: Location | None,
+    trace: Location | None = None,
     watcher: "Watcher | None" = None,
     download: bool = True,
     **options: Any,
@@ -91,6 +94,7 @@ def run_training(
         _check_writable(Path(out))
 
     with contextlib.ExitStack() as stack:
+        stack.enter_context(collect(trace))
         address = scheduler
         if not address:
             workers = workers or 2
@@ -109,6 +113,10 @@ def run_training(
         inputs = Inputs.inspect(data, test, **options)
         for line in inputs.describe():
             watcher.say(line)
+        if trace and scheduler:
+            watcher.say(
+                "Trace: this process only, since the cluster is running already; omit --scheduler for all"
+            )
         with lead(
             inputs,
             address,

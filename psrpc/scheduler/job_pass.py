@@ -140,6 +140,10 @@ class Pass:
             async for response in call:
                 if response.HasField("failure"):
                     raise from_failure(response.failure, f" (reported by {worker.name})")
+                if response.HasField("held"):
+                    response.held.worker = worker.name
+                    await self._emit(pb.TrainResponse(held=response.held))
+                    continue
                 report = response.report
                 report.worker = worker.name
                 if report.task not in dealer.hand(rank):

@@ -1,7 +1,6 @@
 """Reads a worker's tasks ahead of its training loop, on two threads: one parses, the other makes batches."""
 
 import threading
-import time
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -10,6 +9,7 @@ from typing import Generic, TypeVar
 
 import numpy as np
 
+from psrpc.observe import trace
 from psrpc.training import shuffle
 from psrpc.training.batches import Batch, in_order, shuffled
 from psrpc.training.data import Examples
@@ -28,11 +28,10 @@ class Cancelled(Exception):
 
 @dataclass(frozen=True)
 class Item(Generic[_T]):
-    """Part of a task and the seconds taken to read it. A task ends with one whose `content` is None."""
+    """Part of a task. A task ends with one whose `content` is None."""
 
     task: int
     content: _T | None
-    reading_s: float
 
 
 def feed(plan: Plan, tasks: Iterable[job_pb2.Task], cancelled: threading.Event) -> Iterator[Item[Batch]]:
@@ -57,33 +56,34 @@ def _parse(plan: Plan, tasks: Iterable[job_pb2.Task], cancelled: threading.Event
         blocks = until_cancelled(shuffle.interleave(streams))
         if plan.spill:
             blocks = shuffle.spilled(blocks, random)
-        yield from _timed(task.id, shuffle.buffers(blocks) if plan.epoch else blocks)
-        yield Item(task.id, None, 0.0)
+        yield from _traced("read", task.id, shuffle.buffers(blocks) if plan.epoch else blocks)
+        yield Item(task.id, None)
 
 
 def _batch(plan: Plan, buffers: Iterator[Item[Examples]]) -> Iterator[Item[Batch]]:
     assert plan.recipe.batch_size is not None
-    parsing_s, number = 0.0, 0
+    number = 0
     for buffer in buffers:
-        parsing_s += buffer.reading_s
         number += 1
         if buffer.content is None:
-            yield Item(buffer.task, None, parsing_s)
-            parsing_s, number = 0.0, 0
+            yield Item(buffer.task, None)
+            number = 0
             continue
         if plan.epoch:
             random = np.random.default_rng([plan.recipe.seed, plan.epoch, buffer.task, number])
             batches = shuffled(buffer.content, plan.recipe.batch_size, random)
         else:
             batches = in_order(buffer.content, largest_batch(plan.schema, plan.recipe.rank))
-        yield from _timed(buffer.task, batches)
+        yield from _traced("batch", buffer.task, batches)
 
 
-def _timed(task: int, contents: Iterator[_T]) -> Iterator[Item[_T]]:
-    started = time.perf_counter()
-    for content in contents:
-        yield Item(task, content, time.perf_counter() - started)
-        started = time.perf_counter()
+def _traced(name: str, task: int, contents: Iterator[_T]) -> Iterator[Item[_T]]:
+    while True:
+        with trace.span(name, task=task):
+            content = next(contents, None)
+        if content is None:
+            return
+        yield Item(task, content)
 
 
 def _ahead(items: Iterator[_T], depth: int, name: str) -> Iterator[_T]:

@@ -2,13 +2,14 @@
 
 import math
 import time
-from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from typing import TYPE_CHECKING
 
 from psrpc.errors import InvalidArgumentError
+from psrpc.observe import trace
 from psrpc.training import stopping
+from psrpc.training.diagnosis import WorkerLedger, diagnose, server_accounts
 from psrpc.training.inputs import Inputs
 from psrpc.training.journal import Epoch, Journal, epoch_title
 from psrpc.training.losses import loss_for
@@ -51,10 +52,12 @@ class Job:
         self._schema, self._recipe = inputs.schema, inputs.recipe
         self._loss = loss_for(self._schema)
         self._history: list[Epoch] = []
-        self._workers: defaultdict[str, Counter[str]] = defaultdict(Counter)
+        self._ledger = WorkerLedger()
 
     def run(self, download: bool) -> Result:
+        before = self._passes.servers()
         tables, epochs = self._fit()
+        workers, servers = self._ledger.accounts(), server_accounts(before, self._passes.servers())
         test = self._evaluate("Testing", tables, self._inputs.test, held=False) if self._inputs.test else {}
         return Result(
             examples=sum(epoch.examples for epoch in self._history),
@@ -63,7 +66,9 @@ class Job:
             test=test,
             validation=self._history[epochs - 1].validation,
             history=self._history,
-            workers={name: dict(account) for name, account in sorted(self._workers.items())},
+            workers=workers,
+            servers=servers,
+            diagnosis=diagnose(workers, servers),
             settings=asdict(self._recipe),
             model=Model(self._recipe.model, self._schema, tables.download()) if download else None,
         )
@@ -145,15 +150,17 @@ class Job:
             pace,
         )
 
-        def finished(report: pb.TaskReport) -> None:
-            journal.finish(number, refit, report)
-            timing = {field.name: getattr(report.timing, field.name) for field in pb.Timing.DESCRIPTOR.fields}
-            self._workers[report.worker].update(examples=report.examples, **timing)
-            self._save(within_epoch=True)
+        def record(event: pb.TrainResponse) -> None:
+            self._ledger.note(event, time.monotonic())
+            if event.report.finished:
+                journal.finish(number, refit, event.report)
+                self._save(within_epoch=True)
 
         held = self._recipe.validation if validate else 0
         self._watcher.begin_pass(epoch_title(number, refit), self._schema.estimated_rows * (1 - (held or 0)))
-        reports = self._run(plan, [task for task in tasks if task.id not in earlier], earlier, finished)
+        with trace.span("epoch", number=number, refit=refit):
+            reports = self._run(plan, [task for task in tasks if task.id not in earlier], earlier, record)
+        self._ledger.end_pass()
         if not (examples := sum(report.examples for report in reports)):
             raise InvalidArgumentError("no rows are left to train on; hold out fewer with --validation")
         return examples, shown_loss(self._loss, sum(report.loss for report in reports) / examples)
@@ -162,7 +169,9 @@ class Job:
         self._watcher.begin_pass(title, data.held_rows if held else data.rows)
         plan = Plan(self._schema, self._recipe, tables.names, "held" if held else "all")
         tally = Tally(self._loss)
-        for report in self._run(plan, data.evaluation_tasks(self._passes.workers, held=held), {}, None):
+        with trace.span("validate" if held else "test"):
+            reports = self._run(plan, data.evaluation_tasks(self._passes.workers, held=held), {}, None)
+        for report in reports:
             tally.merge(report.tally)
         if not tally.examples:
             raise InvalidArgumentError(
@@ -177,18 +186,18 @@ class Job:
         plan: Plan,
         tasks: Sequence[pb.Task],
         reports: dict[int, pb.TaskReport],
-        finished: Callable[[pb.TaskReport], None] | None,
+        record: Callable[[pb.TrainResponse], None] | None,
     ) -> list[pb.TaskReport]:
         """Returns every task's last report, in an order that does not depend on timing."""
 
         def handle(event: pb.TrainResponse) -> None:
+            if record:
+                record(event)
             if event.HasField("lost"):
                 again = "; its tasks go to others" if event.lost.tasks else ""
                 self._watcher.say(f"Lost {event.lost.worker} ({event.lost.reason}){again}")
             if event.HasField("report"):
                 reports[event.report.task] = event.report
-                if event.report.finished and finished:
-                    finished(event.report)
                 if examples := sum(report.examples for report in reports.values()):
                     mean = sum(report.loss for report in reports.values()) / examples
                     self._watcher.advance(examples, shown_loss(self._loss, mean))

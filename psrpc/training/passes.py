@@ -50,6 +50,14 @@ class Passes:
                     raise UnavailableError(f"{error}; check the address, and that it is running") from None
             time.sleep(_RETRY_S)
 
+    def servers(self) -> Sequence[scheduler_pb2.ServerStatus]:
+        """With their load. Empty if the scheduler is away, since a job can do without."""
+        try:
+            status = run(self._ask(self._stub.GetStatus, scheduler_pb2.GetStatusRequest(), self._wait_s))
+        except (UnavailableError, DeadlineError):
+            return []
+        return list(status.servers)
+
     def restore(self, checkpoint: str) -> None:
         request = checkpoint_pb2.RestoreCheckpointRequest(path=checkpoint)
         run(self._ask(self._stub.RestoreCheckpoint, request, None))

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from psrpc.errors import InvalidArgumentError
 
 if TYPE_CHECKING:
+    from psrpc.training.diagnosis import Diagnosis
     from psrpc.training.journal import Epoch
     from psrpc.training.model import Model
 
@@ -45,6 +46,8 @@ class Result:
         validation: Metrics on the held-out rows after `epochs` epochs. Empty without any.
         history: Every epoch that was run.
         workers: By name: the examples that it trained on, and where its time went meanwhile.
+        servers: By name: how long it was busy during training, and how many keys it handled.
+        diagnosis: What those two come to. Print it.
         settings: With every default filled in.
     """
 
@@ -55,12 +58,15 @@ class Result:
     validation: dict[str, float]
     history: list["Epoch"] = field(repr=False)
     workers: dict[str, dict[str, float]] = field(repr=False)
+    servers: dict[str, dict[str, float]] = field(repr=False)
+    diagnosis: "Diagnosis" = field(repr=False)
     settings: dict[str, Any] = field(repr=False)
     model: "Model | None" = field(repr=False)
 
     def to_dict(self) -> dict[str, Any]:
         fields = {name: value for name, value in vars(self).items() if name != "model"}
-        return {"version": VERSION, **fields, "history": [asdict(epoch) for epoch in self.history]}
+        history = [asdict(epoch) for epoch in self.history]
+        return {"version": VERSION, **fields, "history": history, "diagnosis": asdict(self.diagnosis)}
 
     def save(self, folder: Path) -> None:
         """Write the model, metrics.json and curves.png."""

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any
 
+from psrpc.observe import trace
 from psrpc.store.jit import Array
 from psrpc.training.batches import Batch
 from psrpc.training.feed import Cancelled, Item, feed
@@ -21,6 +22,8 @@ if TYPE_CHECKING:
 
 _REPORT_INTERVAL_S = 0.1
 _PUSHES_IN_FLIGHT = 2
+# Shorter ones would only use up a trace's room.
+_SHORTEST_WAIT_S = 1e-4
 
 
 def work(
@@ -53,7 +56,7 @@ class _Steps:
         self._pushes: deque[Future[Any]] = deque()
         self._last_pushed: Batch | None = None
         self._report = job_pb2.TaskReport()
-        self._lap_start = time.perf_counter()
+        self._lap_start = time.monotonic()
 
     def next_task(self) -> bool:
         """Returns False if there was none."""
@@ -126,12 +129,15 @@ class _Steps:
         item = next(self._items, None)
         if self._cancelled.is_set():
             raise Cancelled
-        self._lap("waiting_s")
-        self._report.timing.reading_s += item.reading_s if item else 0.0
+        self._lap("reading_s")
         return item
 
     def _lap(self, account: str) -> None:
         """Charge the time since the last lap to a field of Timing."""
-        now, timing = time.perf_counter(), self._report.timing
+        now, timing = time.monotonic(), self._report.timing
         setattr(timing, account, getattr(timing, account) + now - self._lap_start)
+        if trace.is_on and account == "computing_s":
+            trace.add("compute", self._lap_start, now)
+        elif trace.is_on and now > self._lap_start + _SHORTEST_WAIT_S:
+            trace.add("wait", self._lap_start, now, on="data" if account == "reading_s" else "servers")
         self._lap_start = now

@@ -51,16 +51,18 @@ class TrainRequest(_message.Message):
     def __init__(self, job: _Optional[str] = ..., plan: _Optional[bytes] = ..., tasks: _Optional[_Iterable[_Union[Task, _Mapping]]] = ..., min_workers: _Optional[int] = ..., wait_s: _Optional[float] = ..., grouped: _Optional[bool] = ..., by_turns: _Optional[bool] = ...) -> None: ...
 
 class TrainResponse(_message.Message):
-    __slots__ = ("shift", "report", "lost", "failure")
+    __slots__ = ("shift", "report", "lost", "failure", "held")
     SHIFT_FIELD_NUMBER: _ClassVar[int]
     REPORT_FIELD_NUMBER: _ClassVar[int]
     LOST_FIELD_NUMBER: _ClassVar[int]
     FAILURE_FIELD_NUMBER: _ClassVar[int]
+    HELD_FIELD_NUMBER: _ClassVar[int]
     shift: Shift
     report: TaskReport
     lost: LostWorker
     failure: PassFailure
-    def __init__(self, shift: _Optional[_Union[Shift, _Mapping]] = ..., report: _Optional[_Union[TaskReport, _Mapping]] = ..., lost: _Optional[_Union[LostWorker, _Mapping]] = ..., failure: _Optional[_Union[PassFailure, _Mapping]] = ...) -> None: ...
+    held: Held
+    def __init__(self, shift: _Optional[_Union[Shift, _Mapping]] = ..., report: _Optional[_Union[TaskReport, _Mapping]] = ..., lost: _Optional[_Union[LostWorker, _Mapping]] = ..., failure: _Optional[_Union[PassFailure, _Mapping]] = ..., held: _Optional[_Union[Held, _Mapping]] = ...) -> None: ...
 
 class Task(_message.Message):
     __slots__ = ("id", "splits", "part", "parts")
@@ -99,16 +101,22 @@ class TaskReport(_message.Message):
     def __init__(self, worker: _Optional[str] = ..., task: _Optional[int] = ..., examples: _Optional[int] = ..., loss: _Optional[float] = ..., finished: _Optional[bool] = ..., tally: _Optional[bytes] = ..., timing: _Optional[_Union[Timing, _Mapping]] = ...) -> None: ...
 
 class Timing(_message.Message):
-    __slots__ = ("reading_s", "computing_s", "communicating_s", "waiting_s")
+    __slots__ = ("reading_s", "computing_s", "communicating_s")
     READING_S_FIELD_NUMBER: _ClassVar[int]
     COMPUTING_S_FIELD_NUMBER: _ClassVar[int]
     COMMUNICATING_S_FIELD_NUMBER: _ClassVar[int]
-    WAITING_S_FIELD_NUMBER: _ClassVar[int]
     reading_s: float
     computing_s: float
     communicating_s: float
-    waiting_s: float
-    def __init__(self, reading_s: _Optional[float] = ..., computing_s: _Optional[float] = ..., communicating_s: _Optional[float] = ..., waiting_s: _Optional[float] = ...) -> None: ...
+    def __init__(self, reading_s: _Optional[float] = ..., computing_s: _Optional[float] = ..., communicating_s: _Optional[float] = ...) -> None: ...
+
+class Held(_message.Message):
+    __slots__ = ("worker", "seconds")
+    WORKER_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_FIELD_NUMBER: _ClassVar[int]
+    worker: str
+    seconds: float
+    def __init__(self, worker: _Optional[str] = ..., seconds: _Optional[float] = ...) -> None: ...
 
 class LostWorker(_message.Message):
     __slots__ = ("worker", "reason", "tasks")

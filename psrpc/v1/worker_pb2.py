@@ -26,7 +26,7 @@ from psrpc.v1 import command_pb2 as psrpc_dot_v1_dot_command__pb2
 from psrpc.v1 import job_pb2 as psrpc_dot_v1_dot_job__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15psrpc/v1/worker.proto\x12\x08psrpc.v1\x1a\x16psrpc/v1/command.proto\x1a\x12psrpc/v1/job.proto\"b\n\x0bWorkRequest\x12*\n\nassignment\x18\x01 \x01(\x0b\x32\x14.psrpc.v1.AssignmentH\x00\x12\x1e\n\x04task\x18\x02 \x01(\x0b\x32\x0e.psrpc.v1.TaskH\x00\x42\x07\n\x05order\"U\n\nAssignment\x12\x0b\n\x03job\x18\x01 \x01(\t\x12\x0c\n\x04plan\x18\x02 \x01(\x0c\x12\r\n\x05group\x18\x03 \x01(\t\x12\x0c\n\x04rank\x18\x04 \x01(\r\x12\x0f\n\x07workers\x18\x05 \x01(\r\"i\n\x0cWorkResponse\x12&\n\x06report\x18\x01 \x01(\x0b\x32\x14.psrpc.v1.TaskReportH\x00\x12(\n\x07\x66\x61ilure\x18\x02 \x01(\x0b\x32\x15.psrpc.v1.PassFailureH\x00\x42\x07\n\x05\x65vent2\x8c\x01\n\x06Worker\x12\x39\n\x04Work\x12\x15.psrpc.v1.WorkRequest\x1a\x16.psrpc.v1.WorkResponse(\x01\x30\x01\x12G\n\nRunCommand\x12\x1b.psrpc.v1.RunCommandRequest\x1a\x1c.psrpc.v1.RunCommandResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15psrpc/v1/worker.proto\x12\x08psrpc.v1\x1a\x16psrpc/v1/command.proto\x1a\x12psrpc/v1/job.proto\"b\n\x0bWorkRequest\x12*\n\nassignment\x18\x01 \x01(\x0b\x32\x14.psrpc.v1.AssignmentH\x00\x12\x1e\n\x04task\x18\x02 \x01(\x0b\x32\x0e.psrpc.v1.TaskH\x00\x42\x07\n\x05order\"U\n\nAssignment\x12\x0b\n\x03job\x18\x01 \x01(\t\x12\x0c\n\x04plan\x18\x02 \x01(\x0c\x12\r\n\x05group\x18\x03 \x01(\t\x12\x0c\n\x04rank\x18\x04 \x01(\r\x12\x0f\n\x07workers\x18\x05 \x01(\r\"\x89\x01\n\x0cWorkResponse\x12&\n\x06report\x18\x01 \x01(\x0b\x32\x14.psrpc.v1.TaskReportH\x00\x12(\n\x07\x66\x61ilure\x18\x02 \x01(\x0b\x32\x15.psrpc.v1.PassFailureH\x00\x12\x1e\n\x04held\x18\x03 \x01(\x0b\x32\x0e.psrpc.v1.HeldH\x00\x42\x07\n\x05\x65vent2\x8c\x01\n\x06Worker\x12\x39\n\x04Work\x12\x15.psrpc.v1.WorkRequest\x1a\x16.psrpc.v1.WorkResponse(\x01\x30\x01\x12G\n\nRunCommand\x12\x1b.psrpc.v1.RunCommandRequest\x1a\x1c.psrpc.v1.RunCommandResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -37,8 +37,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_WORKREQUEST']._serialized_end=177
   _globals['_ASSIGNMENT']._serialized_start=179
   _globals['_ASSIGNMENT']._serialized_end=264
-  _globals['_WORKRESPONSE']._serialized_start=266
-  _globals['_WORKRESPONSE']._serialized_end=371
-  _globals['_WORKER']._serialized_start=374
-  _globals['_WORKER']._serialized_end=514
+  _globals['_WORKRESPONSE']._serialized_start=267
+  _globals['_WORKRESPONSE']._serialized_end=404
+  _globals['_WORKER']._serialized_start=407
+  _globals['_WORKER']._serialized_end=547
 # @@protoc_insertion_point(module_scope)

@@ -30,9 +30,11 @@ class Assignment(_message.Message):
     def __init__(self, job: _Optional[str] = ..., plan: _Optional[bytes] = ..., group: _Optional[str] = ..., rank: _Optional[int] = ..., workers: _Optional[int] = ...) -> None: ...
 
 class WorkResponse(_message.Message):
-    __slots__ = ("report", "failure")
+    __slots__ = ("report", "failure", "held")
     REPORT_FIELD_NUMBER: _ClassVar[int]
     FAILURE_FIELD_NUMBER: _ClassVar[int]
+    HELD_FIELD_NUMBER: _ClassVar[int]
     report: _job_pb2.TaskReport
     failure: _job_pb2.PassFailure
-    def __init__(self, report: _Optional[_Union[_job_pb2.TaskReport, _Mapping]] = ..., failure: _Optional[_Union[_job_pb2.PassFailure, _Mapping]] = ...) -> None: ...
+    held: _job_pb2.Held
+    def __init__(self, report: _Optional[_Union[_job_pb2.TaskReport, _Mapping]] = ..., failure: _Optional[_Union[_job_pb2.PassFailure, _Mapping]] = ..., held: _Optional[_Union[_job_pb2.Held, _Mapping]] = ...) -> None: ...

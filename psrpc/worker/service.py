@@ -9,11 +9,11 @@ from typing import Any
 
 import grpc
 
-from psrpc.client.blocking import Client, connect
-from psrpc.errors import InvalidArgumentError, UnavailableError
+from psrpc.errors import InvalidArgumentError, PermissionDeniedError, UnavailableError
 from psrpc.transport import handlers
 from psrpc.transport.parent import announce_ready
-from psrpc.transport.rpc import abort, listen, open_channel, translate, unary
+from psrpc.transport.refusals import diagnose
+from psrpc.transport.rpc import abort, listen, open_channel, unary
 from psrpc.transport.security import Security
 from psrpc.v1 import command_pb2, job_pb2, scheduler_pb2_grpc, worker_pb2, worker_pb2_grpc
 from psrpc.worker.shift import Shift
@@ -43,7 +43,7 @@ class WorkerService(worker_pb2_grpc.WorkerServicer):
             await abort(context, InvalidArgumentError("a Work stream must begin with an assignment"))
         if self._leaving:
             await abort(context, UnavailableError("it is stopping"))
-        shift = Shift(first.assignment, self._connect, self._data_root)
+        shift = Shift(first.assignment, self._scheduler, self._data_root)
         self._shifts[shift] = asyncio.get_running_loop().create_future()
         listening = asyncio.create_task(_take_tasks(requests, shift))
         try:
@@ -65,13 +65,6 @@ class WorkerService(worker_pb2_grpc.WorkerServicer):
 
     async def _run_command(self, request: command_pb2.RunCommandRequest) -> command_pb2.RunCommandResponse:
         return await handlers.run(handlers.Place(self.name, "worker", self._scheduler), request)
-
-    def _connect(self, assignment: worker_pb2.Assignment) -> Client:
-        if not assignment.group:
-            return connect(self._scheduler, workers=0)
-        return connect(
-            self._scheduler, rank=assignment.rank, workers=assignment.workers, group=assignment.group
-        )
 
 
 async def _take_tasks(requests: AsyncIterator[worker_pb2.WorkRequest], shift: Shift) -> None:
@@ -128,8 +121,8 @@ async def _stay_registered(
                     announce_ready()
                     waiting = False
             except grpc.aio.AioRpcError as rpc_error:
-                error = translate(rpc_error, f"the scheduler at {scheduler}")
-                if rpc_error.code() not in _PASSING:
+                error = await diagnose(rpc_error, f"the scheduler at {scheduler}", scheduler, security)
+                if rpc_error.code() not in _PASSING or isinstance(error, PermissionDeniedError):
                     raise error from None
                 if not waiting:
                     log.info("waiting: %s", error)

@@ -1,4 +1,5 @@
 import json
+from collections import defaultdict
 
 import pytest
 from click.testing import CliRunner
@@ -45,3 +46,15 @@ def test_the_demo_says_that_its_data_is_generated(training_cluster, tmp_path):
     assert "generated" in shown.stderr
     assert "best possible" in shown.stdout
     assert not list(tmp_path.iterdir())
+
+
+def test_a_trace_shows_every_process_at_work(tmp_path):
+    shown = run(demo, "--rows", 4000, "--epochs", 1, "--servers", 1, "--trace", tmp_path / "trace.json")
+    assert "% communicating" in shown.stdout
+    processes = defaultdict(set)
+    for event in json.loads((tmp_path / "trace.json").read_text())["traceEvents"]:
+        processes[event["name"]].add(event["pid"])
+    assert len(processes["compute"]) == 2
+    for name in ("read", "pull", "push", "wait"):
+        assert processes[name] >= processes["compute"]
+    assert len(processes["apply"] | processes["epoch"] | processes["compute"]) == 4
