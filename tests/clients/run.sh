@@ -21,10 +21,10 @@ if ((${#missing[@]})); then
     exit 1
   fi
   apt-get update -qq
-  apt-get install -y -qq --no-install-recommends "${debian[@]}"
+  apt-get install -y -qq --no-install-recommends -o DPkg::Lock::Timeout=300 "${debian[@]}"
 fi
 
-# Debian has no grpcurl. Without it one test is skipped, and says so.
+# Debian has no grpcurl. Without it its tests are skipped, and say so.
 PATH="$PATH:$PWD/build/grpcurl/bin"
 if ! command -v grpcurl >/dev/null && command -v micromamba >/dev/null; then
   micromamba create -y -q -p "$PWD/build/grpcurl" -c conda-forge grpcurl
@@ -34,4 +34,4 @@ make -s -C examples/go
 make -s -C examples/cpp -j2
 (cd examples/node && npm ci --silent --ignore-scripts --no-audit --no-fund)
 
-exec "${PYTHON:-python3}" -m pytest tests/clients/run_examples.py "$@"
+exec "${PYTHON:-python3}" -m pytest tests/clients/run_*.py "$@"

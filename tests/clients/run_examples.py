@@ -1,9 +1,7 @@
 """The Go, Node and C++ examples against real clusters. `make test-clients` builds them and runs this file."""
 
-import json
 import os
 import re
-import shutil
 import subprocess
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -153,12 +151,3 @@ def test_token_is_sent_and_needed(monkeypatch):
         for language in COMMANDS:
             with running(language, cluster.address, PSRPC_TOKEN="") as process:
                 assert "token" in output_of(process, exit_code=1).lower()
-
-
-@pytest.mark.skipif(not shutil.which("grpcurl"), reason="needs grpcurl, which conda-forge and Homebrew have")
-def test_the_documented_first_call_prints_what_the_page_shows(cluster):
-    page = (ROOT / "docs/protocol.md").read_text()
-    script, shown = re.search(r"```sh\n(grpcurl.*?)```.*?```json\n(.*?)```", page, re.DOTALL).groups()
-    addresses = {"SCHEDULER": cluster.address, "SERVER": next(iter(server_addresses(cluster).values()))}
-    printed = subprocess.check_output(["sh", "-ec", script], env=os.environ | addresses, text=True)
-    assert json.loads(printed[printed.rindex("\n{\n") :]) == json.loads(shown)

@@ -80,3 +80,24 @@ def test_a_push_a_pull_and_a_failure_are_framed_as_documented(scheduler, name):
         if lane.memory:
             assert struct.unpack_from("Q", lane.memory)[0] >= 2
             assert struct.unpack_from("Q", lane.memory, RING_BYTES)[0] == 2
+
+
+def test_an_encoded_push_is_decoded_only_for_a_table_with_a_codec(scheduler):
+    session = scheduler.OpenSession(scheduler_pb2.OpenSessionRequest()).session
+    request, key = pb.ExchangeRequest(), struct.pack("<Q", 7)
+    for spec in [{"name": "halves", "codec": "fp16"}, {"name": "plain"}]:
+        opened = scheduler.OpenTable(scheduler_pb2.OpenTableRequest(spec=common_pb2.TableSpec(dim=2, **spec)))
+        where = {"table": opened.table.id, "count": 1}
+        request.batch.operations.add(kind=pb.OPERATION_KIND_PUSH, value_bytes=4, encoded=True, **where)
+        request.batch.operations.add(kind=pb.OPERATION_KIND_PULL, **where)
+    request.epoch = opened.view.epoch
+    request.batch.MergeFrom(pb.Batch(index=1, session=session, sequence=1, version=opened.view.version))
+
+    with ExitStack() as stack:
+        lane = Lane(stack, "tcp", opened.view.servers[0].address)
+        _, header, rows = lane.ask(request, 2 * (key + struct.pack("<2e4x", 1.5, -2) + key))
+    assert struct.unpack("<4f", rows) == (1.5, -2, 0, 0)
+    codes = {
+        result.operation: result.failure.code for result in pb.ExchangeResponse.FromString(header).ack.results
+    }
+    assert codes == {1: 0, 2: grpc.StatusCode.INVALID_ARGUMENT.value[0], 3: 0}

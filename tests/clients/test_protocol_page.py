@@ -1,11 +1,13 @@
 """Other languages are checked against the vectors in docs/protocol.md, so those must be psrpc's own."""
 
+import json
 import re
 from pathlib import Path
 
 import numpy as np
 import pytest
 
+from psrpc.codecs import RowCodec
 from psrpc.protocol.operation import PUSH, Operation, encode
 from psrpc.store.keys import mix64, route
 from psrpc.v1 import server_pb2
@@ -39,3 +41,10 @@ def test_the_printed_payload_is_what_is_sent():
     push = Operation(server_pb2.Operation(kind=PUSH), np.array([7], np.uint64), np.array([[1.5]], np.float32))
     printed = bytes.fromhex(re.search(r"```text\n([0-9a-f ]+)\n```", PAGE)[1])
     assert b"".join(encode([push], server_pb2.Batch())) == printed
+
+
+@pytest.mark.parametrize("codec", ["fp16", "bf16", "int8", "topk:0.5"])
+def test_the_printed_encodings_decode_to_their_rows(codec):
+    data, row = re.search(rf"^\| `{codec}` \| `([0-9a-f ]+)` \| `(.+)` \|$", PAGE, re.MULTILINE).groups()
+    data, row = np.frombuffer(bytes.fromhex(data), np.uint8), json.loads(row)
+    assert RowCodec(codec, len(row), "float32").decode(data[None]).tolist() == [row]
