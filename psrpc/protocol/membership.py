@@ -29,6 +29,7 @@ class Membership:
         self._heard_s: dict[int, float] = {}
         self._deadlines_s = {member.id: now_s + timeout_s + RESTART_GRACE_S for member in view.servers}
         self._planned_for: list[int] = []
+        self._reunion_ends_s = now_s
 
     def find(self, incarnation: str) -> pb.Member | None:
         return next((member for member in self.view.servers if member.incarnation == incarnation), None)
@@ -67,6 +68,8 @@ class Membership:
         done = {(chain.since, from_bitmap(chain.shards)) for chain in finished}
         if member.state == LIVE and not done and member.id in self._planned_for:
             return
+        if member.state == SILENT and all(other.state != LIVE for other in self.view.servers):
+            self._reunion_ends_s = now_s + RESTART_GRACE_S
         self._set_state(member, LIVE)
         pieces = [
             (
@@ -138,11 +141,13 @@ class Membership:
         before = placement.layout_of(view)
         if view.epoch or len(eligible) >= self.first_servers:
             layout = layout or before or {Chain(): every_shard(view.shards)}
-            layout = placement.merge([(self._without_failed(c, now_s), s) for c, s in layout.items()])
+            waits = self._waits_for_reunion(now_s)
+            layout = placement.merge([(self._without_failed(c, waits, now_s), s) for c, s in layout.items()])
             if eligible and (eligible != self._planned_for or any(not chain.target for chain in layout)):
                 layout = placement.retarget(layout, eligible, view.replicas)
             self._planned_for = eligible
-            layout = placement.merge([(self._advanced(c, eligible), s) for c, s in layout.items()])
+            if not waits:
+                layout = placement.merge([(self._advanced(c, eligible), s) for c, s in layout.items()])
             if layout != before:
                 del view.chains[:]
                 view.chains.extend(placement.to_protos(layout))
@@ -185,14 +190,21 @@ class Membership:
         self.view.version += 1
         self.view.epoch = self.view.version
 
-    def _without_failed(self, chain: Chain, now_s: float) -> Chain:
+    def _waits_for_reunion(self, now_s: float) -> bool:
+        """If all were silent, it was likely the scheduler that was cut off, and they come back one by one."""
+        if now_s >= self._reunion_ends_s or not self.view.tables:
+            return False
+        silent = {member.id for member in self.view.servers if member.state == SILENT}
+        return any(silent.intersection(chain.servers) for chain in self.view.chains)
+
+    def _without_failed(self, chain: Chain, waits: bool, now_s: float) -> Chain:
         states = {member.id: member.state for member in self.view.servers}
         live = tuple(server for server in chain.servers if states[server] == LIVE)
         if not self.view.tables and self.eligible():
             if not live:
                 return Chain()  # There are no rows to lose.
         # A survivor must have been heard lately, or it may only be the slower of two to time out.
-        elif not any(
+        elif waits or not any(
             now_s - self._heard_s.get(server, -self._timeout_s) < self._timeout_s / 2 for server in live
         ):
             live = tuple(server for server in chain.servers if states[server] != GONE) or chain.servers

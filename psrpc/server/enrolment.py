@@ -12,7 +12,7 @@ from psrpc.protocol.failures import SessionEndedError
 from psrpc.server.heartbeat import Heartbeat
 from psrpc.server.host import Host, prepare
 from psrpc.transport import parent
-from psrpc.transport.rpc import Listener, translate
+from psrpc.transport.rpc import Listener
 from psrpc.v1 import scheduler_pb2 as pb
 
 RETRY_PAUSE_S = 0.1
@@ -47,7 +47,7 @@ class Enrolment:
                     log.info("drained")
                     return
             except grpc.RpcError as failure:
-                self._judge(translate(failure, self._control.peer), events.time())
+                self._judge(await self._control.explain(failure), events.time())
             await asyncio.sleep(RETRY_PAUSE_S)
 
     async def leave(self) -> None:

@@ -26,7 +26,7 @@ LONG_S = 15
 def test_sums_are_exact_through_partitions_and_packet_loss():
     if missing := [tool for tool in ("unshare", "nsenter", "ip", "iptables") if not shutil.which(tool)]:
         pytest.skip(f"network namespaces need {', '.join(missing)}")
-    trial = "ip link add name one type veth peer name two && iptables -A INPUT -m statistic --mode nth --every 2 --packet 0"
+    trial = "ip link add type veth && iptables -A INPUT -m statistic --mode random --probability 0.5"
     tried = subprocess.run(["unshare", "--net", "sh", "-c", trial], capture_output=True, text=True)
     if tried.returncode:
         pytest.skip(f"network namespaces need root, veth and iptables: {tried.stderr.strip()}")
