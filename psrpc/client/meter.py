@@ -30,9 +30,11 @@ class Meter:
         kind, now_s = _KINDS.get((call.steps[0].kind, call.steps[-1].kind), "other"), time.monotonic()
         started_s = call.started_s or now_s
         _seconds[kind].add(now_s - started_s)
-        _totals["failed"] += call.error is not None
-        _totals["resends"] += self._outbox.resends - self._resends
-        self._resends = self._outbox.resends
+        if call.error:
+            _totals["failed"] += 1
+        if resends := self._outbox.resends - self._resends:
+            _totals["resends"] += resends
+            self._resends += resends
         if trace.is_on:
             tables = ", ".join(table.spec.name for table in call.tables[:8])
             trace.add(kind, started_s, now_s, overlaps=True, tables=tables, bytes=call.nbytes)

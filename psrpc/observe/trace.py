@@ -12,7 +12,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -21,15 +21,16 @@ from psrpc.errors import InvalidArgumentError
 FOLDER_VARIABLE = "PSRPC_TRACE_DIR"
 MAX_SPANS = 100_000
 """For each process. Later ones are dropped, and the trace says from when."""
+MAX_PID = 2**22
 _TRACKS = 8
-_ABOVE_THREAD_IDS = 2**22
 _NO_SPAN = contextlib.nullcontext()
+_encode = json.JSONEncoder(separators=(",", ":"), default=str).encode
 
 
 class _Recorder:
-    def __init__(self, folder: str) -> None:
-        self.folder = folder
-        self._pid = os.getpid()
+    def __init__(self, write: Callable[[str], None], pid: int) -> None:
+        self._write = write
+        self._pid = pid
         self._to_wall_s = time.time() - time.monotonic()
         self._numbers = itertools.count(1)
         self._threads: set[int] = set()
@@ -47,7 +48,7 @@ class _Recorder:
         if number > MAX_SPANS:
             events.append(span | {"name": "full", "ph": "i", "s": "p", "args": {"spans": MAX_SPANS}})
         elif overlaps and (track := self._free_track(start, end)) is not None:
-            span["tid"] = thread = self._pid + (track + 1) * _ABOVE_THREAD_IDS
+            span["tid"] = thread = self._pid + (track + 1) * MAX_PID  # No real thread has this id.
             if thread not in self._threads:
                 self._threads.add(thread)
                 events.append(self.naming("thread", f"in flight {track + 1}") | {"tid": thread})
@@ -64,10 +65,7 @@ class _Recorder:
         return {"name": f"{what}_name", "ph": "M", **place, "args": {"name": name}}
 
     def write(self, events: list[dict[str, Any]]) -> None:
-        line = json.dumps(events, separators=(",", ":"), default=str) + "\n"
-        # A full disk, or a collector that has finished, must not fail the work that is being traced.
-        with contextlib.suppress(OSError), open(f"{self.folder}/{self._pid}", "ab", buffering=0) as file:
-            file.write(line.encode())
+        self._write(_encode(events) + "\n")
 
     def _free_track(self, start: int, end: int) -> int | None:
         """Spans on one track must nest, so each that is in flight needs its own."""
@@ -118,6 +116,18 @@ def name_process(name: str) -> None:
         recorder.write([recorder.naming("process", name)])
 
 
+def record_with(write: Callable[[str], None] | None, pid: int = 0) -> None:
+    """Pass this process's events to `write`, as lines that each hold a JSON array. None turns tracing off."""
+    global _recorder, is_on
+    _recorder, is_on = _Recorder(write, pid) if write else None, write is not None
+
+
+def include(lines: bytes) -> None:
+    """Add another machine's lines to the trace that this process is collecting."""
+    if lines and (folder := os.environ.get(FOLDER_VARIABLE)):
+        _append(f"{folder}/cluster", lines)
+
+
 @contextlib.contextmanager
 def collect(path: str | os.PathLike[str] | None) -> Iterator[None]:
     """Trace this process and those that it starts, and write `path` on leaving, even after an error."""
@@ -132,11 +142,12 @@ def collect(path: str | os.PathLike[str] | None) -> Iterator[None]:
         folder = stack.enter_context(
             tempfile.TemporaryDirectory(prefix="psrpc-trace-", ignore_cleanup_errors=True)
         )
+        outer = os.environ.get(FOLDER_VARIABLE)
         _record_into(folder)
         try:
             yield
         finally:
-            _record_into(None)
+            _record_into(outer)
             try:
                 with output:
                     _merge(Path(folder), output)
@@ -152,20 +163,28 @@ def _merge(folder: Path, output: TextIO) -> None:
     output.write('{"displayTimeUnit":"ms","traceEvents":[')
     separator = "\n"
     for part in sorted(folder.iterdir()):
-        with part.open(encoding="utf-8") as lines:
+        with part.open(encoding="utf-8", errors="replace") as lines:
             for line in lines:
-                if line.endswith("]\n"):  # A full disk may have cut it short.
+                # A full disk may have cut a line short, and the next may have been written onto its stump.
+                if line.endswith("]\n") and line.rfind('[{"name"') == 0:
                     output.write(separator + line[1:-2])
                     separator = ",\n"
     output.write("\n]}\n")
 
 
+def _append(path: str, lines: bytes) -> None:
+    # A full disk, or a collector that has finished, must not fail the work that is being traced.
+    with contextlib.suppress(OSError), open(path, "ab", buffering=0) as file:
+        file.write(lines)
+
+
 def _record_into(folder: str | None) -> None:
-    global _recorder, is_on
-    _recorder, is_on = _Recorder(folder) if folder else None, bool(folder)
     if folder:
+        path = f"{folder}/{os.getpid()}"
+        record_with(lambda line: _append(path, line.encode()), os.getpid())
         os.environ[FOLDER_VARIABLE] = folder
     else:
+        record_with(None)
         os.environ.pop(FOLDER_VARIABLE, None)
 
 

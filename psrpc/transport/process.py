@@ -12,7 +12,7 @@ from collections.abc import Callable, Coroutine
 from typing import Any
 
 from psrpc.observe import metrics
-from psrpc.transport import loop
+from psrpc.transport import handlers, loop, tracing
 from psrpc.transport.rpc import check_address
 from psrpc.transport.security import Security
 
@@ -33,6 +33,7 @@ def run_service(
         loop.call(stop.set)
 
     _keep_freed_memory()
+    handlers.add(tracing.COMMAND, tracing.Recording())
     with contextlib.ExitStack() as stack:
         if metrics_at:
             from psrpc.observe.exporter import exporting
