@@ -1,0 +1,69 @@
+# Expects the scrape job to have "psrpc" in its name. docs/monitoring.md says what to do about each alert.
+groups:
+  - name: psrpc
+    rules:
+      - alert: PsrpcProcessDown
+        expr: up{job=~".*psrpc.*"} == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} has ended, is stuck or cannot be reached"
+
+      - alert: PsrpcShardsUnavailable
+        expr: psrpc_unavailable_shards > 0
+        for: 30s
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $value }} shards have no live server"
+
+      - alert: PsrpcUnhealthy
+        expr: psrpc_healthy == 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: Shards lack replicas or are still moving; see psrpc status
+
+      - alert: PsrpcFailover
+        expr: increase(psrpc_failovers_total[10m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: A server failed, and replicas took over its shards
+
+      - alert: PsrpcMemoryNearLimit
+        expr: sum without (table) (psrpc_memory_bytes) / psrpc_memory_limit_bytes > 0.9
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} is at {{ $value | humanizePercentage }} of --max-memory"
+
+      - alert: PsrpcReplicaLag
+        expr: psrpc_replica_lag_seconds > 5
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "Writes on {{ $labels.instance }} have waited {{ $value | humanizeDuration }} for a replica"
+
+      - alert: PsrpcCheckpointOld
+        expr: psrpc_checkpoint_age_seconds > 3 * psrpc_checkpoint_interval_seconds
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "The last checkpoint is {{ $value | humanizeDuration }} old"
+
+      - alert: PsrpcServerSaturated
+        expr: rate(psrpc_message_seconds_sum[5m]) > 0.8
+        for: 10m
+        labels: {severity: info}
+        annotations:
+          summary: "{{ $labels.instance }} is busy {{ $value | humanizePercentage }} of the time"
+
+      - alert: PsrpcRankWaiting
+        expr: >-
+          max by (job, namespace, group, rank) (rate(psrpc_round_wait_seconds_total[5m])) > 0.5
+          or max by (job, namespace, group, rank) (rate(psrpc_barrier_wait_seconds_total[5m])) > 0.5
+        for: 10m
+        labels: {severity: info}
+        annotations:
+          summary: >-
+            Rank {{ $labels.rank }} of {{ $labels.group }} waits for slower ranks
+            {{ $value | humanizePercentage }} of the time
