@@ -1,6 +1,5 @@
 """What a client sees while servers die, freeze, join and leave. Each measurement runs as one job."""
 
-import json
 import os
 import signal
 import subprocess
@@ -14,22 +13,16 @@ import numpy as np
 import psrpc
 from psrpc.bench.drivers import Sparse, keys_of
 from psrpc.bench.workloads import EMBEDDING, Load
+from psrpc.chaos.faults import wait_until_healed
+from psrpc.client.control import ask
+from psrpc.v1.common_pb2 import MEMBER_STATE_LIVE
+from psrpc.v1.scheduler_pb2 import GetStatusRequest
 
 RECOVERY_TIMEOUT_S = 90
-POLL_INTERVAL_S = 0.5
+POLL_INTERVAL_S = 0.05
 SLICE_S = 0.25
 BURNERS_PER_CORE = 2
 BURN = "import time\nend = time.monotonic() + {}\nwhile time.monotonic() < end: pass"
-
-
-def _command(cluster: psrpc.LocalCluster, *words: str) -> str:
-    command = [sys.executable, "-m", "psrpc", *words, "--scheduler", cluster.address]
-    return subprocess.run(command, stdout=subprocess.PIPE, text=True, timeout=RECOVERY_TIMEOUT_S).stdout
-
-
-def _status(cluster: psrpc.LocalCluster) -> tuple[bool, set[str]]:
-    status = json.loads(_command(cluster, "status", "--json"))
-    return status["healthy"], {server["name"] for server in status["servers"]}
 
 
 class Faults:
@@ -59,11 +52,7 @@ class Faults:
         return server
 
     def _recover(self) -> None:
-        deadline = time.monotonic() + RECOVERY_TIMEOUT_S
-        while (status := _status(self.cluster)) != (True, set(self.live)):
-            if time.monotonic() > deadline:
-                raise TimeoutError(f"wanted a healthy cluster of {self.live}; its status is {status}")
-            time.sleep(POLL_INTERVAL_S)
+        wait_until_healed(self.cluster.address, set(self.live))
 
 
 def _longest_step_s(driver: Sparse, event: Callable[[], None]) -> float:
@@ -73,12 +62,19 @@ def _longest_step_s(driver: Sparse, event: Callable[[], None]) -> float:
         while not happening.done():
             longest_ms = max(longest_ms, driver.run(SLICE_S).longest_ms)
         happening.result()
-    return max(longest_ms, driver.run(SLICE_S).longest_ms) / 1000
+    return float(max(longest_ms, driver.run(SLICE_S).longest_ms)) / 1000
 
 
 def _check_every_row(driver: Sparse) -> None:
     rows = np.arange(driver.load.workload.rows)
     driver.load.verify(rows, driver.table.pull(keys_of(rows)), [range(driver.steps)])
+
+
+def _live_members(cluster: psrpc.LocalCluster) -> set[int]:
+    """Those that hold shards. One that was given up and came back holds none for a while."""
+    view = ask(cluster.address, "GetStatus", GetStatusRequest(skip_rows=True), RECOVERY_TIMEOUT_S).view
+    live = {member.id for member in view.servers if member.state == MEMBER_STATE_LIVE}
+    return live & {member for chain in view.chains for member in chain.servers}
 
 
 def pauses(transport: str, rounds: int, shrink: int) -> dict[str, list[float]]:
@@ -106,15 +102,16 @@ def saturation(transport: str, seconds: float, shrink: int) -> dict[str, float]:
     ):
         driver = Sparse(ps, "saturation", Load(EMBEDDING.shrunk(shrink)))
         driver.fill()
-        names, missing = set(cluster.servers), set()
+        members = _live_members(cluster)
+        missing: set[int] = set()
 
         def burn() -> None:
-            count = BURNERS_PER_CORE * os.cpu_count()
+            count = BURNERS_PER_CORE * (os.cpu_count() or 1)
             burners = [subprocess.Popen([sys.executable, "-c", BURN.format(seconds)]) for _ in range(count)]
             while any(burner.poll() is None for burner in burners):
-                missing.update(names - _status(cluster)[1])
+                time.sleep(POLL_INTERVAL_S)
+                missing.update(members - _live_members(cluster))
 
         _longest_step_s(driver, burn)
-        missing.update(names - _status(cluster)[1])
         _check_every_row(driver)
         return {"declared_dead": len(missing), "seconds": seconds}
