@@ -64,11 +64,13 @@ def check_entry(operations: list[Operation], tables: dict[int, TableReplica], sh
         states = operation.header.state.tables if operation.header.kind == INSTALL else ()
         if any(len(state.rates) != shard_count for state in states):
             raise ProtocolError("a copy must give one rate per shard")
+        if any(len(state.times) not in (0, 3 * shard_count) for state in states):
+            raise ProtocolError("a copy must give three times per shard, or none")
 
 
 def _check_width(operation: Operation, table: TableReplica, error: type[InvalidArgumentError]) -> None:
-    spec, kind = table.spec, operation.header.kind
-    needed = spec.row_bytes if kind in (PUSH, ASSIGN) else table.store.record_bytes if kind == LOAD else 0
+    spec, header, kind = table.spec, operation.header, operation.header.kind
+    needed = spec.row_bytes if kind in (PUSH, ASSIGN) else table.record_bytes(header) if kind == LOAD else 0
     if (
         len(operation.keys)
         and (given := 0 if operation.values is None else operation.values.shape[1]) != needed

@@ -25,6 +25,7 @@ from psrpc.protocol.replica import Entry, Replica
 from psrpc.protocol.resend import ResendPolicy
 from psrpc.protocol.shard_map import Duties
 from psrpc.protocol.shards import Shards, every_shard, from_bitmap, to_flags
+from psrpc.protocol.upkeep import Upkeep
 from psrpc.protocol.witness import Witness
 from psrpc.v1 import common_pb2
 from psrpc.v1 import server_pb2 as pb
@@ -49,6 +50,7 @@ class Node:
         self._group_sizes: dict[int, int] = {}
         self._moves: dict[tuple[int, bytes], Move] = {}
         self._stamps = 0
+        self._upkeep = Upkeep(self.replica, self._order)
 
     def open_inbox(self, send: Send) -> Inbox:
         inbox = Inbox(self, send)
@@ -70,6 +72,7 @@ class Node:
         self.replica.set_view(view)
         if released := held & ~self.duties.held:
             self.replica.forget(released)
+        self._upkeep.set_duties(self.duties)
         self.outbox.version = view.version
         if view.epoch != self.outbox.epoch:
             # First, since entries that now have nowhere to go must not be acknowledged in the old epoch.
@@ -84,6 +87,10 @@ class Node:
         for inbox in self.inboxes:
             inbox.resume(now_s)
         self.advance_moves(now_s)
+
+    def tick(self, now_s: float) -> float:
+        """Do what is due, and return when to call again. Call after a view or an ack, too."""
+        return min(self._upkeep.tick(now_s), self.outbox.tick(now_s))
 
     def advance_moves(self, now_s: float) -> None:
         """Call after the outbox has taken an ack."""
@@ -256,10 +263,13 @@ class Node:
 
     def _order(self, entry: Entry, now_s: float, target: int = 0) -> None:
         """Give an entry its place, as the head of its shards."""
+        growing = self._upkeep.date(entry, now_s) if self._upkeep.tables and not target else ()
         if entry.shards & self.duties.forwarded:
             self._stamps += 1
             entry.stamp = pb.Stamp(epoch=self.epoch, count=self._stamps, target=target)
         self._pass_on(entry, now_s)
+        for table_id in growing:
+            self._upkeep.evict(table_id, now_s)
 
     def _repeat(self, reply: Reply, batch: pb.Batch, operations: list[Operation], now_s: float) -> None:
         entry = Entry(from_bitmap(batch.shards), operations)

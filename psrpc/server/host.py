@@ -17,7 +17,7 @@ from psrpc.protocol.node import Node
 from psrpc.protocol.operation import Send
 from psrpc.server.meter import Meter
 from psrpc.spec import TableSpec
-from psrpc.store import keys, table
+from psrpc.store import keys, limited
 from psrpc.transport import loop
 from psrpc.transport.dialer import Dialer
 from psrpc.transport.lane import Lane, tapped
@@ -36,7 +36,7 @@ async def prepare(definition: common_pb2.TableSpec) -> None:
     if spec.codec:
         await asyncio.to_thread(RowCodec, spec.codec, spec.dim, spec.dtype)
     await asyncio.to_thread(keys.prepare, spec.dtype)
-    await asyncio.to_thread(table.prepare, spec)
+    await asyncio.to_thread(limited.prepare, spec)
 
 
 def _crash() -> NoReturn:
@@ -157,4 +157,7 @@ class Host:
         self._tick()
 
     def _tick(self) -> None:
-        self._alarm.set(self.node.outbox.tick(time.monotonic()))
+        try:
+            self._alarm.set(self.node.tick(time.monotonic()))
+        except Exception:
+            _crash()
