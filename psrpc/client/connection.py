@@ -81,6 +81,7 @@ class Connection:
         self._opening_tables = asyncio.Lock()
         self._barrier: Outcome | None = None
         self._tasks: set[asyncio.Task[None]] = set()
+        self._is_watched = asyncio.Event()
         self._is_closed = False
 
     async def open(self) -> None:
@@ -109,6 +110,9 @@ class Connection:
         self._spawn(self._watch())
         atexit.register(self._close_at_exit)
         try:
+            if opened.group:  # Until it is watched, the scheduler cannot tell that this worker has died.
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(self._is_watched.wait(), min(self._timeout_s, 5))
             if options.transport in ("tcp", "shm"):
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(self.engine.dialer.first_attempts(), min(self._timeout_s, 5))
@@ -251,6 +255,7 @@ class Connection:
         while not self.engine.session.ended:
             try:
                 async for response in self._control.stub.WatchSession(request):
+                    self._is_watched.set()
                     self.engine.set_view(response.view)
             except grpc.RpcError as failure:
                 error = translate(failure, self._control.peer)

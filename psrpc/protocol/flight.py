@@ -6,7 +6,8 @@ from psrpc.errors import DataLostError
 from psrpc.protocol import failures
 from psrpc.protocol.call import Call, OpenTable
 from psrpc.protocol.chunks import Receive
-from psrpc.protocol.operation import PUSH, WRITES
+from psrpc.protocol.failures import ProtocolError
+from psrpc.protocol.operation import PULL, PUSH, READS, SCAN, WRITES
 from psrpc.protocol.outbox import Part, Request
 from psrpc.protocol.shard_map import last_holders
 from psrpc.protocol.shards import Shards, every_shard, to_flags
@@ -41,6 +42,8 @@ class SessionRequest(Request):
         self.write_number = 0
 
     def on_ack(self, part: Part, ack: server_pb2.Ack, payload: memoryview) -> None:
+        if ack.results or self.read_tables:
+            self._check_ack(part, ack, len(payload))
         call, offset, refused = self.call, 0, []
         for result in ack.results:
             position, size = result.operation, result.value_bytes
@@ -72,3 +75,20 @@ class SessionRequest(Request):
 
     def on_done(self, now_s: float) -> None:
         self.owner.retire(self, now_s)
+
+    def _check_ack(self, part: Part, ack: server_pb2.Ack, payload_bytes: int) -> None:
+        """A read that was left unanswered would return memory that nothing has written."""
+        unanswered = dict(enumerate(part.operations))
+        tables = {table.id: table for table in self.read_tables}
+        for result in ack.results:
+            operation, size = unanswered.pop(result.operation, None), result.value_bytes
+            if operation is None:
+                raise ProtocolError(f"an ack has a stray result, for operation {result.operation}")
+            if not result.HasField("failure"):
+                header = operation.header
+                row_bytes = tables[header.table].spec.row_bytes if header.kind == PULL else 0
+                if size % 8 if header.kind == SCAN else size != len(operation.keys) * row_bytes:
+                    raise ProtocolError(f"an ack has {size} bytes for operation {result.operation}")
+            payload_bytes -= size + -size % 8
+        if payload_bytes or any(operation.header.kind in READS for operation in unanswered.values()):
+            raise ProtocolError("an ack does not answer every read, or does not fit its payload")

@@ -9,7 +9,6 @@ from psrpc.errors import Error
 from psrpc.protocol import clocks
 from psrpc.protocol.call import Call, OpenTable
 from psrpc.protocol.chunks import Chunk, Step
-from psrpc.protocol.delays import describe_ranks as describe_ranks
 from psrpc.protocol.delays import explain_wait
 from psrpc.protocol.flight import SessionRequest, Window
 from psrpc.protocol.marks import MAX_UNSETTLED
