@@ -14,6 +14,7 @@ from psrpc import optim
 from psrpc.errors import InvalidArgumentError
 from psrpc.spec import TableSpec
 from psrpc.store.jit import INT, Array, reads, writes
+from psrpc.store.loops import as_loops
 from psrpc.store.memory import address_of, copy, prefetch_span, read_only_view, view, views
 from psrpc.store.records import AHEAD
 
@@ -27,7 +28,8 @@ class Update:
         definition = optimizer.definition()
         given = definition.defaults | optimizer.parameters()
         self._name = f"optimizer {optimizer.name} of table {spec.name!r}"
-        self._kernel = _compile(definition, spec.dtype, spec.dim == 1)
+        self._kernel, scratch_rows = _compile(definition, spec.dtype, spec.dim == 1)
+        self._scratch = np.empty(scratch_rows * spec.dim, spec.dtype)
         self._before = np.empty(width, spec.dtype)
         self._position = np.zeros(1, np.int64)
         self._failures = 0
@@ -40,7 +42,17 @@ class Update:
         start, failures, first = 0, 0, ""
         while True:
             try:
-                self._kernel(places, shards, grads, rates, parameters, self._before, self._position, start)
+                self._kernel(
+                    places,
+                    shards,
+                    grads,
+                    rates,
+                    parameters,
+                    self._before,
+                    self._scratch,
+                    self._position,
+                    start,
+                )
                 break
             except Exception as error:
                 start, failures = int(self._position[0]) + 1, failures + 1
@@ -55,10 +67,14 @@ class Update:
 
 
 @cache
-def _compile(definition: optim.Definition, dtype: str, scalar: bool) -> Any:
-    """Never cached on disk, where a change in the modules that the function uses would go unnoticed."""
+def _compile(definition: optim.Definition, dtype: str, scalar: bool) -> tuple[Any, int]:
+    """The kernel, and the scratch rows that it needs.
+
+    Never cached on disk, where a change in the modules that the function uses would go unnoticed.
+    """
     number = np.dtype(dtype).type
-    step = _compile_step(definition, dtype)
+    step, scratch_rows = _compile_step(definition, dtype)
+    scratch_at = views((0,) * scratch_rows)
     state_at = views(tuple(0 if size == "dim" else size for _, size in definition.state))
     count = len(definition.defaults)
 
@@ -69,11 +85,12 @@ def _compile(definition: optim.Definition, dtype: str, scalar: bool) -> Any:
         rates: Array,
         parameters: Array,
         before: Array,
+        scratch: Array,
         position: Array,
         start: int,
     ) -> None:
         dim, size = 1 if scalar else grads.shape[1], len(before) * before.itemsize
-        others = to_fixed_tuple(parameters, count)[1:]
+        others = to_fixed_tuple(parameters, count)[1:] + scratch_at(address_of(scratch), dim, number)
         if start:  # The step before this one raised.
             copy(places[start - 1], address_of(before), size)
         for i in range(np.uint64(start), np.uint64(len(grads))):
@@ -86,17 +103,21 @@ def _compile(definition: optim.Definition, dtype: str, scalar: bool) -> Any:
             step(*(arrays + state + (number(rates[shards[i]]),) + others))
 
     types = reads(np.int64), reads(np.uint16), reads(dtype, 2), reads(np.float64), reads(dtype)
-    return numba.njit((*types, writes(dtype), writes(np.int64), INT), nogil=True)(update)
+    return numba.njit((*types, writes(dtype), writes(dtype), writes(np.int64), INT), nogil=True)(
+        update
+    ), scratch_rows
 
 
-def _compile_step(definition: optim.Definition, dtype: str) -> Any:
+def _compile_step(definition: optim.Definition, dtype: str) -> tuple[Any, int]:
+    function, scratch_rows = as_loops(definition)
     arrays = writes(dtype), reads(dtype), *[writes(dtype)] * len(definition.state)
     numbers = [reads(dtype).dtype] * len(definition.defaults)
+    arguments = *arrays, *numbers, *[writes(dtype)] * scratch_rows
     with global_compiler_lock:
         # Unlike the option of the same name, this also reaches the functions that the step calls.
         usual, numba.config.BOUNDSCHECK = numba.config.BOUNDSCHECK, 1
         try:
-            step = numba.njit((*arrays, *numbers), forceinline=True, error_model="numpy")(definition.function)
+            step = numba.njit(arguments, forceinline=True, error_model="numpy")(function)
         except Exception as error:  # Numba raises many kinds.
             cause = re.sub(r"\x1b\[[\d;]*m|Failed in nopython mode.*\n|During: Pass .*", "", str(error))
             raise InvalidArgumentError(
@@ -107,4 +128,4 @@ def _compile_step(definition: optim.Definition, dtype: str) -> Any:
             numba.config.BOUNDSCHECK = usual
     if step.nopython_signatures[0].return_type != numba.types.none:
         raise InvalidArgumentError(f"optimizer {definition.name} returns a value; change the row in place")
-    return step
+    return step, scratch_rows
