@@ -3,7 +3,7 @@
 import math
 import re
 from dataclasses import dataclass, field, fields
-from numbers import Integral
+from numbers import Integral, Real
 from typing import Any
 
 from psrpc import init as initializers
@@ -56,6 +56,10 @@ class TableSpec:
             raise InvalidArgumentError('reduce="mean" needs consistency="sync"')
         if self.shape is not None and self.dim != tensor_dim(self.shape):
             raise InvalidArgumentError(f"a tensor of shape {self.shape} has dim {tensor_dim(self.shape)}")
+        if self.has_limits and (self.shape is not None or self.max_length):
+            raise InvalidArgumentError(
+                "admit_after, expire_after_s and max_rows would tear a tensor or a ragged table; use table()"
+            )
         if self.dtype.startswith("int"):
             if self.optimizer or self.codec or self.reduce == "mean":
                 raise InvalidArgumentError(f"an {self.dtype} table only adds; use a float dtype")
@@ -68,6 +72,10 @@ class TableSpec:
     @property
     def clocked(self) -> bool:
         return self.consistency != "async"
+
+    @property
+    def has_limits(self) -> bool:
+        return self.admit_after > 1 or self.expire_after_s is not None or self.max_rows is not None
 
     def to_proto(self) -> pb.TableSpec:
         return options_to_proto({f.name: getattr(self, f.name) for f in fields(self)})
@@ -111,9 +119,11 @@ def _check_each(options: dict[str, Any]) -> None:
             raise InvalidArgumentError(
                 f'codec must be a name such as "fp16" or "topk:0.1", not {value!r:.80}'
             )
-        elif option == "expire_after_s" and not (isinstance(value, int | float) and 0 < value < 2**31):
+        elif option == "expire_after_s" and (
+            isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) < 2**31
+        ):
             raise InvalidArgumentError(
-                f"expire_after_s must be a number of seconds above 0, not {value!r:.80}"
+                f"expire_after_s must be a number of seconds above 0 and below {2**31}, not {value!r:.80}"
             )
 
 

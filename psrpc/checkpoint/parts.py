@@ -11,12 +11,17 @@ from psrpc.checkpoint.folder import Folder
 from psrpc.checkpoint.manifest import PART_FILE, damaged
 from psrpc.errors import InvalidArgumentError
 from psrpc.spec import TableSpec
-from psrpc.store.layout import record_dtype
+from psrpc.store.layout import candidates_spec, record_dtype
 from psrpc.v1 import checkpoint_pb2 as pb
 
 Array = NDArray[Any]
 Columns = dict[str, Array]
 KEYS = "keys"
+
+
+def spec_of(part: pb.Part, table: TableSpec) -> TableSpec:
+    """What gives the columns of one of a table's parts."""
+    return candidates_spec(table) if part.candidates else table
 
 
 def entry_dtype(spec: TableSpec) -> np.dtype[np.void]:

@@ -22,7 +22,8 @@ class SavedTable:
     Attributes:
         keys: uint64[n]: the stored keys, ascending.
         values: [n, dim]: their rows. For a tensor, the whole tensor in its own shape.
-        state: The optimizer's columns by name, each with one entry per key.
+        state: The optimizer's columns by name, each with one entry per key. A table with `admit_after`,
+            `expire_after_s` or `max_rows` also has "idle-ns": the nanoseconds since each row was written.
         lr: The rate when it was saved, or None without an optimizer.
     """
 
@@ -58,11 +59,12 @@ def read_checkpoint(
 
 def _read_table(folder: Folder, table: pb.SavedTable) -> SavedTable:
     spec = TableSpec.from_proto(table.spec)
-    rows = sum(part.rows for part in table.parts)
-    if rows * parts.entry_dtype(spec).itemsize > sum(part.size_bytes for part in table.parts):
+    row_parts = [part for part in table.parts if not part.candidates]
+    rows = sum(part.rows for part in row_parts)
+    if rows * parts.entry_dtype(spec).itemsize > sum(part.size_bytes for part in row_parts):
         raise manifest.damaged(folder, f"the parts of table {spec.name!r} are too small for {rows} rows")
     columns, start = parts.empty_columns(spec, rows), 0
-    for part in table.parts:
+    for part in row_parts:
         for name, column in parts.read(folder, part, spec).items():
             columns[name][start : start + part.rows] = column
         start += part.rows

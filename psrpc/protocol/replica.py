@@ -94,6 +94,8 @@ class Replica:
 
     def _install(self, shards: Shards, state: server_pb2.ShardState) -> None:
         self.forget(shards)
+        for held in self.tables.values():
+            held.store.drop(held.flags(shards))  # Now, since the copy follows.
         self.marks.install(shards, state)
         self.marks.keep_only(self.sessions)
         for table_state in state.tables:

@@ -13,6 +13,7 @@ from psrpc.protocol.operation import ASSIGN, CLOSE, DELETE, LOAD, PUSH, REFUSE, 
 from psrpc.protocol.shards import Shards, to_flags
 from psrpc.spec import TableSpec
 from psrpc.store.keys import add_rows, unique
+from psrpc.store.limited import LimitedStore
 from psrpc.store.table import TableStore
 from psrpc.v1 import common_pb2
 from psrpc.v1 import server_pb2 as pb
@@ -35,7 +36,8 @@ class TableReplica:
 
     def __init__(self, spec: TableSpec, shard_count: int) -> None:
         self.spec = spec
-        self.store = TableStore(spec, shard_count)
+        self.limited = LimitedStore(spec, shard_count) if spec.has_limits else None
+        self.store = self.limited or TableStore(spec, shard_count)
         self.clocks = Clocks()
         self.held_bytes = 0
         self.dtype = np.dtype(spec.dtype)
@@ -45,6 +47,15 @@ class TableReplica:
 
     def flags(self, shards: Shards) -> Array:
         return to_flags(shards, self._shard_count)
+
+    def stores(self) -> list[TableStore]:
+        """Any candidates, then the rows. A copy made in this order misses no key that is admitted meanwhile."""
+        candidates = self.limited.candidates if self.limited else None
+        return [candidates, self.store] if candidates else [self.store]
+
+    def record_bytes(self, header: pb.Operation) -> int:
+        """What a LOAD carries for each key."""
+        return (self.stores()[0] if header.candidates else self.store).record_bytes
 
     def set_group(self, group: common_pb2.Group | None, claimed: int) -> None:
         # Once the group has ended, nothing else would close a round that a dead worker left half pushed.
@@ -57,6 +68,8 @@ class TableReplica:
         If it was applied now and a user's optimizer raised, the result says why.
         """
         header, fault = operation.header, None
+        if self.limited and header.HasField("time"):
+            self.limited.times.advance(self.flags(shards), header.time.head, header.time.ns)
         if not header.HasField("clock"):
             return self._write(operation, shards)
         clock, kind = clocks.from_proto(header.clock), header.kind
@@ -75,20 +88,24 @@ class TableReplica:
 
     def held_operations(self, shards: Shards) -> list[tuple[Shards, Operation]]:
         parts = (self._part(held, shards) for held in self._held if held.shards & shards)
-        return [(part.shards, part.operation) for part in parts]
+        return [(part.shards, _undated(part.operation)) for part in parts]
 
     def forget(self, shards: Shards) -> None:
-        self.store.drop(self.flags(shards))
+        self.store.abandon(self.flags(shards))
         self.clocks.forget(shards)
         self._take_held(len(self._held), shards)
 
     def export(self, shards: Shards, state: pb.TableState) -> None:
         state.rates.extend(self.store.rates.tolist())
         self.clocks.export(shards, state)
+        if self.limited:
+            state.times.extend(self.limited.times.state.ravel().tolist())
 
     def install(self, shards: Shards, state: pb.TableState) -> None:
         np.copyto(self.store.rates, list(state.rates), where=self.flags(shards))
         self.clocks.install(shards, state)
+        if self.limited and state.times:
+            np.copyto(self.limited.times.state, np.reshape(state.times, (3, -1)), where=self.flags(shards))
 
     def _write(self, operation: Operation, shards: Shards) -> str | None:
         kind, keys, values = operation.header.kind, operation.keys, operation.values
@@ -102,8 +119,10 @@ class TableReplica:
             return self.store.push(keys, values.view(self.dtype))
         elif kind == ASSIGN:
             self.store.assign(keys, values.view(self.dtype))
-        elif kind == LOAD:
+        elif kind == LOAD and not operation.header.candidates:
             self.store.load(keys, values)
+        elif kind == LOAD and self.limited:
+            self.limited.load_candidates(keys, values)
         return None
 
     def _hold(self, held: Held) -> None:
@@ -149,6 +168,14 @@ class TableReplica:
         if self.spec.reduce == "mean":
             total /= max(1, *[push.header.workers for push in pushes])
         self.store.push(keys, total)
+
+
+def _undated(operation: Operation) -> Operation:
+    """Its time has passed, and would set a copy's back."""
+    header = pb.Operation()
+    header.CopyFrom(operation.header)
+    header.ClearField("time")
+    return Operation(header, operation.keys, operation.values)
 
 
 def _size(held: Held) -> int:

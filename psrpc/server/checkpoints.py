@@ -11,13 +11,14 @@ from psrpc.errors import DeadlineError, UnavailableError
 from psrpc.protocol import clocks
 from psrpc.protocol.call import Call
 from psrpc.protocol.chunks import Step, Write
+from psrpc.protocol.delays import describe_ranks
 from psrpc.protocol.operation import LOAD, SET_LR, Array
 from psrpc.protocol.reads import dropped_error
-from psrpc.protocol.session import describe_ranks
 from psrpc.protocol.shards import Shards, each_shard, from_bitmap, to_bitmap
 from psrpc.protocol.table_replica import TableReplica
 from psrpc.server.host import Host
 from psrpc.spec import TableSpec
+from psrpc.store.table import TableStore
 from psrpc.v1 import checkpoint_pb2 as pb
 
 PART_BYTES = 2**23
@@ -54,17 +55,25 @@ class Checkpoints:
         shards = from_bitmap(request.shards) & node.duties.headed
         await self._await_ceiling(request.table, shards)
         table = self._table(request.table)
-        writer = _PartWriter(folder, request.prefix, table.spec, table.store.size(table.flags(shards)))
+        writers = [
+            _PartWriter(
+                folder, f"{request.prefix}-{number}", store, table.flags(shards), store is not table.store
+            )
+            for number, store in enumerate(table.stores())
+        ]
         saved, lr = 0, 0.0
         for shard in each_shard(shards):
-            if writer.nbytes >= CALL_BYTES:
+            if sum(writer.nbytes for writer in writers) >= CALL_BYTES:
                 break
             if node.duties.headed >> shard & 1:
                 lr = float(table.store.rates[shard])
-                await self._save_shard(request.table, shard, writer)
+                for writer in writers:
+                    await self._save_shard(request.table, shard, writer)
                 saved |= 1 << shard
-        await writer.flush()
-        return pb.SavePartsResponse(shards=to_bitmap(saved), parts=writer.written, lr=lr)
+        for writer in writers:
+            await writer.flush()
+        written = [part for writer in writers for part in writer.written]
+        return pb.SavePartsResponse(shards=to_bitmap(saved), parts=written, lr=lr)
 
     async def load_parts(self, request: pb.LoadPartsRequest) -> pb.LoadPartsResponse:
         await self._await_view(request.version)
@@ -72,27 +81,30 @@ class Checkpoints:
         spec = TableSpec.from_proto(request.table.spec)
         if request.check_only:
             for part in request.parts:
-                await asyncio.to_thread(parts.read, folder, part, spec)
+                await asyncio.to_thread(parts.read, folder, part, parts.spec_of(part, spec))
             return pb.LoadPartsResponse()
         engine = await self._host.client()
         table = engine.adopt(request.table)
         if request.HasField("lr"):
             await engine.perform(Call([table], [Step(table.id, SET_LR, lr=request.lr)]))
         for part in request.parts:
-            keys, records = await asyncio.to_thread(_read_records, folder, part, spec)
-            await engine.perform(Call([table], [Write(table.id, LOAD, keys, records, np.dtype(np.uint8))]))
+            keys, records = await asyncio.to_thread(_read_records, folder, part, parts.spec_of(part, spec))
+            await engine.perform(Call([table], [_Load(table.id, keys, records, part.candidates)]))
         return pb.LoadPartsResponse()
 
     async def _save_shard(self, table_id: int, shard: int, writer: "_PartWriter") -> None:
-        store = self._table(table_id).store
-        keys = store.shard_keys(shard)
+        self._check_head(table_id, shard)
+        keys = writer.store.shard_keys(shard)
         while len(keys):
-            # A head has every row of its shard. Once it is not the head, it may have dropped them.
-            if not self._host.node.duties.headed >> shard & 1:
-                raise UnavailableError(f"shard {shard} moved to another server while it was being saved")
-            self._table(table_id)
+            self._check_head(table_id, shard)
             batch, keys = np.split(keys, [writer.room])
-            await writer.add(*store.export(batch))
+            await writer.add(*writer.store.export(batch))
+
+    def _check_head(self, table_id: int, shard: int) -> None:
+        # A head has every row of its shard. Once it is not the head, it may have dropped them.
+        if not self._host.node.duties.headed >> shard & 1:
+            raise UnavailableError(f"shard {shard} moved to another server while it was being saved")
+        self._table(table_id)
 
     def _table(self, table_id: int) -> TableReplica:
         if (table := self._host.node.replica.tables.get(table_id)) is None:
@@ -135,10 +147,21 @@ class Checkpoints:
         return True
 
 
+class _Load(Write):
+    def __init__(self, table_id: int, keys: Array, records: Array, candidates: bool) -> None:
+        super().__init__(table_id, LOAD, keys, records, records.dtype)
+        self._fields = {"candidates": candidates}
+
+
 class _PartWriter:
     """Gathers records in one buffer of bounded size, and writes it out whenever it is full."""
 
-    def __init__(self, folder: Folder, prefix: str, spec: TableSpec, expected_rows: int) -> None:
+    def __init__(
+        self, folder: Folder, prefix: str, store: TableStore, chosen: Array, candidates: bool
+    ) -> None:
+        spec, expected_rows = store.spec, store.size(chosen)
+        self.store = store
+        self._candidates = candidates
         self.written: list[pb.Part] = []
         self.nbytes = 0
         self._folder, self._prefix, self._spec = folder, prefix, spec
@@ -168,7 +191,9 @@ class _PartWriter:
         if self._rows:
             file = f"{self._prefix}-{len(self.written)}.safetensors"
             filled = {name: column[: self._rows] for name, column in self._columns.items()}
-            self.written.append(await asyncio.to_thread(parts.write, self._folder, file, self._spec, filled))
+            part = await asyncio.to_thread(parts.write, self._folder, file, self._spec, filled)
+            part.candidates = self._candidates
+            self.written.append(part)
             self._rows = 0
 
 

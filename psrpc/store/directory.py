@@ -33,9 +33,9 @@ class Directory(NamedTuple):
 
 _COUNTS = writes(np.int64)
 _FIELDS = numba.types.Tuple((writes(np.uint32), _COUNTS, _COUNTS, writes(np.int32), _COUNTS, _COUNTS, INT))
-_DIRECTORY = numba.types.NamedTuple(_FIELDS.types, Directory)
+DIRECTORY = numba.types.NamedTuple(_FIELDS.types, Directory)
 _KEYS = reads(np.uint64)
-_SPARE = numba.types.Tuple((writes(np.uint64), writes(np.uint32), writes(np.int64)))
+SPARE = numba.types.Tuple((writes(np.uint64), writes(np.uint32), writes(np.int64)))
 Spare = tuple[Array, ...]
 
 
@@ -157,7 +157,7 @@ def _split(d: Directory, entry: int, spare: Spare) -> bool:
     return True
 
 
-@kernel(_DIRECTORY, _KEYS, reads(np.uint8), _SPARE)
+@kernel(DIRECTORY, _KEYS, reads(np.uint8), SPARE)
 def insert(d: Directory, keys: Array, blank: Array, spare: Spare) -> tuple[int, int]:
     """Give each new key a copy of `blank`, from records that were reserved.
 
@@ -185,7 +185,7 @@ def insert(d: Directory, keys: Array, blank: Array, spare: Spare) -> tuple[int, 
     return done, -1
 
 
-@kernel(_DIRECTORY, _KEYS)
+@kernel(DIRECTORY, _KEYS)
 def remove(d: Directory, keys: Array) -> None:
     for i, key in enumerate(keys):
         _prefetch_home(d, keys, i + _AHEAD // 2)
@@ -199,7 +199,7 @@ def remove(d: Directory, keys: Array) -> None:
             d.sizes[shard] -= 1
 
 
-@kernel(_DIRECTORY, INT, writes(np.uint64), _SPARE)
+@kernel(DIRECTORY, INT, writes(np.uint64), SPARE)
 def list_keys(d: Directory, shard: int, out: Array, spare: Spare) -> None:
     """Fill `out`, which has the shard's size, with its keys."""
     keys, payloads, _ = spare
@@ -214,7 +214,7 @@ def list_keys(d: Directory, shard: int, out: Array, spare: Spare) -> None:
                     total += 1
 
 
-@kernel(_DIRECTORY, reads(np.int64), writes(np.int64))
+@kernel(DIRECTORY, reads(np.int64), writes(np.int64))
 def pack_pages(d: Directory, unused: Array, used: Array) -> None:
     """Free the `unused` pages and move the `used` ones to the front, overwriting their numbers."""
     for page in unused:
@@ -225,10 +225,10 @@ def pack_pages(d: Directory, unused: Array, used: Array) -> None:
         used[i] = page
 
 
-@kernel(_DIRECTORY)
-def pack_records(d: Directory) -> None:
-    """Move the live records to the front of their pool. The pages must be packed."""
-    for number in range(d.pages[pool.LIVE]):
+@kernel(DIRECTORY, INT, INT)
+def pack_records(d: Directory, first: int, count: int) -> None:
+    """Move the records of `count` pages, from the `first` on, to the front of their pool."""
+    for number in range(first, min(first + count, d.pages[pool.LIVE])):
         page = pool.address(d.pages, number)
         for bucket in range(page, page + PAGE_BYTES, CACHE_LINE):
             for slot in range(buckets.count(bucket)):
@@ -236,4 +236,4 @@ def pack_records(d: Directory) -> None:
                 pointer(payload, np.uint32)[0] = pool.settle(d.records, _read(payload))
 
 
-KERNELS = find, insert, remove, list_keys, pack_pages, pack_records
+KERNELS = find, insert, remove, list_keys, pack_pages, pack_records, pool.drop_last_holes

@@ -5,10 +5,11 @@ import secrets
 import numpy as np
 
 from psrpc.store import directory, pool
-from psrpc.store.buckets import PAGE_BYTES, PAYLOAD_BYTES
+from psrpc.store.buckets import PAGE_BYTES, PAGE_KEYS, PAYLOAD_BYTES
 from psrpc.store.jit import Array
 
 BYTES_PER_KEY = 24  # What the index takes, with its pages as full as they are on average.
+_TIDY_KEYS, _TIDY_BYTES = 2**17, 2**24  # A few milliseconds' work.
 
 
 class Index:
@@ -17,6 +18,8 @@ class Index:
     Attributes:
         version: Changes whenever a place found earlier, or its absence, may have become wrong.
         inline: Whether records are so short that they are the payloads.
+        abandoned: bool[shards]. Shards whose keys `tidy` has yet to remove.
+        peak: The most keys that the memory now held had before a removal.
     """
 
     def __init__(self, shards: int, blank: Array) -> None:
@@ -29,6 +32,9 @@ class Index:
 
     def _reset(self) -> None:
         shards = len(self.sizes)
+        self.peak = 0
+        self.abandoned = np.zeros(shards, np.bool_)
+        self._next_to_pack: int | None = None  # A page's number, while records are being packed.
         self._pages, self._records = pool.Pool(PAGE_BYTES), pool.Pool(len(self._blank))
         self._pages.reserve(1)
         self._pages.state[[pool.LIVE, pool.TOUCHED]] = 1  # New memory is all zeros, which is an empty page.
@@ -41,6 +47,10 @@ class Index:
             records=self._records.state,
             salt=secrets.randbits(63),  # So that no choice of keys can crowd one page.
         )
+
+    @property
+    def pages(self) -> int:
+        return self._pages.live
 
     @property
     def nbytes(self) -> int:
@@ -70,6 +80,7 @@ class Index:
 
     def remove(self, keys: Array) -> None:
         self.version += 1
+        self.peak = max(self.peak, int(self.sizes.sum()))
         directory.remove.run(self.directory, keys)
         if not self.sizes.any():
             self._reset()
@@ -82,16 +93,34 @@ class Index:
         return out
 
     def drop(self, chosen: Array) -> None:
-        """Remove the chosen shards' keys, and give their memory back to the system."""
-        occupied = np.flatnonzero(chosen & (self.sizes > 0))
+        """Remove the chosen shards' keys now. `tidy` gives back the memory of their records."""
+        self.abandoned &= ~chosen
+        if not (occupied := np.flatnonzero(chosen & (self.sizes > 0))).size:
+            return
         for shard in occupied:
             self.remove(self.keys(int(shard)))
-        if len(occupied) and self.sizes.any():
+        if self.sizes.any():
+            self.peak = 0
             self._pack_pages()
-            # This reads the whole index, so it waits until it frees enough to be worth that.
+            # Packing reads the whole index, so it waits until it frees enough to be worth that.
             if self._records.live < self._records.touched * 7 // 8:
-                directory.pack_records.run(self.directory)
-                self._records.truncate()
+                self._next_to_pack = 0
+
+    def tidy(self) -> bool:
+        """Do a little toward freeing the memory of shards that have gone. Returns whether more is left."""
+        if self.abandoned.any():
+            sizes = self.sizes * self.abandoned
+            self.drop(self.abandoned & (np.cumsum(sizes) - sizes < _TIDY_KEYS))
+        elif self._next_to_pack is not None:
+            records = max(_TIDY_BYTES // len(self._blank), 1)
+            if self._next_to_pack < self.pages:
+                self.version += 1
+                count = max(min(records, _TIDY_KEYS) // PAGE_KEYS, 1)
+                directory.pack_records.run(self.directory, self._next_to_pack, count)
+                self._next_to_pack += count
+            elif not self._records.truncate(records):
+                self._next_to_pack = None
+        return self._next_to_pack is not None or bool(self.abandoned.any())
 
     def _add_pages(self) -> None:
         fills = np.zeros(2 * self._pages.capacity, np.int32)

@@ -8,9 +8,18 @@ from numpy.typing import NDArray
 from psrpc import init, optim
 from psrpc.spec import TableSpec
 
+IDLE = "idle-ns"
+"""The last column in a table with limits: the time since a write. No optimizer's state can have this name."""
+IDLE_BYTES = 8
+
+
+def candidates_spec(spec: TableSpec) -> TableSpec:
+    """The table that counts the pushes of keys that await admission to this one."""
+    return TableSpec(spec.name, dtype="int64", admit_after=spec.admit_after)
+
 
 def record_dtype(spec: TableSpec) -> np.dtype[np.void]:
-    """A record as a structured dtype: "values", then the state. Every column has the table's dtype."""
+    """A record as a structured dtype: "values", then the state, all in the table's dtype, then any IDLE."""
     row, one = (spec.dim,), ()
     state: dict[str, tuple[int, ...]] = {}
     match spec.optimizer:
@@ -28,7 +37,8 @@ def record_dtype(spec: TableSpec) -> np.dtype[np.void]:
             state = {"sum": row, "z": row}
         case optim.Custom(state=arrays):
             state = {name: row if size == "dim" else one if size == 1 else (size,) for name, size in arrays}
-    return np.dtype([(name, spec.dtype, shape) for name, shape in ({"values": row} | state).items()])
+    columns = [(name, spec.dtype, shape) for name, shape in ({"values": row} | state).items()]
+    return np.dtype([*columns, (IDLE, "int64", one)] if spec.has_limits else columns)
 
 
 def blank_record(spec: TableSpec) -> NDArray[Any]:

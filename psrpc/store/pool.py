@@ -1,16 +1,17 @@
 """Numbered items of one size, in memory that grows without moving or copying them.
 
 Each mapping doubles the capacity, so the bit length of an item's number names its mapping. Only touched
-memory is resident. Freed items form a list through their own first four bytes.
+memory is resident. A bitmap marks the holes that freed items leave. The lowest is filled first, so the
+pool can be packed a little at a time, while items come and go.
 """
 
 from typing import Any
 
 import numpy as np
-from numba.cpython.unsafe.numbers import leading_zeros
+from numba.cpython.unsafe.numbers import leading_zeros, trailing_zeros
 
 from psrpc.errors import ResourceExhaustedError
-from psrpc.store.jit import Array, helper
+from psrpc.store.jit import INT, Array, helper, kernel, writes
 from psrpc.store.memory import HUGE_PAGE, Mapping, copy, pointer
 
 MAX_ITEMS = 2**32
@@ -20,16 +21,18 @@ _FIRST_BYTES = 2 * HUGE_PAGE
 # b-bit numbers reached down to it. Then come:
 ITEM_BYTES = 33
 CAPACITY = 34
-TOUCHED = 35  # Items below this are live, or on the free list.
+TOUCHED = 35  # Items below this are live, or holes.
 LIVE = 36
-FREE = 37  # The head of the free list, when TOUCHED > LIVE.
+HOLES = 37  # The address of the bitmap.
+FIRST_WORD = 38  # No earlier word of the bitmap has a hole.
 
 
 class Pool:
     """Owns the memory. Kernels get `state`, and use it through the functions below."""
 
     def __init__(self, item_bytes: int) -> None:
-        self.state = np.zeros(FREE + 1, np.int64)
+        self.state = np.zeros(FIRST_WORD + 1, np.int64)
+        self._holes = np.zeros(0, np.int64)
         self.state[ITEM_BYTES] = self.item_bytes = item_bytes
         self._mappings: list[tuple[int, Mapping]] = []  # Each with the number of its first item.
 
@@ -55,16 +58,21 @@ class Pool:
             mapping = Mapping((end - first) * self.item_bytes, alignment=2**16, huge=first > 0)
             self._mappings.append((first, mapping))
             self.state[first.bit_length() : end.bit_length()] = mapping.address - first * self.item_bytes
-            self.state[CAPACITY] = end
+            holes = np.zeros(-(-end // 64), np.int64)
+            if self.touched > self.live:  # Otherwise it stays untouched, and takes no memory.
+                holes[: -(-first // 64)] = self._holes[: -(-first // 64)]
+            self._holes = holes
+            self.state[[CAPACITY, HOLES]] = end, holes.ctypes.data
 
-    def truncate(self) -> None:
-        """Give back the memory past the live items, once `settle` has been called on each of them."""
-        self.state[TOUCHED] = live = self.live
-        while self._mappings and self._mappings[-1][0] >= live:
+    def truncate(self, most: int = MAX_ITEMS) -> bool:
+        """Give back the memory of at most this many holes past the last live item. True if more may follow."""
+        dropped: int = drop_last_holes.run(self.state, most)
+        while self._mappings and self._mappings[-1][0] >= self.touched:
             self.state[CAPACITY], _ = self._mappings.pop()
         if self._mappings:
             first, mapping = self._mappings[-1]
-            mapping.release_after((live - first) * self.item_bytes)
+            mapping.release_after((self.touched - first) * self.item_bytes)
+        return dropped == most
 
 
 @helper
@@ -73,12 +81,21 @@ def address(pool: Array, item: Any) -> int:
 
 
 @helper
+def _holes(pool: Array) -> Any:
+    return pointer(pool[HOLES], np.int64)
+
+
+@helper
 def take(pool: Array) -> int:
-    """Take an item that was reserved. Its contents are undefined."""
+    """Take the lowest free item, of those that were reserved. Its contents are undefined."""
     item: int = pool[TOUCHED]
     if item > pool[LIVE]:
-        item = pool[FREE]
-        pool[FREE] = pointer(address(pool, item), np.uint32)[0]
+        holes, word = _holes(pool), pool[FIRST_WORD]
+        while not holes[word]:
+            word += 1
+        item = 64 * word + trailing_zeros(holes[word])
+        holes[word] &= holes[word] - 1
+        pool[FIRST_WORD] = word
     else:
         pool[TOUCHED] += 1
     pool[LIVE] += 1
@@ -87,18 +104,31 @@ def take(pool: Array) -> int:
 
 @helper
 def free(pool: Array, item: int) -> None:
-    pointer(address(pool, item), np.uint32)[0] = pool[FREE]
-    pool[FREE] = item
+    _holes(pool)[item >> 6] |= 1 << (item & 63)
+    is_only = pool[TOUCHED] == pool[LIVE]
+    pool[FIRST_WORD] = item >> 6 if is_only else min(pool[FIRST_WORD], item >> 6)
     pool[LIVE] -= 1
 
 
 @helper
 def settle(pool: Array, item: int) -> int:
     """Move a live item into a hole if its number is not below the live count. Returns its number."""
-    target = item
-    while target >= pool[LIVE]:
-        target = pool[FREE]
-        pool[FREE] = pointer(address(pool, target), np.uint32)[0]
-    if target != item:
-        copy(address(pool, target), address(pool, item), pool[ITEM_BYTES])
+    if item < pool[LIVE]:
+        return item
+    target = take(pool)
+    copy(address(pool, target), address(pool, item), pool[ITEM_BYTES])
+    free(pool, item)
     return target
+
+
+@kernel(writes(np.int64), INT)
+def drop_last_holes(pool: Array, most: int) -> int:
+    """Lower TOUCHED over at most this many holes. Returns how many."""
+    holes = _holes(pool)
+    for dropped in range(most):
+        item = pool[TOUCHED] - 1
+        if item < pool[LIVE] or not holes[item >> 6] >> (item & 63) & 1:
+            return dropped
+        holes[item >> 6] ^= 1 << (item & 63)
+        pool[TOUCHED] = item
+    return most

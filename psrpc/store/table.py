@@ -9,7 +9,7 @@ from psrpc.spec import TableSpec
 from psrpc.store import custom, directory, draws, jit, records
 from psrpc.store.index import Index
 from psrpc.store.jit import Array
-from psrpc.store.layout import blank_record
+from psrpc.store.layout import IDLE_BYTES, blank_record
 from psrpc.store.lookups import Lookup, Lookups, begins_with
 from psrpc.store.memory import row_addresses
 from psrpc.store.steps import step_for
@@ -59,7 +59,8 @@ class TableStore:
         self._index = Index(shards, self._blank.view(np.uint8))
         self._lookups = Lookups(self._index)
 
-        self._update, self._parameters = _updater(spec, len(self._blank))
+        self._width = (self.record_bytes - IDLE_BYTES * spec.has_limits) // self._blank.itemsize
+        self._update, self._parameters = _updater(spec, self._width)
         self._gather = records.gather(spec.dtype).run
         self._scatter = records.scatter(spec.dtype).run
         if self._index.inline:
@@ -90,7 +91,7 @@ class TableStore:
         self._check(keys, values, self.spec.dim)
         lookup = self._place(keys, True)
         fault: str | None = self._update(
-            lookup.places, lookup.shards, values, self.rates, len(self._blank), self._parameters
+            lookup.places, lookup.shards, values, self.rates, self._width, self._parameters
         )
         return fault
 
@@ -105,7 +106,8 @@ class TableStore:
 
     def size(self, chosen: Array | None = None) -> int:
         """The number of rows stored, in all shards or the chosen ones."""
-        return int((self._index.sizes if chosen is None else self._index.sizes[chosen]).sum())
+        kept = ~self._index.abandoned
+        return int(self._index.sizes[kept if chosen is None else kept & chosen].sum())
 
     @property
     def nbytes(self) -> int:
@@ -113,9 +115,11 @@ class TableStore:
         return self._index.nbytes + self._lookups.nbytes + self.rates.nbytes
 
     def growth_bytes(self, keys: Array) -> int:
-        """0 if every key is stored. Otherwise about what storing them adds to `nbytes`, and at least 1."""
+        """About what storing the keys adds to `nbytes`. 0 only if each is stored or replaces a deleted one."""
         missing = self._lookups.find(keys, True).missing
-        return max(self._index.growth_bytes(missing), 1) if missing else 0
+        if not missing or self.size() + missing <= self._index.peak:
+            return 0
+        return max(self._index.growth_bytes(missing), 1)
 
     def shard_keys(self, shard: int) -> Array:
         """A shard's keys, in no set order."""
@@ -140,10 +144,19 @@ class TableStore:
         self._scatter(self._place(keys, False).places, numbers)
 
     def drop(self, chosen: Array) -> None:
-        """Forget the chosen shards: free their memory and reset their rates."""
-        self.rates[chosen] = self._lr
+        """Empty the chosen shards, and reset their rates. `tidy` frees the rest of their memory."""
+        self.abandon(chosen)
         self._index.drop(chosen)
+
+    def abandon(self, chosen: Array) -> None:
+        """Leave the chosen shards for `tidy` to empty. They may be used again only after a `drop`."""
+        self.rates[chosen] = self._lr
+        self._index.abandoned |= chosen
         self._lookups.forget()
+
+    def tidy(self) -> bool:
+        """Free memory for a few milliseconds. Returns whether more is left to free."""
+        return self._index.tidy()
 
     def _check(self, keys: Array, values: Array, dim: int) -> None:
         # Kernels check no bounds, and by the time one refused a type the keys would have been inserted.

@@ -72,7 +72,7 @@ def test_a_store_behaves_like_a_dict(kind, dtype, dim, shards, seed, monkeypatch
         expected = np.array([model.get(key, blank) for key in keys.tolist()], dtype).reshape(-1, dim)
         assert np.array_equal(store.pull(keys), expected)
 
-    batches = [EDGES]
+    batches, most = [EDGES], 0
     for _ in range(70):
         if rng.random() < 0.6:  # Otherwise repeat recent keys, whose places the store remembers.
             batches.append(awkward(rng.choice(pool, rng.choice([0, 1, 64, 65, 700, 2500]))))
@@ -80,7 +80,9 @@ def test_a_store_behaves_like_a_dict(kind, dtype, dim, shards, seed, monkeypatch
         values = awkward(rng.integers(-99, 99, (len(keys), dim)).astype(dtype))
         match rng.choice(["push", "push", "push", "assign", "load", "delete", "pull", "export", "drop"]):
             case "push":
-                assert (store.growth_bytes(keys) == 0) == (set(keys.tolist()) <= model.keys())
+                missing = sum(key not in model for key in keys.tolist())
+                if not missing or len(model) + missing > most:
+                    assert (store.growth_bytes(keys) > 0) == (missing > 0)
                 store.push(keys, values)
                 for key, value in zip(keys.tolist(), values, strict=True):
                     model[key] = model.get(key, blank) + value
@@ -103,6 +105,9 @@ def test_a_store_behaves_like_a_dict(kind, dtype, dim, shards, seed, monkeypatch
                 assert store.size(chosen) == sum(chosen[shard_of[key]] for key in model)
                 store.drop(chosen)
                 model = {key: row for key, row in model.items() if not chosen[shard_of[key]]}
+        if rng.random() < 0.5:
+            store.tidy()
+        most = max(most, len(model))
         check_pull(keys)
         assert store.size() == len(model)
     check_pull(pool)
@@ -122,13 +127,56 @@ def test_a_table_grows_shrinks_and_grows_again(dim):
     assert 0.8 < full / estimate < 1.2 and full / len(keys) < (28 if dim == 1 else 28 + 4 * dim)
 
     chosen = np.arange(256) % 4 != 1
-    store.drop(chosen)
+    store.abandon(chosen)
+    while store.tidy():
+        pass
     kept = ~chosen[mix64(keys) % np.uint64(256)]
     assert np.array_equal(store.pull(keys), values * kept[:, None])
     assert store.nbytes < 0.35 * full
 
     store.push(keys, values)
     assert np.array_equal(store.pull(keys), values * (1 + kept[:, None]))
+
+
+@pytest.mark.parametrize("dim", [1, 16])
+def test_abandoned_shards_are_freed_in_small_steps_between_writes(dim, monkeypatch):
+    monkeypatch.setattr(index, "_TIDY_KEYS", 2000)
+    monkeypatch.setattr(index, "_TIDY_BYTES", 2**17)
+    keys, chosen = np.arange(120_000, dtype=np.uint64), np.arange(64) % 4 != 1
+    values = np.repeat(keys[:, None] + 1, dim, axis=1).astype(np.float32)
+    store, rng = TableStore(TableSpec("t", dim), 64), np.random.default_rng(0)
+    store.push(keys, values)
+    kept = np.flatnonzero(~chosen[mix64(keys) % np.uint64(64)])
+    sizes = [store.nbytes]
+    store.abandon(chosen)
+    assert store.size() == len(kept)
+    while store.tidy():
+        sizes.append(store.nbytes)
+        some = rng.choice(kept, 300, replace=False)
+        assert np.array_equal(store.pull(keys[some]), values[some])
+        if len(sizes) % 2:
+            store.delete(keys[some])
+            store.push(keys[some], values[some])
+    assert np.array_equal(store.pull(keys[kept]), values[kept]) and store.size() == len(kept)
+    assert sizes[-1] < 0.35 * sizes[0] and -np.diff(sizes[1:]).min() < 0.05 * sizes[0]
+
+
+def test_a_shard_that_returns_before_it_is_freed_starts_empty_and_stays():
+    store, keys = TableStore(TableSpec("t", 2), 2), np.arange(100, dtype=np.uint64)
+    store.push(keys, np.ones((100, 2), np.float32))
+    store.abandon(first := np.array([True, False]))
+    store.drop(first)
+    store.push(keys, np.ones((100, 2), np.float32))
+    while store.tidy():
+        pass
+    assert np.array_equal(store.pull(keys)[:, 0], 1 + mix64(keys) % np.uint64(2))
+
+
+def test_rows_that_replace_deleted_ones_count_as_no_growth():
+    store, keys = TableStore(TableSpec("t", 2), 4), np.arange(200, dtype=np.uint64)
+    store.push(keys[:100], np.ones((100, 2), np.float32))
+    store.delete(keys[:40])
+    assert store.growth_bytes(keys[100:140]) == 0 < store.growth_bytes(keys[100:141])
 
 
 def test_deleted_rows_make_room_for_new_ones():
