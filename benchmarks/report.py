@@ -16,6 +16,7 @@ BASELINES = {"shm": "torch", "tcp": "torch-tcp", "grpc": "torch-tcp"}
 MAX_BYTES_PER_ROW = {"embedding": 96, "scalar": 28}
 MAX_GROWTH_COST = 1.5
 MAX_GROWTH_WAIT_MS = 100
+MAX_PLUGIN_COST = 1.5
 MIN_RATE_UNDER_LOSS = 0.8
 MIN_RATE_WITH_TWO_REPLICAS = 0.5
 MIN_RATE_WITH_MOST_CLIENTS = 0.5
@@ -254,7 +255,27 @@ def codecs(data: dict[str, dict[str, float]]) -> str:
     )
 
 
+def store(data: dict[str, Any]) -> str:
+    plugins = (
+        [name, f"{number(ms['built in'])} ms"]
+        + [at_most(ms[style] / ms["built in"], MAX_PLUGIN_COST, "x") for style in ("loop", "arrays")]
+        for name, ms in data["plugins"].items()
+    )
+    limits = (
+        [name, number(run["row_bytes"]), f"{number(run['stored_ms'])} ms", f"{number(run['new_ms'])} ms"]
+        for name, run in data["limits"].items()
+    )
+    shrinking = data["shrinking"]
+    return paragraphs(
+        table(["Pull, then push", "Built in", "Plugin, as a loop", "Plugin, as array expressions"], plugins),
+        table(["Limit", "Bytes per row of 16", "A step on stored keys", "A step on new keys"], limits),
+        f"Freeing a quarter of the shards of {shrinking['rows']:,} rows of 16 returns "
+        f"{shrinking['freed']:.0%} of the memory in {number(shrinking['total_ms'])} ms, "
+        f"of which the longest step takes {number(shrinking['longest_ms'])} ms.",
+    )
+
+
 REPORTS: dict[str, Callable[[Any], str]] = {
     report.__name__: report
-    for report in (peers, memory, growth, loss, zipf, scaling, idle, failover, training, codecs)
+    for report in (peers, memory, growth, store, loss, zipf, scaling, idle, failover, training, codecs)
 }

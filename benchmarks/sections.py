@@ -124,7 +124,11 @@ def codecs(settings: Settings) -> Any:
     return settings.job("codecs:measure")
 
 
+def store(settings: Settings) -> Any:
+    return settings.job("store:measure", "rounds")
+
+
 SECTIONS: dict[str, Callable[[Settings], Any]] = {
     section.__name__: section
-    for section in (peers, memory, growth, loss, zipf, scaling, idle, failover, training, codecs)
+    for section in (peers, memory, growth, store, loss, zipf, scaling, idle, failover, training, codecs)
 }
