@@ -81,6 +81,5 @@ def command(
         )
         status, cause = asyncio.run(Launcher(launch).run())
     if status:
-        failure = click.ClickException(cause)
-        failure.exit_code = status
-        raise failure
+        click.echo(f"Error: {cause}", err=True)
+        sys.exit(status)

@@ -23,6 +23,8 @@ def role() -> str:
     if given:  # In every role, or the others would wait for one that has failed.
         for variable in ("DMLC_NUM_WORKER", "DMLC_NUM_SERVER")[: 1 + (found == "scheduler")]:
             whole(variable, low=1)
+        if os.environ.get("DMLC_PS_ROOT_URI"):
+            whole("DMLC_PS_ROOT_PORT", low=1)
     return found
 
 

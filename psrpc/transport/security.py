@@ -1,5 +1,6 @@
 """The token and the TLS settings, which hold for every service and lane."""
 
+import codecs
 import hmac
 import os
 import ssl
@@ -31,7 +32,7 @@ class Security:
     @classmethod
     def from_environment(cls, token: str | None = None) -> "Security":
         token = token or os.environ.get("PSRPC_TOKEN")
-        token = token or (_read("PSRPC_TOKEN_FILE") or b"").decode("utf-8-sig", "replace")
+        token = token or (_read("PSRPC_TOKEN_FILE") or b"").decode("latin-1")
         if token and not (isinstance(token, str) and _is_token(token := token.strip())):
             raise InvalidArgumentError("the token must be 1 to 1024 printable ASCII characters")
         certificate, key = os.environ.get("PSRPC_TLS_CERT"), os.environ.get("PSRPC_TLS_KEY")
@@ -88,7 +89,7 @@ def _read(variable: str) -> bytes | None:
         return None
     try:
         with Path(path).open("rb") as file:
-            content = file.read(MAX_FILE_BYTES + 1)
+            content = file.read(MAX_FILE_BYTES + 1).removeprefix(codecs.BOM_UTF8)
     except OSError as error:
         # It may hold the secret itself, by mistake.
         shown = f" ({path:.200})" if os.path.isdir(os.path.dirname(path)) else ""
