@@ -50,7 +50,7 @@ def waiting(cause: str) -> Iterator[None]:
 
 
 def report() -> Iterator[Metric]:
-    seconds = {(kind,): histogram.copy() for kind, histogram in _seconds.items()}
+    seconds = {(kind,): histogram.read() for kind, histogram in _seconds.items()}
     yield Metric(
         "call_seconds",
         "From the start of a client's call to its answer.",

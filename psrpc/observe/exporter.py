@@ -1,7 +1,6 @@
 """The metrics port."""
 
 import contextlib
-import itertools
 import logging
 import socket
 import socketserver
@@ -17,7 +16,7 @@ from prometheus_client.utils import floatToGoString
 
 from psrpc.errors import UnavailableError
 from psrpc.observe import metrics
-from psrpc.observe.metrics import Histogram, Metric, Source
+from psrpc.observe.metrics import Buckets, Metric, Source
 
 MAX_SCRAPES = 16
 PATIENCE_S = 10.0
@@ -38,11 +37,9 @@ def _family(metric: Metric) -> prometheus_client.Metric:
     family = kinds[metric.kind](f"psrpc_{metric.name}", metric.help, labels=metric.labels)
     values = metric.values if isinstance(metric.values, Mapping) else {(): metric.values}
     for labels, value in values.items():
-        if isinstance(value, Histogram):
+        if isinstance(value, Buckets):
             bounds = [*map(floatToGoString, value.bounds), "+Inf"]
-            family.add_metric(
-                labels, list(zip(bounds, itertools.accumulate(value.counts), strict=True)), value.total
-            )
+            family.add_metric(labels, list(zip(bounds, value.counts, strict=True)), value.total)
         else:
             family.add_metric(labels, value)
     return family  # type: ignore[no-any-return]

@@ -1,33 +1,47 @@
 """Plain counters for the data path, and the form in which a scrape reads them."""
 
 import contextlib
+import operator
+import threading
 import time
-from bisect import bisect_left
+from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Literal, NamedTuple
 
 SECONDS = tuple(float(f"{digits}e{power}") for power in range(-5, 2) for digits in (1, 2.5, 5))
+_MAX_PENDING = 250
+
+
+class Buckets(NamedTuple):
+    bounds: Sequence[float]
+    counts: list[int]
+    """Of the values up to each bound, then of all."""
+    total: float
 
 
 class Histogram:
-    """prometheus_client's takes two locks and scans its buckets for each value."""
+    """It sorts values into buckets in bulk. One at a time, on cold caches, costs more."""
 
-    __slots__ = ("bounds", "counts", "total")
+    __slots__ = ("_buckets", "_lock", "_pending")
 
     def __init__(self, bounds: Sequence[float] = SECONDS) -> None:
-        self.bounds = bounds
-        self.counts = [0] * (len(bounds) + 1)
-        self.total = 0.0
+        self._buckets = Buckets(bounds, [0] * (len(bounds) + 1), 0.0)
+        self._pending: list[float] = []
+        self._lock = threading.Lock()
 
     def add(self, value: float) -> None:
-        self.counts[bisect_left(self.bounds, value)] += 1
-        self.total += value
+        self._pending.append(value)
+        if len(self._pending) > _MAX_PENDING:
+            self.read()
 
-    def copy(self) -> "Histogram":
-        """For a scrape, which is written out on another thread."""
-        copy = Histogram(self.bounds)
-        copy.counts, copy.total = self.counts.copy(), self.total
-        return copy
+    def read(self) -> Buckets:
+        with self._lock:
+            values, self._pending = self._pending, []
+            values.sort()
+            added = [*(bisect_right(values, bound) for bound in self._buckets.bounds), len(values)]
+            bounds, counts, total = self._buckets
+            self._buckets = Buckets(bounds, list(map(operator.add, counts, added)), total + sum(values))
+            return self._buckets
 
 
 class Stopwatch:
@@ -55,7 +69,7 @@ class Stopwatch:
         return self._total_s + (time.monotonic() - self._since_s if self._open else 0)
 
 
-Value = float | Histogram
+Value = float | Buckets
 
 
 class Metric(NamedTuple):

@@ -112,7 +112,9 @@ class Meter(Witness):
             trace.add("wait", since_s, now_s, overlaps=True, cause="round", rank=client.rank)
 
     def load(self) -> load_pb2.ServerLoad:
-        load = load_pb2.ServerLoad(uptime_s=time.monotonic() - self._started_s, busy_s=self.seconds.total)
+        load = load_pb2.ServerLoad(
+            uptime_s=time.monotonic() - self._started_s, busy_s=self.seconds.read().total
+        )
         load.MergeFrom(self._dropped)
         for table in self.tables.values():
             table.add_to(load)

@@ -38,6 +38,16 @@ def _tables(node: Node) -> Iterator[Metric]:
     )
     yield by_table("memory_bytes", "Held by rows, optimizer state and the index.", lambda t: t.store.nbytes)
     yield by_table(
+        "evicted_rows_total",
+        "Rows removed to stay within max_rows.",
+        lambda t: t.limited.evicted if t.limited else None,
+    )
+    yield by_table(
+        "expired_rows_total",
+        "Rows removed by expire_after_s.",
+        lambda t: t.limited.expired if t.limited else None,
+    )
+    yield by_table(
         "staleness_steps",
         "How far the fastest rank is ahead of the slowest, in a sync or bounded table.",
         lambda table: _lead(table, headed) if table.spec.clocked else None,
@@ -62,13 +72,13 @@ def _traffic(meter: Meter) -> Iterator[Metric]:
     yield Metric(
         "message_seconds",
         "Time spent on one message. The sum is the server's busy time.",
-        meter.seconds.copy(),
+        meter.seconds.read(),
         is_histogram=True,
     )
     yield Metric(
         "staleness_pushes",
         "For each push to an async or bounded table: others' pushes since its client last pulled.",
-        {(table.name,): table.staleness.copy() for table in meter.tables.values() if not table.is_sync},
+        {(table.name,): table.staleness.read() for table in meter.tables.values() if not table.is_sync},
         ("table",),
         is_histogram=True,
     )
