@@ -13,6 +13,7 @@ SPEED_TARGETS = {
     "grpc": {"embedding": 2, "scalar": 0.7, "dense": 0.6, "tiny": 1.2, "pipelined": 5},
 }
 BASELINES = {"shm": "torch", "tcp": "torch-tcp", "grpc": "torch-tcp"}
+MAX_METRICS_COST_PERCENT = 3
 MAX_BYTES_PER_ROW = {"embedding": 96, "scalar": 28}
 MAX_GROWTH_COST = 1.5
 MAX_GROWTH_WAIT_MS = 100
@@ -275,7 +276,36 @@ def store(data: dict[str, Any]) -> str:
     )
 
 
+def metrics(data: dict[str, list[dict[str, float]]]) -> str:
+    return table(
+        ["Workload", "Steps per second, no counters", "Counted and scraped", "Cost"],
+        (
+            [
+                name,
+                *(number(median(run[state] for run in runs)) for state in ("off", "on")),
+                at_most(
+                    100 * median(1 - run["on"] / run["off"] for run in runs), MAX_METRICS_COST_PERCENT, "%"
+                ),
+            ]
+            for name, runs in data.items()
+        ),
+    )
+
+
 REPORTS: dict[str, Callable[[Any], str]] = {
     report.__name__: report
-    for report in (peers, memory, growth, store, loss, zipf, scaling, idle, failover, training, codecs)
+    for report in (
+        peers,
+        memory,
+        growth,
+        store,
+        loss,
+        zipf,
+        scaling,
+        idle,
+        failover,
+        training,
+        codecs,
+        metrics,
+    )
 }

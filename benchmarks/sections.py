@@ -128,7 +128,24 @@ def store(settings: Settings) -> Any:
     return settings.job("store:measure", "rounds")
 
 
+def metrics(settings: Settings) -> Any:
+    return settings.job("metrics:measure", "transport", "rounds", "seconds")
+
+
 SECTIONS: dict[str, Callable[[Settings], Any]] = {
     section.__name__: section
-    for section in (peers, memory, growth, store, loss, zipf, scaling, idle, failover, training, codecs)
+    for section in (
+        peers,
+        memory,
+        growth,
+        store,
+        loss,
+        zipf,
+        scaling,
+        idle,
+        failover,
+        training,
+        codecs,
+        metrics,
+    )
 }
