@@ -14,6 +14,7 @@ from psrpc.transport import addresses, loop
 from psrpc.transport.refusals import diagnose
 from psrpc.transport.rpc import open_channel
 from psrpc.transport.security import Security
+from psrpc.transport.settings import flag
 from psrpc.v1.scheduler_pb2_grpc import SchedulerStub
 
 RETRY_PAUSE_S = 0.05
@@ -24,6 +25,8 @@ REACH_S = 5.0
 def scheduler_address(given: str | None) -> str:
     address = os.environ.get("PSRPC_SCHEDULER") if given is None else given
     if given is None and not address and (host := os.environ.get("DMLC_PS_ROOT_URI")):
+        if flag("DMLC_LOCAL") and not addresses.is_spelled_loopback(host):
+            host = "127.0.0.1"  # ps-lite's local tracker names the machine's public address.
         address = f"{f'[{host}]' if ':' in host else host}:{os.environ.get('DMLC_PS_ROOT_PORT', '')}"
     if address is None:
         raise InvalidArgumentError("no scheduler was named; give its HOST:PORT, or set PSRPC_SCHEDULER")
