@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from statistics import median
 from typing import Any
 
+from benchmarks.click_model import report as report_click_model
 from benchmarks.contenders import CONTENDERS, LANES
 
 # Steps per second over PyTorch RPC's.
@@ -308,4 +309,4 @@ REPORTS: dict[str, Callable[[Any], str]] = {
         codecs,
         metrics,
     )
-}
+} | {"click_model": report_click_model}

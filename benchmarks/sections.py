@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from benchmarks.click_model import measure as measure_click_model
 from benchmarks.contenders import CONTENDERS, LANES
 from benchmarks.environments import peer_python
 from benchmarks.jobs import run_job
@@ -132,6 +133,10 @@ def metrics(settings: Settings) -> Any:
     return settings.job("metrics:measure", "transport", "rounds", "seconds")
 
 
+def click_model(settings: Settings) -> Any:
+    return measure_click_model(settings)
+
+
 SECTIONS: dict[str, Callable[[Settings], Any]] = {
     section.__name__: section
     for section in (
@@ -145,6 +150,7 @@ SECTIONS: dict[str, Callable[[Settings], Any]] = {
         idle,
         failover,
         training,
+        click_model,
         codecs,
         metrics,
     )
