@@ -1,5 +1,6 @@
 """One pass of `psrpc train` over generated Criteo-shaped text, beside Vowpal Wabbit; and a worker's memory."""
 
+import compileall
 import contextlib
 import json
 import subprocess
@@ -15,7 +16,7 @@ import psutil
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from benchmarks.environments import peer_python
+from benchmarks.environments import ROOT, peer_python
 
 ROWS = 5_000_000
 TEST_ROWS = 200_000
@@ -119,6 +120,7 @@ def measure(rounds: int, shrink: int) -> dict[str, Any]:
     """Timed runs train and write no model, for either tool. One more run of each gives its log-loss."""
     rows = max(ROWS // shrink, 1000)
     python = peer_python("vowpalwabbit")
+    compileall.compile_dir(ROOT / "psrpc", quiet=2)  # As installing does, and has done for the peer.
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         train, tenth = generate(folder, "train", rows, 1), generate(folder, "tenth", rows // 10, 2)

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any
 
 from psrpc.errors import InvalidArgumentError
 from psrpc.launch.local import LocalCluster
-from psrpc.observe.trace import collect
 from psrpc.spec import check_count
 
 if TYPE_CHECKING:
@@ -94,7 +93,12 @@ def run_training(
         _check_writable(Path(out))
 
     with contextlib.ExitStack() as stack:
-        stack.enter_context(collect(trace))
+        if trace is not None:
+            from psrpc.client.timeline import (
+                collect,  # Late, so that a cluster starts without waiting for it.
+            )
+
+            stack.enter_context(collect(trace, scheduler))
         address = scheduler
         if not address:
             workers = workers or 2
@@ -113,10 +117,6 @@ def run_training(
         inputs = Inputs.inspect(data, test, **options)
         for line in inputs.describe():
             watcher.say(line)
-        if trace and scheduler:
-            watcher.say(
-                "Trace: this process only, since the cluster is running already; omit --scheduler for all"
-            )
         with lead(
             inputs,
             address,

@@ -19,6 +19,8 @@ from psrpc.training.tasks import Piece
 from psrpc.v1 import job_pb2
 
 _BATCHES_AHEAD = 3
+# The end of a task is an item too, so 1 would not read the next task while this one is trained.
+_BUFFERS_AHEAD = 2
 _T = TypeVar("_T")
 
 
@@ -35,7 +37,7 @@ class Item(Generic[_T]):
 
 
 def feed(plan: Plan, tasks: Iterable[job_pb2.Task], cancelled: threading.Event) -> Iterator[Item[Batch]]:
-    buffers = _ahead(_parse(plan, tasks, cancelled), 1, "parse")
+    buffers = _ahead(_parse(plan, tasks, cancelled), _BUFFERS_AHEAD, "parse")
     return _ahead(_batch(plan, buffers), _BATCHES_AHEAD, "batch")
 
 
@@ -46,6 +48,7 @@ def _parse(plan: Plan, tasks: Iterable[job_pb2.Task], cancelled: threading.Event
                 raise Cancelled
             yield block
 
+    buffers = shuffle.Buffers(_BUFFERS_AHEAD + 1)
     for task in tasks:
         random = np.random.default_rng([plan.recipe.seed, plan.epoch, task.id])
         pieces = [Piece.from_json(split) for split in task.splits]
@@ -56,7 +59,7 @@ def _parse(plan: Plan, tasks: Iterable[job_pb2.Task], cancelled: threading.Event
         blocks = until_cancelled(shuffle.interleave(streams))
         if plan.spill:
             blocks = shuffle.spilled(blocks, random)
-        yield from _traced("read", task.id, shuffle.buffers(blocks) if plan.epoch else blocks)
+        yield from _traced("read", task.id, buffers.join(blocks) if plan.epoch else blocks)
         yield Item(task.id, None)
 
 

@@ -57,18 +57,37 @@ def slices(block: Examples, size: int) -> Iterator[Examples]:
         yield block.slice(start, start + size)
 
 
-def buffers(blocks: Iterable[Examples]) -> Iterator[Examples]:
-    """Join blocks until they hold a bufferful."""
-    pending: list[Examples] = []
-    filled = 0
-    for block in blocks:
-        pending.append(block)
-        filled += len(block.keys) + len(block)
-        if filled >= BUFFER_ENTRIES:
-            filled = 0
-            yield _drain(pending)
-    if pending:
-        yield _drain(pending)
+class Buffers:
+    """Joins blocks into bufferfuls, in memory that is used again: fresh pages cost more than the copy.
+
+    A bufferful is overwritten once `count` later ones have been begun.
+    """
+
+    def __init__(self, count: int) -> None:
+        self._spaces = deque((np.empty(0, np.uint64), np.empty(0, np.float32)) for _ in range(count))
+
+    def join(self, blocks: Iterable[Examples]) -> Iterator[Examples]:
+        blocks = iter(blocks)
+        for first in blocks:
+            yield self._fill(itertools.chain([first], blocks))
+
+    def _fill(self, blocks: Iterator[Examples]) -> Examples:
+        keys, values = self._spaces.popleft()
+        labels, offsets = [], [np.zeros(1, np.int64)]
+        start = rows = 0
+        for block in blocks:
+            stop = start + len(block.keys)
+            if stop > len(keys):
+                room = 2 * stop if stop < BUFFER_ENTRIES // 8 else max(stop, BUFFER_ENTRIES) * 9 // 8
+                keys, values = _grown(keys[:start], room), _grown(values[:start], room)
+            keys[start:stop], values[start:stop] = block.keys, block.values
+            labels.append(block.labels)
+            offsets.append(block.offsets[1:] + start)
+            start, rows = stop, rows + len(block)
+            if stop + rows >= BUFFER_ENTRIES:
+                break
+        self._spaces.append((keys, values))
+        return Examples(np.concatenate(labels), np.concatenate(offsets), keys[:start], values[:start])
 
 
 def spilled(blocks: Iterable[Examples], random: np.random.Generator) -> Iterator[Examples]:
@@ -106,10 +125,10 @@ def _unpack(data: bytearray, rows: int) -> Examples:
     return Examples(numbers[-rows:], offsets, keys, numbers[:-rows])
 
 
-def _drain(blocks: list[Examples]) -> Examples:
-    joined = Examples.concatenate(blocks)
-    blocks.clear()
-    return joined
+def _grown(used: Array, room: int) -> Array:
+    grown = np.empty(room, used.dtype)
+    grown[: len(used)] = used
+    return grown
 
 
 def _uniform(places: Array, number: int, seed: int) -> Array:

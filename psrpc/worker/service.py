@@ -16,6 +16,7 @@ from psrpc.transport.refusals import diagnose
 from psrpc.transport.rpc import abort, listen, open_channel, unary
 from psrpc.transport.security import Security
 from psrpc.v1 import command_pb2, job_pb2, scheduler_pb2_grpc, worker_pb2, worker_pb2_grpc
+from psrpc.worker.clients import Clients
 from psrpc.worker.shift import Shift
 
 # A stopping worker has this long to finish the task in hand, so that none of it is trained twice.
@@ -28,7 +29,7 @@ log = logging.getLogger(__name__)
 
 class WorkerService(worker_pb2_grpc.WorkerServicer):
     def __init__(self, scheduler: str, data_root: Path) -> None:
-        self._scheduler, self._data_root = scheduler, data_root
+        self.clients, self._data_root = Clients(scheduler), data_root
         self._shifts: dict[Shift, asyncio.Future[None]] = {}
         self._leaving = False
         self.name = ""
@@ -43,7 +44,7 @@ class WorkerService(worker_pb2_grpc.WorkerServicer):
             await abort(context, InvalidArgumentError("a Work stream must begin with an assignment"))
         if self._leaving:
             await abort(context, UnavailableError("it is stopping"))
-        shift = Shift(first.assignment, self._scheduler, self._data_root)
+        shift = Shift(first.assignment, self.clients, self._data_root)
         self._shifts[shift] = asyncio.get_running_loop().create_future()
         listening = asyncio.create_task(_take_tasks(requests, shift))
         try:
@@ -64,7 +65,7 @@ class WorkerService(worker_pb2_grpc.WorkerServicer):
             await asyncio.sleep(_RETRY_S)
 
     async def _run_command(self, request: command_pb2.RunCommandRequest) -> command_pb2.RunCommandResponse:
-        return await handlers.run(handlers.Place(self.name, "worker", self._scheduler), request)
+        return await handlers.run(handlers.Place(self.name, "worker", self.clients.scheduler), request)
 
 
 async def _take_tasks(requests: AsyncIterator[worker_pb2.WorkRequest], shift: Shift) -> None:
@@ -94,7 +95,7 @@ async def serve(
             own = await listener.advertised(advertise, scheduler)
             service.name = name or f"worker-{own}"
             request = job_pb2.RegisterWorkerRequest(name=service.name, address=own)
-            await _stay_registered(request, scheduler, security)
+            await _stay_registered(request, service.clients, security)
 
         registered, stopped = asyncio.create_task(register()), asyncio.create_task(stop.wait())
         try:
@@ -108,10 +109,10 @@ async def serve(
 
 
 async def _stay_registered(
-    request: job_pb2.RegisterWorkerRequest, scheduler: str, security: Security
+    request: job_pb2.RegisterWorkerRequest, clients: Clients, security: Security
 ) -> None:
     """Register whenever the scheduler is there. Ends only by raising, if it refuses."""
-    waiting = False
+    scheduler, waiting = clients.scheduler, False
     channel = open_channel(scheduler, security)
     try:
         while True:
@@ -127,6 +128,7 @@ async def _stay_registered(
                 if not waiting:
                     log.info("waiting: %s", error)
                 waiting = True
+            clients.forget()
             await asyncio.sleep(_RETRY_S)
     finally:
         await channel.close()

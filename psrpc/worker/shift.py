@@ -9,7 +9,6 @@ import threading
 from collections.abc import Iterator
 from pathlib import Path
 
-from psrpc.client.blocking import Client, connect
 from psrpc.client.control import ask
 from psrpc.errors import Error, InvalidArgumentError, PermissionDeniedError, ResourceExhaustedError
 from psrpc.protocol.job import to_failure
@@ -18,6 +17,7 @@ from psrpc.training.plan import Plan
 from psrpc.training.steps import work
 from psrpc.training.tasks import Piece
 from psrpc.v1 import job_pb2, scheduler_pb2, worker_pb2
+from psrpc.worker.clients import Clients
 
 _MOST_TASKS_AHEAD = 64
 _STATUS_S = 3.0
@@ -32,9 +32,9 @@ class Shift:
         responses: What to send back. None ends the stream.
     """
 
-    def __init__(self, assignment: worker_pb2.Assignment, scheduler: str, data_root: Path) -> None:
+    def __init__(self, assignment: worker_pb2.Assignment, clients: Clients, data_root: Path) -> None:
         self.responses: asyncio.Queue[worker_pb2.WorkResponse | None] = asyncio.Queue()
-        self._assignment, self._scheduler, self._data_root = assignment, scheduler, data_root
+        self._assignment, self._clients, self._data_root = assignment, clients, data_root
         self._loop = asyncio.get_running_loop()
         self._tasks: queue.SimpleQueue[job_pb2.Task | None] = queue.SimpleQueue()
         self._cancelled = threading.Event()
@@ -64,7 +64,7 @@ class Shift:
     def _run(self) -> None:
         try:
             plan = Plan.from_bytes(self._assignment.plan)
-            with self._connect() as ps:
+            with self._clients.borrow(self._assignment) as ps:
                 if not self._cancelled.is_set():
                     work(plan, ps, self._checked_tasks(), self._report, self._cancelled)
                     self._report_held()
@@ -80,19 +80,14 @@ class Shift:
             self.cancel()  # Frees the reading threads.
             self._send(None)
 
-    def _connect(self) -> Client:
-        place = self._assignment
-        if not place.group:
-            return connect(self._scheduler, workers=0)
-        return connect(self._scheduler, rank=place.rank, workers=place.workers, group=place.group)
-
     def _report_held(self) -> None:
         """Only the servers know, and only until this worker leaves its group."""
         place = self._assignment
         if not place.group or place.workers < 2:
             return
         with contextlib.suppress(Error):  # The work is done, and a diagnosis is not worth failing it for.
-            status = ask(self._scheduler, "GetStatus", scheduler_pb2.GetStatusRequest(), _STATUS_S, once=True)
+            request = scheduler_pb2.GetStatusRequest()
+            status = ask(self._clients.scheduler, "GetStatus", request, _STATUS_S, once=True)
             for rank in status.ranks:
                 if (rank.group, rank.rank) == (place.group, place.rank):
                     self._send(worker_pb2.WorkResponse(held=job_pb2.Held(seconds=rank.waited_s)))

@@ -68,6 +68,21 @@ def test_rows_sorted_by_label_arrive_mixed_and_differently_each_epoch(sorted_dat
     assert lines(first) != lines(training(inputs, 2, "all", epoch=2))
 
 
+def test_the_next_task_is_read_while_this_one_is_trained(tmp_path):
+    (tmp_path / "rows.svm").write_text("1 1:1\n0 2:1\n" * 50)
+    inputs, begun = Inputs.inspect(tmp_path, None, epochs=1, batch_size=1), threading.Event()
+
+    def dealt():
+        first, second = inputs.train.training_tasks(2, 0, 1)
+        yield first
+        begun.set()
+        yield second
+
+    items = feed(Plan(inputs.schema, inputs.recipe, [], "all", 1), dealt(), threading.Event())
+    next(items)
+    assert begun.wait(30)
+
+
 def test_a_cancelled_feed_stops(sorted_data):
     inputs, cancelled = Inputs.inspect(sorted_data, None), threading.Event()
     cancelled.set()

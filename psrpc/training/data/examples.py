@@ -53,19 +53,6 @@ class Examples:
         offsets = self.offsets[start : stop + 1] - first
         return Examples(self.labels[start:stop], offsets, self.keys[first:last], self.values[first:last])
 
-    @staticmethod
-    def concatenate(blocks: Sequence["Examples"]) -> "Examples":
-        """Join blocks in order. No blocks give no rows."""
-        if len(blocks) == 1:
-            return blocks[0]
-        lengths = np.concatenate([np.zeros(1, np.int64), *(np.diff(block.offsets) for block in blocks)])
-        return Examples(
-            np.concatenate([np.empty(0, np.float32), *(block.labels for block in blocks)]),
-            np.cumsum(lengths),
-            np.concatenate([np.empty(0, np.uint64), *(block.keys for block in blocks)]),
-            np.concatenate([np.empty(0, np.float32), *(block.values for block in blocks)]),
-        )
-
 
 @kernel(
     reads(np.int64),

@@ -34,7 +34,7 @@ def shop(count=60):
 def load(path, schema=None, target_bytes=1 << 24, **options):
     schema = schema or infer_schema([path])
     splits = make_splits([path], schema, target_bytes)
-    return Examples.concatenate([block for split in splits for block in read(split, schema, **options)])
+    return concatenate([block for split in splits for block in read(split, schema, **options)])
 
 
 def roles(schema):
@@ -51,3 +51,13 @@ def assert_same(found, expected, labels=True):
 
 def refused(message):
     return pytest.raises(InvalidArgumentError, match=message)
+
+
+def concatenate(blocks):
+    def joined(field, dtype):
+        return np.concatenate([np.empty(0, dtype), *(getattr(block, field) for block in blocks)])
+
+    offsets = np.cumsum(np.concatenate([[0], *(np.diff(block.offsets) for block in blocks)]))
+    return Examples(
+        joined("labels", np.float32), offsets, joined("keys", np.uint64), joined("values", np.float32)
+    )
