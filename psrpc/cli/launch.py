@@ -27,6 +27,8 @@ def _words(_: object, parameter: click.Parameter, text: str | None) -> list[str]
 @click.option("--plugin", "plugins", multiple=True, metavar="MODULE", help="For the scheduler and servers.")
 @click.option("--scheduler-args", metavar="FLAGS", callback=_words, help="More flags for `psrpc scheduler`.")
 @click.option("--server-args", metavar="FLAGS", callback=_words, help="More flags for `psrpc server`.")
+@click.option("--address", metavar="HOST", help="Without --hosts, listen here and not on loopback.")
+@click.option("--port", type=click.IntRange(0, 65535), default=0, help="The scheduler's. 0 takes a free one.")
 @setting("hosts", type=click.Path(path_type=Path), help="Run over ssh on the hosts in this file.")
 @setting(
     "ssh", default="ssh", metavar="COMMAND", callback=_words, help="With any flags, such as 'ssh -i KEY'."
@@ -45,6 +47,8 @@ def command(
     plugins: tuple[str, ...],
     scheduler_args: list[str],
     server_args: list[str],
+    address: str | None,
+    port: int,
     hosts: Path | None,
     ssh: list[str],
     python: str | None,
@@ -63,6 +67,8 @@ def command(
 
     if replicas > servers:
         raise InvalidArgumentError(f"--replicas {replicas} needs --servers {replicas} or more")
+    if address and hosts:
+        raise InvalidArgumentError("with --hosts, write address=IP in the file in place of --address")
     shared = [f"--plugin={plugin}" for plugin in plugins]
     saving = {"checkpoint-dir": checkpoint_dir, "restore": restore}
     scheduler_args += [f"--{flag}={value}" for flag, value in saving.items() if value]
@@ -72,7 +78,8 @@ def command(
             servers=servers,
             workers=workers,
             replicas=replicas,
-            hosts=read_hosts(hosts) if hosts else [Host()],
+            hosts=read_hosts(hosts) if hosts else [Host(address=address)],
+            port=port,
             ssh=ssh or ["ssh"],
             python=python or sys.executable,
             environments=Environments.make(extras),

@@ -60,7 +60,7 @@ class Agent:
         try:
             self._reservation, port = reserve_port(host)
         except OSError as error:
-            text = f"cannot listen on {host}: {error.strerror}; check its address="
+            text = f"cannot listen on {host}: {error.strerror}; give one of its own addresses"
             self._report("failed", name="scheduler", text=text)
         else:
             self._report("reserved", port=port)

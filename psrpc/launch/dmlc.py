@@ -10,7 +10,7 @@ from psrpc.client.control import scheduler_address
 from psrpc.errors import InvalidArgumentError
 from psrpc.transport import addresses
 from psrpc.transport.security import Security
-from psrpc.transport.settings import whole
+from psrpc.transport.settings import flag, whole
 
 ROLES = ("scheduler", "server", "worker")
 
@@ -37,7 +37,9 @@ def scheduler_flags(address: str | None, security: Security) -> list[str]:
 def server_flags(address: str | None, security: Security) -> list[str]:
     scheduler = scheduler_address(address)
     flags = [f"--scheduler={scheduler}"]
-    if own := os.environ.get("DMLC_NODE_HOST"):
+    if flag("DMLC_LOCAL"):
+        host = "127.0.0.1"
+    elif own := os.environ.get("DMLC_NODE_HOST"):
         flags.append(f"--advertise={addresses.join(own, 0).removesuffix(':0')}")
         host = _listening_host(own, security)
     elif interface := os.environ.get("DMLC_INTERFACE"):

@@ -29,6 +29,7 @@ class Launch:
     workers: int
     replicas: int
     hosts: Sequence[Host]
+    port: int
     ssh: Sequence[str]
     python: str
     environments: Environments
@@ -45,7 +46,7 @@ class Launcher:
         self._output = Output()
         self._links: dict[Host, Link] = {}
         self._addresses: dict[Host, str] = {}
-        self._port = 0
+        self._port = launch.port
         self._running: set[str] = set()
         self._ready: set[str] = set()
         self._muted: set[str] = set()  # Those that would only say that the others have gone.
@@ -91,7 +92,8 @@ class Launcher:
         near = [host for host, address in self._addresses.items() if addresses.is_spelled_loopback(address)]
         if 0 < len(near) < len(self._links):
             raise Error(f"other hosts cannot reach {near[0]} on loopback; add address=IP to its line")
-        self._links[first].order("reserve", host=self._addresses[first])
+        if not self._port:
+            self._links[first].order("reserve", host=self._addresses[first])
         if not await self._await_start(lambda: [] if self._port else [str(first)]):
             return False
         flags = [
@@ -185,8 +187,8 @@ class Launcher:
             case {"kind": "hello", "version": version} if version != __version__:
                 self._fail(1, f"{host} has psrpc {version}, not {__version__}; install the same one")
             case {"kind": "hello", "address": address}:
-                remote = host.address or address or host.target.rpartition("@")[2]
-                self._addresses[host] = remote if host.target else "127.0.0.1"
+                found = (address or host.target.rpartition("@")[2]) if host.target else "127.0.0.1"
+                self._addresses[host] = host.address or found
             case {"kind": "reserved", "port": port}:
                 self._port = port
             case {"kind": "failed", "name": name, "text": text}:

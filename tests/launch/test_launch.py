@@ -10,6 +10,7 @@ import psrpc
 from psrpc.cli.launch import command
 from psrpc.launch.environment import Environments
 from psrpc.launch.output import MAX_LINE_BYTES, Output
+from psrpc.transport.addresses import reserve_port
 from tests.launch.programs import LINGERING, SUMMING, command_lines_with, finish, has_ended, marked, survivors
 
 
@@ -42,8 +43,11 @@ def test_a_failure_stops_the_others_and_is_passed_on(launch, name):
 
 
 def test_the_token_is_enforced_and_unseen_and_nothing_outlives_kill_9(launch, name):
-    job = launch(LINGERING, "--servers=1")
-    *_, token, address = job.stdout.readline().split()
+    holder, port = reserve_port("127.0.0.2")
+    with holder:
+        job = launch(LINGERING, "--servers=1", "--address=127.0.0.2", f"--port={port}")
+        *_, token, address = job.stdout.readline().split()
+    assert address == f"127.0.0.2:{port}"
     with pytest.raises(psrpc.PermissionDeniedError):
         psrpc.connect(address)
     psrpc.connect(address, token=token).close()
@@ -112,6 +116,7 @@ def test_what_cannot_start_is_named(spawn, name, words, status, cause):
         (["--servers=1", "--replicas=2", "true"], "needs --servers 2"),
         (["--env=NOT_SET_ANYWHERE", "true"], "NAME=VALUE"),
         (["--ssh=ssh '", "true"], "quotation"),
+        (["--hosts=absent", "--address=a", "true"], "in place of --address"),
         (["--hosts=absent", "true"], "cannot read the hosts file"),
     ],
 )

@@ -103,6 +103,7 @@ def tracked(monkeypatch):
     ("variables", "scheduler", "server"),
     [
         ("", "127.0.0.1", ["--listen=127.0.0.1:0"]),
+        ("DMLC_PS_ROOT_URI=192.0.2.1 DMLC_NODE_HOST=a DMLC_LOCAL=1", "127.0.0.1", ["--listen=127.0.0.1:0"]),
         ("DMLC_PS_ROOT_URI=::1", "[::1]", ["--listen=[::1]:0"]),
         ("DMLC_PS_ROOT_URI=192.0.2.1", "0.0.0.0", ["--listen=0.0.0.0:0"]),
         ("DMLC_NODE_HOST=192.0.2.7", "127.0.0.1", ["--advertise=192.0.2.7", "--listen=0.0.0.0:0"]),

@@ -26,7 +26,13 @@ from tests.transport.test_lanes import mutated, rings
 FIRST_SEED = int(os.environ.get("FUZZ_SEED", "1"))
 runs = pytest.mark.parametrize(
     "seeds",
-    [range(4), pytest.param(range(FIRST_SEED * 1000, FIRST_SEED * 1000 + 300), marks=pytest.mark.slow)],
+    [
+        range(4),
+        pytest.param(
+            range(FIRST_SEED * 1000, FIRST_SEED * 1000 + 300),
+            marks=[pytest.mark.slow, pytest.mark.timeout(900)],
+        ),
+    ],
 )
 
 
