@@ -1,6 +1,8 @@
 """The `psrpc` command."""
 
+import atexit
 import functools
+import gc
 import importlib
 import os
 import sys
@@ -60,5 +62,8 @@ class _Commands(click.Group):
 def main() -> None:
     """A parameter server for very large sparse tables."""
     follow_parent()
+    # Imports make many objects and no garbage. Collecting among them, then and at exit, takes 0.2 s a process.
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     logs.identify(str(click.get_current_context().invoked_subcommand))

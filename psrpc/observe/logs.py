@@ -12,6 +12,8 @@ from psrpc.observe import trace
 
 LEVELS = ("debug", "info", "warning", "error", "critical")
 FORMATS = ("text", "json")
+JSON_START = b'{"time": "'
+"""How each JSON line begins."""
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 
 _who: dict[str, str | int | None] = {"role": None, "name": None, "rank": None}

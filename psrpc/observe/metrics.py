@@ -6,7 +6,7 @@ import threading
 import time
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 SECONDS = tuple(float(f"{digits}e{power}") for power in range(-5, 2) for digits in (1, 2.5, 5))
 _MAX_PENDING = 250
@@ -76,8 +76,8 @@ class Metric(NamedTuple):
     name: str
     """Without the prefix psrpc_."""
     help: str
-    values: Value | Mapping[tuple[str, ...], Value]
-    """By the values of `labels`, if it has any."""
+    values: Value | Mapping[Any, Value]
+    """By a tuple of the values of `labels`, if it has any."""
     labels: tuple[str, ...] = ()
     is_histogram: bool = False
 

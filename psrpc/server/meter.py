@@ -59,14 +59,14 @@ class Meter(Witness):
             return
         self._version = view.version
         tables, groups = self.tables, {group.id: group.name for group in view.groups}
-        self.tables = {table.id: tables.pop(table.id, None) or _new_table(table) for table in view.tables}
+        self.tables = {table.id: tables.get(table.id) or _new_table(table) for table in view.tables}
         self.sessions = {
             session.id: self.sessions.get(session.id)
             or SessionLoad(groups.get(session.group, ""), session.rank)
             for session in view.sessions
         }
-        for table_id, dropped in tables.items():
-            dropped.add_to(self._dropped)
+        for table_id in tables.keys() - self.tables.keys():
+            tables[table_id].add_to(self._dropped)
             for session in self.sessions.values():
                 session.seen.pop(table_id, None)
 

@@ -41,6 +41,7 @@ def run_service(
             check_address(*metrics_at, Security.from_environment(), "--metrics-port and --metrics-host")
             stack.enter_context(exporting(*metrics_at, _scrape))
         gc.freeze()  # A full collection of all that was imported would pause every client.
+        gc.set_threshold(2000)  # Raised for the imports. From now on, garbage may hold large arrays.
         loop.shared()
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, on_signal)
