@@ -5,6 +5,7 @@ so each row is right from the moment that its copy arrives, and no write waits f
 """
 
 from collections.abc import Callable, Iterator
+from itertools import product
 
 from psrpc.protocol.operation import LOAD, Operation
 from psrpc.protocol.replica import Entry, Replica
@@ -67,11 +68,10 @@ class Move:
 
 def _row_pieces(replica: Replica, shards: Shards) -> Iterator[tuple[Shards, Operation]]:
     for table_id, table in list(replica.tables.items()):
-        step = max(PIECE_BYTES // (8 + table.store.record_bytes), 1)
-        for shard in each_shard(shards):
-            keys = table.store.shard_keys(shard)
+        for shard, store in product(each_shard(shards), table.stores()):
+            keys, step = store.shard_keys(shard), max(PIECE_BYTES // (8 + store.record_bytes), 1)
             for start in range(0, len(keys), step):
                 if table_id not in replica.tables:
                     break
-                header = server_pb2.Operation(kind=LOAD, table=table_id)
-                yield 1 << shard, Operation(header, *table.store.export(keys[start : start + step]))
+                header = server_pb2.Operation(kind=LOAD, table=table_id, candidates=store is not table.store)
+                yield 1 << shard, Operation(header, *store.export(keys[start : start + step]))
