@@ -79,10 +79,8 @@ def test_a_run_with_one_replica_fails(run_psrpc):
     assert "DataLostError" in run.stderr and "Traceback" not in run.stderr
 
 
-@pytest.mark.parametrize(
-    "number",
-    [signal.SIGINT, *(pytest.param(n, marks=pytest.mark.slow) for n in (signal.SIGTERM, signal.SIGKILL))],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_an_interrupted_run_leaves_nothing_even_in_a_freeze(number, tmp_path):
     def has_ended(process):
         try:

@@ -20,7 +20,7 @@ from tests.failure.tools import (
 )
 
 
-@pytest.mark.parametrize("replicas", [2, 3])
+@pytest.mark.parametrize("replicas", [2, pytest.param(3, marks=pytest.mark.slow)])
 def test_shards_fail_over_and_replication_is_rebuilt(replicas):
     """The last server standing has all rows only if it was given the dead one's."""
     with psrpc.LocalCluster(replicas + 1, replicas) as cluster, Load(cluster.address) as load:
