@@ -196,8 +196,9 @@ class Connection:
             request = pb.CloseSessionRequest(
                 session=self._opened.session, cluster_id=self._opened.view.cluster_id
             )
-            with contextlib.suppress(Error):  # The lease will end it.
-                await self._control.call("CloseSession", request, FAREWELL_S, 0)
+            # Long enough to reconnect to a scheduler that has just restarted. Otherwise the lease ends it.
+            with contextlib.suppress(Error):
+                await self._control.call("CloseSession", request, FAREWELL_S, FAREWELL_S / 2)
             await self.engine.dialer.close()
             await self._control.close()
 

@@ -132,7 +132,10 @@ class SocketLane:
 
     def _watch_writable(self) -> None:
         if not self._closed.done():
-            self._loop.add_writer(self._socket.fileno(), self._on_writable)
+            try:
+                self._loop.add_writer(self._socket.fileno(), self._on_writable)
+            except RuntimeError:  # uvloop refuses a socket that it has seen reset.
+                self._loop.call_soon(self.close)
 
     def _on_writable(self) -> None:
         with self._writing:
@@ -175,6 +178,9 @@ class SocketLane:
             self._filled += count or 0
         if self._filled >= self._frame_bytes:
             self._deliver()
+        # uvloop reports a reset socket only once, and half a frame brings no answer whose write would fail.
+        if self._filled and self._receive and self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
+            self._stop(None)
 
     def _deliver(self) -> None:
         start = self._deliver_whole_frames()
