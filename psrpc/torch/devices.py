@@ -27,7 +27,7 @@ def upload(rows: Array, device: torch.device) -> torch.Tensor:
     """On the CPU the result shares its memory with `rows`."""
     host = torch.from_numpy(rows)
     if device.type != "cuda":
-        return host.to(device)
+        return host if device.type == "cpu" else host.to(device)
     model, copies = torch.cuda.current_stream(device), _stream(device, "up")
     with torch.cuda.stream(copies):
         moved = host.pin_memory().to(device, non_blocking=True)

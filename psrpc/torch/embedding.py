@@ -60,7 +60,7 @@ class _Module(nn.Module):
         if not isinstance(ids, torch.Tensor) or ids.dtype not in _ID_DTYPES:
             given = ids.dtype if isinstance(ids, torch.Tensor) else type(ids).__name__
             raise InvalidArgumentError(f"ids for {self.table.name!r} must be a tensor of int64, not {given}")
-        keys = as_keys(ids.cpu().numpy().flatten())  # A copy, since the caller may reuse `ids`.
+        keys = as_keys((ids if ids.is_cpu else ids.cpu()).numpy().flatten())  # A copy: `ids` may be reused.
         if self.padding_idx is None:
             return _Selection(keys, None)
         is_real = keys != np.uint64(int(self.padding_idx) % 2**64)
@@ -130,7 +130,7 @@ class EmbeddingBag(_Module):
 
     def _combine(self, rows: torch.Tensor, positions: Array | None, *inputs: Any) -> torch.Tensor:
         assert positions is not None
-        ids, offsets, weights = (*inputs, None, None)[:3]
+        ids, offsets, weights = inputs + (None,) * (3 - len(inputs))
         rows, padding = self._padded(rows)
         return functional.embedding_bag(
             upload(positions, rows.device).view(ids.shape),
@@ -172,7 +172,7 @@ class _Rows(torch.autograd.Function):
 def lookup(inputs: Mapping[Any, Any]) -> dict[Any, torch.Tensor]:
     """`{module: ids}` gives `{module: module(ids)}`, in one round trip. A tuple stands for several arguments."""
     if torch.compiler.is_compiling():
-        return torch.compiler.disable(_lookup)(inputs)  # type: ignore[no-any-return]
+        return torch.compiler.disable(_lookup)(inputs)  # type: ignore[no-any-return, no-untyped-call]
     return _lookup(inputs)
 
 

@@ -1,0 +1,60 @@
+"""The click model on a PyTorch RPC parameter server, with distributed autograd and a distributed optimizer.
+
+All the tables are in one remote module, so a forward pass makes one call, and their gradients are sparse.
+"""
+
+import os
+import subprocess
+import sys
+import tempfile
+
+import torch
+from torch.distributed import autograd, rpc
+from torch.distributed.optim import DistributedOptimizer
+
+from benchmarks.click_model import LAYOUTS
+from benchmarks.click_model_load import Batch, batches, plain_embeddings, timed
+from benchmarks.contenders import CONTENDERS
+from benchmarks.contenders.torch_rpc import join
+from examples.click_model import ADAGRAD, ClickModel, log_loss
+
+
+def look_up(tables: rpc.RRef, ids: torch.Tensor) -> torch.Tensor:
+    return tables.local_value()(ids)
+
+
+def weights_of(tables: rpc.RRef) -> list[rpc.RRef]:
+    return [rpc.RRef(weight) for weight in tables.local_value().parameters()]
+
+
+def train_remotely(layout: str, steps: int, shrink: int) -> dict[str, float]:
+    tables = rpc.remote("server", plain_embeddings, (layout, shrink))
+    model = ClickModel(lambda ids: rpc.rpc_sync("server", look_up, (tables, ids)))
+    weights = rpc.rpc_sync("server", weights_of, (tables,)) + [rpc.RRef(p) for p in model.parameters()]
+    optimizer = DistributedOptimizer(torch.optim.Adagrad, weights, **ADAGRAD)
+
+    def train(batch: Batch, _: Batch) -> torch.Tensor:
+        with autograd.context() as context:
+            loss = log_loss(model(batch.counts, batch.ids), batch.labels)
+            autograd.backward(context, [loss])
+            optimizer.step(context)
+        return loss
+
+    return timed(train, batches(layout, steps, shrink))
+
+
+def measure(name: str, steps: int, shrink: int) -> dict[str, dict[str, dict[str, float]]]:
+    (channels,) = CONTENDERS[name].arguments
+    os.environ.update(TP_SOCKET_IFNAME="lo", GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
+    rendezvous = os.path.join(tempfile.mkdtemp(), "rendezvous")
+    server = subprocess.Popen([sys.executable, "-m", __name__, channels, rendezvous])
+    join("worker", 1, channels, rendezvous)
+    timings = {layout: train_remotely(layout, steps, shrink) for layout in LAYOUTS}
+    rpc.shutdown()
+    server.wait()
+    return {name: timings}
+
+
+if __name__ == "__main__":
+    join("server", 0, *sys.argv[1:])
+    rpc.shutdown()  # Serves until the worker has shut down too.
