@@ -73,6 +73,7 @@ def test_a_short_run_passes(run_psrpc, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_a_run_with_one_replica_fails(run_psrpc):
     run = run_psrpc("chaos", "--seed", seed_that_begins_with("kill", SERVERS[:2]), "--replicas=1")
     assert run.returncode == 1

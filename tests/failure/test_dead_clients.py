@@ -85,7 +85,8 @@ def test_a_killed_worker_is_left_behind_and_may_return(cluster, name, groups):
                 assert values_of(returned) == values_of(table) == {304}
 
 
-@pytest.mark.parametrize("seconds", [4, pytest.param(75, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("seconds", [4, 75])
 def test_a_worker_that_holds_the_gil_is_not_dead(groups, seconds):
     """4 s is past a worker's lease; 75 s is past every other timeout too."""
     _, tables, worker = groups

@@ -29,6 +29,7 @@ def single():
         yield cluster
 
 
+@pytest.mark.slow
 def test_a_silent_server_is_named_and_the_push_settles_once(single, name):
     frozen = single.servers["server-0"]
     with psrpc.connect(single.address) as patient, psrpc.connect(single.address, timeout_s=1.5) as ps:

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import psrpc
-from tests.failure.tools import healed, status
+from tests.failure.tools import eventually, healed, status
 
 LIMIT = 32 * 2**20
 BLOCK = 4096
@@ -43,5 +43,8 @@ def test_a_new_server_makes_room():
                 table.push(refused := np.arange(start, start + BLOCK), ROWS)
         cluster.add_server()
         healed(cluster)
+        eventually(
+            lambda: max(s.memory_bytes for s in status(cluster, skip_rows=False).servers) < 0.7 * LIMIT
+        )
         table.assign(refused, ROWS)
         assert table.size() == start + BLOCK

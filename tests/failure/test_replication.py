@@ -62,6 +62,7 @@ def test_a_frozen_server_that_wakes_is_fenced(pair, name):
     healed(pair)
 
 
+@pytest.mark.slow
 def test_a_server_restarted_under_its_name_is_refilled(pair):
     with Load(pair.address) as load:
         load.wait_for_steps()

@@ -43,6 +43,7 @@ def test_traffic_flows_while_it_is_down_and_it_resumes(durable):
         durable.restart_scheduler()
         assert healed(durable).view == before
         load.finish()
+    assert not status(durable).view.sessions, "a goodbye was lost, so its group waited out the lease"
 
 
 def test_a_waiting_barrier_and_a_new_table_ride_out_a_restart(durable, name):
@@ -64,6 +65,7 @@ def test_a_waiting_barrier_and_a_new_table_ride_out_a_restart(durable, name):
         assert values_of(counts(first, name)) == {1}
 
 
+@pytest.mark.slow
 def test_an_old_copy_of_the_state_is_refused(durable, state_dir, tmp_path, name, capfd):
     shutil.copytree(state_dir, tmp_path / "old")
     with psrpc.connect(durable.address) as ps:
@@ -82,6 +84,7 @@ def test_an_old_copy_of_the_state_is_refused(durable, state_dir, tmp_path, name,
         assert values_of(counts(ps, name)) == {1}
 
 
+@pytest.mark.slow
 def test_without_its_state_it_ends_sessions_and_discards_no_rows(durable, state_dir, tmp_path, name):
     with psrpc.connect(durable.address) as ps:
         table = counts(ps, name)
