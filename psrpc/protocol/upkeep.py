@@ -6,13 +6,14 @@ Only the head chooses which keys go. It orders their deletion like any other cha
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 
 from psrpc.protocol.operation import DELETE, NO_KEYS, Array, Operation
 from psrpc.protocol.replica import Entry, Replica
 from psrpc.protocol.shard_map import Duties
-from psrpc.protocol.shards import Shards
+from psrpc.protocol.shards import Shards, each_shard, to_flags
 from psrpc.protocol.table_replica import TableReplica
 from psrpc.store.ages import AgedStore
 from psrpc.store.limited import LimitedStore
@@ -28,13 +29,10 @@ LONGEST_REST_S = 10.0
 """A shard's time reaches the replicas at least this often, which bounds what a new head misses of it."""
 
 
-def share(limit: int, chosen: Array) -> int:
-    """The chosen shards' part of a table's limit. The parts of all shards add up to exactly the limit."""
-    whole, rest = divmod(limit, len(chosen))
-    shards = np.flatnonzero(chosen)
-    return whole * len(shards) + int(
-        ((shards + 1) * rest // len(chosen) - shards * rest // len(chosen)).sum()
-    )
+@lru_cache(maxsize=1024)
+def share(limit: int, shards: Shards, count: int) -> int:
+    """Some shards' part of a table's limit. The parts of all `count` shards add up to exactly the limit."""
+    return sum((shard + 1) * limit // count - shard * limit // count for shard in each_shard(shards))
 
 
 @dataclass
@@ -91,9 +89,9 @@ class Upkeep:
     def evict(self, table_id: int, now_s: float) -> None:
         """Bring the shards that this server heads within their share of a table's limits."""
         tended = self.tables[table_id]
-        headed, chosen = tended.table.flags(self._headed), tended.table.flags(self._shards)
-        for store, limit in _limits(tended.store, headed):
-            if (over := store.size(headed) - limit) <= 0:
+        chosen = tended.table.flags(self._shards)
+        for store, over in _excesses(tended.store, self._headed):
+            if over <= 0:
                 continue
             for excess in range(min(over, store.size(chosen)), 0, -EVICTIONS_AT_ONCE):
                 times_ns = tended.store.times.at(self._head, self._read_clock(now_s))
@@ -149,9 +147,12 @@ class Upkeep:
         return self._reading_ns
 
 
-def _limits(store: LimitedStore, chosen: Array) -> Iterator[tuple[AgedStore, int]]:
-    max_rows = store.spec.max_rows
+def _excesses(store: LimitedStore, shards: Shards) -> Iterator[tuple[AgedStore, int]]:
+    """How far the rows, and then the candidates, are over these shards' share."""
+    count, max_rows = len(store.rates), store.spec.max_rows
+    chosen = to_flags(shards, count)
     if max_rows:
-        yield store, share(max_rows, chosen)
+        yield store, store.size(chosen) - share(max_rows, shards, count)
     if store.candidates:
-        yield store.candidates, max(share(max(max_rows or 0, LEAST_CANDIDATES), chosen), store.size(chosen))
+        limit = max(share(max(max_rows or 0, LEAST_CANDIDATES), shards, count), store.size(chosen))
+        yield store.candidates, store.candidates.size(chosen) - limit

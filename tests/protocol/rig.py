@@ -52,6 +52,9 @@ class Rig:
         self.nodes = {name: Node(member(name), ResendPolicy()) for name in names}
         self.sessions = []
         self.wire = deque()
+        self.now_s = 0
+        self.clock_offsets_s = {}
+        self._server_names = {}
 
     def connect(self, *specs, limits=None, **options):
         """A session, and its tables."""
@@ -68,8 +71,9 @@ class Rig:
 
     def publish(self):
         view = common_pb2.View.FromString(self.cluster.view.SerializeToString())
-        for sender in (*self.nodes.values(), *self.sessions):
-            sender.set_view(view, 0)
+        senders = [(node, self._clock_s(name)) for name, node in self.nodes.items()]
+        for sender, now_s in [*senders, *[(session, 0) for session in self.sessions]]:
+            sender.set_view(view, now_s)
             for server in view.servers:
                 if (link := sender.outbox.links.get(server.id)) and link.send is None:
                     self._open_stream(sender.outbox, server)
@@ -91,13 +95,34 @@ class Rig:
         assert call in session.finished and call.error is None
         return step.finish()[:, 0].tolist()
 
+    def wait(self, span_s):
+        """Let the servers' time pass, with their timers."""
+        end_s = self.now_s + span_s
+        while True:
+            self._tick()
+            self.deliver()
+            if (due_s := self._tick()) > end_s:
+                break
+            self.now_s = max(self.now_s, due_s + 1e-6)
+        self.now_s = end_s
+
+    def _tick(self):
+        offsets_s = self.clock_offsets_s
+        return min(
+            node.tick(self._clock_s(name)) - offsets_s.get(name, 0) for name, node in self.nodes.items()
+        )
+
+    def _clock_s(self, name):
+        return self.now_s + self.clock_offsets_s.get(name, 0)
+
     def deliver(self):
         while self.wire:
             self.deliver_one()
 
     def deliver_one(self):
         receive, message, payload = self.wire.popleft()
-        receive(message, memoryview(payload), 0)
+        name = self._server_names.get(receive)
+        receive(message, memoryview(payload), self._clock_s(name) if name else 0)
 
     def _open_stream(self, outbox, server):
         def sender(message_type, receive):
@@ -108,4 +133,5 @@ class Rig:
         peer = server.id
         reply = sender(server_pb2.ExchangeResponse, lambda *message: outbox.receive(peer, *message))
         inbox = self.nodes[server.name].open_inbox(reply)
+        self._server_names[inbox.receive] = server.name
         outbox.connect(peer, sender(server_pb2.ExchangeRequest, inbox.receive), 0)

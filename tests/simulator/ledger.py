@@ -30,6 +30,8 @@ def check_ledger(spec, records, audit):
                 may |= _may_see(spec, pull, write) << write.column
         for key, row in zip(pull.keys, np.packbits(pull.values, axis=1, bitorder="little"), strict=True):
             seen, needed, allowed = int.from_bytes(row, "little"), must & touched[key], may & touched[key]
+            if spec.has_limits:  # Any write may have been discarded or removed since.
+                needed = 0
             for edit in edits[key]:  # It wipes out all before it.
                 needed &= -edit if may & edit else -1
                 allowed &= -edit if must & edit else -1

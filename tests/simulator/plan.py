@@ -1,6 +1,6 @@
 """What a seed decides before its run begins."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from psrpc import optim
 from psrpc.protocol.resend import ResendPolicy
@@ -76,6 +76,22 @@ def draw_plan(rng):
         held_budget_bytes=rng.choice([0, 2**26]),
         piece_bytes=rng.choice([500, 2**19]),
     )
+
+
+def limit_tables(plan, rng):
+    """Give the plan's ledgers limits that its few keys and seconds will reach."""
+    tables = [
+        replace(
+            spec,
+            admit_after=rng.choice([1, 2, 3]),
+            expire_after_s=rng.choice([None, 30 * plan.latency_s, 300 * plan.latency_s]),
+            max_rows=rng.choice([None, 3, 6]),
+        )
+        if spec.name != MODEL
+        else spec
+        for spec in plan.tables
+    ]
+    return replace(plan, tables=tables)
 
 
 def _tables(rng):

@@ -11,7 +11,9 @@ from psrpc.protocol.node import Node
 from psrpc.protocol.resend import ResendPolicy
 from psrpc.protocol.session import Session
 from psrpc.protocol.table_replica import TableReplica
+from psrpc.protocol.upkeep import Upkeep
 from psrpc.spec import TableSpec
+from psrpc.store.limited import LimitedStore, ShardTimes
 from tests.simulator.plan import LEDGER_COLUMNS, MODEL
 
 
@@ -47,6 +49,11 @@ def _hold_in_arrival_order(hold):
 
 def _ledger(consistency="async", **overrides):
     return {"tables": [TableSpec("t", LEDGER_COLUMNS, "int32", consistency=consistency)], **overrides}
+
+
+def _limited(**limits):
+    joins = {"faults": ["join", "join"], "workers": 3, "servers": 1, "replicas": 2}
+    return {"tables": [TableSpec("t", LEDGER_COLUMNS, "int32", **limits)], **joins}
 
 
 def _model(**overrides):
@@ -102,6 +109,17 @@ PLANTED = {
         patch.object(TableReplica, "_hold", _hold_in_arrival_order(TableReplica._hold)),
         "differs from one machine",
         _model(workers=3, faults=[], servers=1, replicas=1, phases=1),
+    ),
+    "candidates left behind in a move": Planted(
+        patch.object(LimitedStore, "load_candidates", lambda *_: None), "disagree", _limited(admit_after=3)
+    ),
+    "ages by a server's own count": Planted(
+        patch.object(ShardTimes, "at", lambda times, *_: times.state[0] + id(times) % 9973),
+        "disagree",
+        _limited(expire_after_s=60),
+    ),
+    "no eviction": Planted(
+        patch.object(Upkeep, "evict", lambda *_: None), "too many rows", _limited(max_rows=3)
     ),
     "lost shards skipped in silence": Planted(
         patch.object(session.SessionRequest, "on_unrouted", lambda *_: None),

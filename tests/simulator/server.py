@@ -17,7 +17,7 @@ class Server(Process):
         self.node = Node(self.me, world.plan.resend)
         self.is_draining = False
         world.servers[self.me.incarnation] = self
-        self._dialer = Dialer(self, self.node.outbox, self.node.outbox.tick)
+        self._dialer = Dialer(self, self.node.outbox, self._tick)
         self._reported = []
         self._register()
         self.after(HEARTBEAT_S * world.rng.random(), self._beat)
@@ -36,6 +36,10 @@ class Server(Process):
         self._dialer.follow_up(node.view)
         for inbox in node.inboxes:
             assert inbox.broken is None, f"{self.host} broke a correct peer's stream: {inbox.broken}"
+
+    def _tick(self, now_s):
+        # Rows would otherwise expire until the replicas had none left to disagree on.
+        return (self.node.outbox if self.world.is_work_done else self.node).tick(now_s)
 
     def _register(self):
         retry = partial(self.after, REDIAL_S, self._register)

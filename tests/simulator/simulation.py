@@ -9,33 +9,39 @@ from unittest.mock import patch
 import numpy as np
 
 from psrpc.errors import DataLostError, Error, InvalidArgumentError, ResourceExhaustedError
-from psrpc.protocol import moves, node
+from psrpc.protocol import moves, node, upkeep
 from psrpc.protocol.failures import SessionEndedError
 from psrpc.protocol.membership import GONE
 from psrpc.protocol.operation import PUSH
 from psrpc.protocol.shards import each_shard, every_shard, from_bitmap
+from psrpc.store import index
 from psrpc.store.keys import mix64
 from psrpc.v1 import server_pb2
 from tests.simulator import workload
 from tests.simulator.client import Client
 from tests.simulator.faults import Operator
 from tests.simulator.ledger import check_ledger
-from tests.simulator.plan import DOOMED, MODEL, draw_plan
+from tests.simulator.plan import DOOMED, MODEL, draw_plan, limit_tables
 from tests.simulator.reference import check_model
 from tests.simulator.world import World
 
 PATIENCE_S = 90.0
+LEAST_CANDIDATES = 5
 
 
 def simulate(seed, **overrides):
     """Raise if an invariant breaks, or else count what happened. `overrides` replace fields of the plan."""
     rng = random.Random(seed)
-    plan = replace(draw_plan(rng), **overrides)
+    plan = draw_plan(rng)
+    plan = replace(limit_tables(plan, rng) if seed % 5 == 4 else plan, **overrides)
     simulation = Simulation(World(plan, rng))
     try:
         with (
             patch.object(node, "HELD_BUDGET_BYTES", plan.held_budget_bytes),
             patch.object(moves, "PIECE_BYTES", plan.piece_bytes),
+            patch.object(upkeep, "LEAST_CANDIDATES", LEAST_CANDIDATES),
+            # The index's salt decides between rows that are equally cold.
+            patch.object(index.secrets, "randbits", random.Random(seed).getrandbits),
         ):
             return simulation.run()
     except Exception as error:
@@ -58,6 +64,7 @@ class Simulation:
     def run(self):
         self._run_until(lambda: self.operator.is_calm, "faults stop")
         self._run_until(lambda: self.operator.is_work_done, "the work ends")
+        self.world.is_work_done = True
         self._run_until(self._is_settled, "the cluster is healthy")
         lost, audits = self._lost_shards(), {}
         is_lost = lambda key: bool(lost >> int(mix64(np.array([key], np.uint64))[0] % self.plan.shards) & 1)  # noqa: E731
@@ -76,6 +83,7 @@ class Simulation:
                 self.counts["models matched"] += 1
         self._check_loss(lost)
         self._check_replicas(lost)
+        self._check_limits()
         self._check_nothing_is_left()
         self.counts["duplicates"] = sum(server.node.duplicates for server in self.world.servers.values())
         self.counts.update(self.plan.faults)
@@ -154,6 +162,19 @@ class Simulation:
                     }
                     assert len(copies) == 1, f"replicas {chain.servers} disagree on {table.spec.name!r}"
 
+    def _check_limits(self):
+        for server in self.world.servers.values():
+            for table in server.node.replica.tables.values():
+                if store := table.limited:
+                    self.counts.update(evicted=store.evicted, expired=store.expired)
+                    self.counts["candidates"] += table.stores()[0].size() if store.candidates else 0
+        for each in self._nodes():
+            each.tick(self.world.now_s)  # For a head that took over when the timers had stopped.
+            for table in each.replica.tables.values():
+                if limit := table.spec.max_rows:
+                    share = upkeep.share(limit, each.duties.headed, self.plan.shards)
+                    assert table.store.size(table.flags(each.duties.headed)) <= share, "too many rows"
+
     def _check_nothing_is_left(self):
         for each in self._nodes():
             assert not len(each.replica.marks), "marks outlived their session"
@@ -165,6 +186,8 @@ class Simulation:
 
 def _contents(table, shards, keys):
     flags = table.flags(shards)
-    arrays = *table.store.export(keys), table.store.rates[flags]
+    arrays = [table.store.rates[flags], *[array for store in table.stores() for array in store.export(keys)]]
+    if table.limited:
+        arrays.append(table.limited.times.state[:, flags])
     closed = frozenset(table.clocks.closed.split(shards))
     return table.store.size(flags), closed, *[array.tobytes() for array in arrays]

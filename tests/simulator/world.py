@@ -13,6 +13,7 @@ class World:
         self.servers = {}  # By incarnation, dead ones included.
         self.cut_until_s = {}  # By (sending host, receiving host).
         self.dropped_tables = set()
+        self.is_work_done = False
         self.log = []
         self.dozing = []  # What to call just before the next fault or new shard map.
         self._events = []
