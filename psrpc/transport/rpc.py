@@ -240,6 +240,7 @@ def check_address(host: str, port: int, security: Security, flags: str) -> None:
     """Raise unless this process may and can listen there. `flags` are those that chose the address."""
     address = addresses.join(host, port)
     try:
+        host.encode("idna")  # As the resolver will.
         if not (security.may_listen_anywhere or addresses.is_loopback(host)):
             raise InvalidArgumentError(
                 f"{address} can be reached from other machines; set a token (PSRPC_TOKEN or --token-file), "
@@ -249,6 +250,8 @@ def check_address(host: str, port: int, security: Security, flags: str) -> None:
             with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as trial:
                 trial.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
                 trial.bind((host, port))
+    except UnicodeError:
+        raise InvalidArgumentError(f"{host!r:.200} is not a host name; correct {flags}") from None
     except OSError as error:
         raise UnavailableError(
             f"cannot listen on {address}: {error.strerror}; choose another address with {flags}"

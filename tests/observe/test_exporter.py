@@ -50,6 +50,12 @@ def test_an_open_cluster_has_no_metrics_beyond_loopback(monkeypatch):
         process.run_service(None, ("127.0.0.1", 0))
 
 
+def test_a_malformed_host_is_a_clear_error(monkeypatch):
+    monkeypatch.setattr(process, "_keep_freed_memory", lambda: None)
+    with pytest.raises(InvalidArgumentError, match="--metrics-host"):
+        process.run_service(None, ("a..b", 0))
+
+
 def test_waits_that_overlap_count_once():
     watch = Stopwatch()
     watch.start(1)
