@@ -27,7 +27,8 @@ RUN pip install --no-deps /opt/psrpc/*.whl \
     && site=$(python -c "import site; print(site.getsitepackages()[0])") \
     && install -m 644 /opt/psrpc/psrpc_portable_cpu.py "$site" \
     && echo "import psrpc_portable_cpu; psrpc_portable_cpu.install()" > "$site/psrpc_portable_cpu.pth" \
-    && python /opt/psrpc/compile_kernels.py
+    && python /opt/psrpc/compile_kernels.py \
+    && find /tmp -mindepth 1 -delete
 
 # A number, so that Kubernetes can tell that it is not root.
 USER 10001:10001

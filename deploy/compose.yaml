@@ -94,10 +94,11 @@ services:
     environment:
       <<: [*client-environment, *service-environment]
       PSRPC_DATA_ROOT: /data
-    # Shuffling a large sorted file spills to /tmp, so here that is on disk.
+    # Shuffling a large sorted file spills to /tmp, so here that is on disk. An unnamed volume would be
+    # left behind by every `down`.
     tmpfs: []
     volumes:
-      - /tmp
+      - scratch:/tmp
       - token:/run/psrpc:ro
       - ${PSRPC_DATA:-data}:/data:ro
     depends_on: [server]
@@ -136,3 +137,4 @@ volumes:
   checkpoints:
   data:
   models:
+  scratch:

@@ -6,7 +6,7 @@ import pkgutil
 
 from psrpc import init, optim, store, training
 from psrpc.spec import DTYPES, TableSpec
-from psrpc.store import jit, keys, table
+from psrpc.store import jit, keys, limited, table
 
 # One for each kernel: SGD has three.
 OPTIMIZERS = [
@@ -30,6 +30,7 @@ def compile_tables() -> None:
                 table.prepare(TableSpec("any", dim, dtype, optimizer))
             for initializer in (init.Uniform(), init.Normal()):
                 table.prepare(TableSpec("any", dim, dtype, init=initializer))
+    limited.prepare(TableSpec("any", admit_after=2))
 
 
 def compile_the_rest() -> None:

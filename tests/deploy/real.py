@@ -15,6 +15,18 @@ ENVIRONMENT = {
 
 # Only /tmp can be written, so that is where a kernel compiled at run time goes.
 COMPILED_SINCE_START = ["find", "/tmp", "-name", "*.kernel"]
+# At the container's own address, where a scraper would ask.
+READ_METRICS = [
+    "python",
+    "-c",
+    "import http.client, socket; page = http.client.HTTPConnection(socket.gethostname(), 9400); "
+    "page.request('GET', '/metrics'); print(page.getresponse().read().decode())",
+]
+METRIC_OF = {
+    "scheduler": "psrpc_healthy",
+    "server": "psrpc_memory_bytes",
+    "worker": "process_cpu_seconds_total",
+}
 
 
 def run(*command, env=None, stdin="", timeout_s=900):

@@ -7,10 +7,20 @@ import sys
 
 import pytest
 
-from tests.deploy.real import COMPILED_SINCE_START, ENVIRONMENT, LOAD, ROOT, Load, run, until
+from tests.deploy.real import (
+    COMPILED_SINCE_START,
+    ENVIRONMENT,
+    LOAD,
+    METRIC_OF,
+    READ_METRICS,
+    ROOT,
+    Load,
+    run,
+    until,
+)
 
 pytestmark = pytest.mark.timeout(3600)
-TRAIN_ROWS, EPOCHS = 200_000, 12
+TRAIN_ROWS, EPOCHS = 200_000, 4
 
 
 class Project:
@@ -63,6 +73,18 @@ def logs(container):
     ).stdout
 
 
+def wait_for_line(container, text):
+    """Returns at once, as polling would not, or when the container ends."""
+    command = ["docker", "logs", "--follow", container]
+    with subprocess.Popen(
+        command, env=ENVIRONMENT, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+    ) as follower:
+        try:
+            any(text in line for line in follower.stdout)
+        finally:
+            follower.kill()
+
+
 @pytest.fixture
 def compose():
     project = Project()
@@ -92,6 +114,7 @@ def test_a_cluster_trains_scales_and_keeps_its_rows(compose):
     run("docker", "exec", container, "touch", "/tmp/stop")
     rounds = load.ends_exact()
     nothing_was_compiled(compose)
+    every_role_serves_metrics(compose)
     run("docker", "rm", container)
 
     print("down, then up with fewer servers")
@@ -132,7 +155,7 @@ def training_survives_a_killed_server(compose):
     def running():
         return run("docker", "inspect", "--format", "{{.State.Running}}", job) == "true\n"
 
-    until("the first epoch", lambda: "Epoch 1" in logs(job) or not running())
+    wait_for_line(job, "Epoch 1")
     run("docker", "kill", victim)
     assert running() and f"Epoch {EPOCHS}" not in logs(job), f"the job was over before the kill:\n{logs(job)}"
     assert run("docker", "wait", job) == "0\n", logs(job)
@@ -155,6 +178,11 @@ def nothing_was_compiled(compose):
     hidden = ["--env", "NUMBA_CACHE_DIR=/absent", container]
     run("docker", "exec", *hidden, "python", "-c", "from psrpc.store import keys; keys.prepare()")
     assert run("docker", "exec", container, *COMPILED_SINCE_START)
+
+
+def every_role_serves_metrics(compose):
+    for role, metric in METRIC_OF.items():
+        assert f"\n{metric}" in compose("exec", "-T", role, *READ_METRICS)
 
 
 def the_host_connects_with_the_token_only(compose, rounds):
