@@ -6,6 +6,7 @@ Run `python examples/click_model.py train.tsv test.tsv`. The files are in Criteo
 
 import contextlib
 import itertools
+import secrets
 
 import click
 import numpy as np
@@ -123,7 +124,9 @@ def main(train_path, test_path, scheduler, epochs, batch_size, rows):
     with contextlib.ExitStack() as stack:
         scheduler = scheduler or stack.enter_context(psrpc.LocalCluster(servers=2)).address
         ps = stack.enter_context(psrpc.connect(scheduler))
-        served = ServedEmbeddings(ps)
+        served = ServedEmbeddings(
+            ps, f"click-{secrets.token_hex(4)}"
+        )  # Fresh tables, even on a used cluster.
 
         # The twin in this process starts from the same rows, and needs a vocabulary for each field.
         vocabularies = [column.unique(return_inverse=True) for column in torch.cat([train[1], test[1]]).T]

@@ -15,7 +15,7 @@ from torch.nn.functional import cross_entropy
 
 import psrpc.torch
 
-CLASSES, BATCH_ROWS, STEPS, LR = 3, 120, 150, 0.02
+CLASSES, BATCH_ROWS, STEPS, LR = 3, 120, 150, 0.01
 torch.set_num_threads(1)  # Several processes share this machine.
 
 

@@ -92,11 +92,13 @@ class Updater:
         pushes |= update.pushes(scale)
         try:
             sent = self.ps.push_many_async(pushes, copy=False)
-            dense = self.ps.pull_many_async(
-                {each.table: each._keys for each in update.parameters}, copy=False
-            )
-        finally:  # Even a refused push ends a sync round.
+        except InvalidArgumentError:  # A refused push still ends a sync round, which changes the rows.
             self.pulls.after_push(pushes)
+            for each in update.parameters:
+                each.pull()
+            raise
+        dense = self.ps.pull_many_async({each.table: each._keys for each in update.parameters}, copy=False)
+        self.pulls.after_push(pushes)
         earlier, self._unawaited = self._unawaited, None if wait else sent
         if earlier:
             earlier.result()

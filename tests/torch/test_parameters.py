@@ -1,6 +1,7 @@
 import copy
 import gc
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -152,6 +153,17 @@ def test_every_push_counts_once_in_each_mode(cluster, name, consistency):
         return weight.unique().tolist()
 
     assert each_rank(cluster, name, work) == [[111], [111]]
+
+
+def test_a_sync_worker_whose_gradient_is_refused_keeps_in_step(cluster, name):
+    def work(ps):
+        weight = nn.Parameter(torch.zeros(1))
+        Parameters(ps, name, {"weight": weight}, optimizer=psrpc.optim.SGD(lr=1), consistency="sync")
+        with pytest.raises(psrpc.InvalidArgumentError) if ps.rank else nullcontext(), step(ps):
+            (weight * (torch.nan if ps.rank else 1)).backward()
+        return weight.item()
+
+    assert each_rank(cluster, name, work) == [-1, -1]
 
 
 def test_a_missing_rank_0_is_named(cluster, name):
