@@ -1,5 +1,6 @@
 """Reads a worker's tasks ahead of its training loop, on two threads: one parses, the other makes batches."""
 
+import itertools
 import threading
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -19,8 +20,6 @@ from psrpc.training.tasks import Piece
 from psrpc.v1 import job_pb2
 
 _BATCHES_AHEAD = 3
-# The end of a task is an item too, so 1 would not read the next task while this one is trained.
-_BUFFERS_AHEAD = 2
 _T = TypeVar("_T")
 
 
@@ -37,18 +36,22 @@ class Item(Generic[_T]):
 
 
 def feed(plan: Plan, tasks: Iterable[job_pb2.Task], cancelled: threading.Event) -> Iterator[Item[Batch]]:
-    buffers = _ahead(_parse(plan, tasks, cancelled), _BUFFERS_AHEAD, "parse")
+    buffers = itertools.chain.from_iterable(_ahead(_parse(plan, tasks, cancelled), 1, "parse"))
     return _ahead(_batch(plan, buffers), _BATCHES_AHEAD, "batch")
 
 
-def _parse(plan: Plan, tasks: Iterable[job_pb2.Task], cancelled: threading.Event) -> Iterator[Item[Examples]]:
+def _parse(
+    plan: Plan, tasks: Iterable[job_pb2.Task], cancelled: threading.Event
+) -> Iterator[list[Item[Examples]]]:
+    """A task's end comes with its last rows, so that the next task is read while those are trained."""
+
     def until_cancelled(blocks: Iterator[Examples]) -> Iterator[Examples]:
         for block in blocks:
             if cancelled.is_set():
                 raise Cancelled
             yield block
 
-    buffers = shuffle.Buffers(_BUFFERS_AHEAD + 1)
+    buffers = shuffle.Buffers(2)
     for task in tasks:
         random = np.random.default_rng([plan.recipe.seed, plan.epoch, task.id])
         pieces = [Piece.from_json(split) for split in task.splits]
@@ -56,11 +59,19 @@ def _parse(plan: Plan, tasks: Iterable[job_pb2.Task], cancelled: threading.Event
             shuffle.select(pieces[index], plan.schema, plan.rows, task.part, task.parts, plan.recipe.seed)
             for index in shuffle.spread(len(pieces), random)
         ]
-        blocks = until_cancelled(shuffle.interleave(streams))
+        blocks = until_cancelled(shuffle.interleave(streams, shuffle.most_open(pieces)))
         if plan.spill:
             blocks = shuffle.spilled(blocks, random)
-        yield from _traced("read", task.id, buffers.join(blocks) if plan.epoch else blocks)
-        yield Item(task.id, None)
+        with trace.span("read", task=task.id):
+            block = next(blocks, None)
+        items: list[Item[Examples]] = []
+        while block is not None:
+            with trace.span("read", task=task.id):
+                rows = buffers.fill(itertools.chain([block], blocks)) if plan.epoch else block
+                items, block = [Item(task.id, rows)], next(blocks, None)
+            if block is not None:
+                yield items
+        yield [*items, Item(task.id, None)]
 
 
 def _batch(plan: Plan, buffers: Iterator[Item[Examples]]) -> Iterator[Item[Batch]]:
@@ -77,16 +88,16 @@ def _batch(plan: Plan, buffers: Iterator[Item[Examples]]) -> Iterator[Item[Batch
             batches = shuffled(buffer.content, plan.recipe.batch_size, random)
         else:
             batches = in_order(buffer.content, largest_batch(plan.schema, plan.recipe.rank))
-        yield from _traced("batch", buffer.task, batches)
+        yield from _traced(buffer.task, batches)
 
 
-def _traced(name: str, task: int, contents: Iterator[_T]) -> Iterator[Item[_T]]:
+def _traced(task: int, batches: Iterator[Batch]) -> Iterator[Item[Batch]]:
     while True:
-        with trace.span(name, task=task):
-            content = next(contents, None)
-        if content is None:
+        with trace.span("batch", task=task):
+            batch = next(batches, None)
+        if batch is None:
             return
-        yield Item(task, content)
+        yield Item(task, batch)
 
 
 def _ahead(items: Iterator[_T], depth: int, name: str) -> Iterator[_T]:

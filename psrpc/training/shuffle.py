@@ -12,11 +12,11 @@ import numpy as np
 from psrpc.errors import ResourceExhaustedError
 from psrpc.store.jit import Array
 from psrpc.training.data import Examples, Schema
+from psrpc.training.data.files import container
 from psrpc.training.parsed import ParsedSplits
 from psrpc.training.tasks import BUFFER_ENTRIES, Piece
 
 Rows = Literal["all", "kept", "held"]
-_OPEN_SPLITS = 4
 read = ParsedSplits().read
 
 
@@ -38,10 +38,15 @@ def select(piece: Piece, schema: Schema, rows: Rows, part: int, parts: int, seed
             return
 
 
-def interleave(streams: Sequence[Iterator[Examples]]) -> Iterator[Examples]:
-    """A block from each in turn, with only a few open at once."""
+def most_open(pieces: Sequence[Piece]) -> int:
+    """An open row group holds a page and a dictionary of every column, and xz up to 64 MiB of history."""
+    return 1 if any(container(piece.path) in ("parquet", "xz") for piece in pieces[:1]) else 4
+
+
+def interleave(streams: Sequence[Iterator[Examples]], at_once: int) -> Iterator[Examples]:
+    """A block from each in turn, with only some open at once."""
     waiting = iter(streams)
-    turns = deque(itertools.islice(waiting, _OPEN_SPLITS))
+    turns = deque(itertools.islice(waiting, at_once))
     while turns:
         stream = turns.popleft()
         if (block := next(stream, None)) is None:
@@ -66,12 +71,8 @@ class Buffers:
     def __init__(self, count: int) -> None:
         self._spaces = deque((np.empty(0, np.uint64), np.empty(0, np.float32)) for _ in range(count))
 
-    def join(self, blocks: Iterable[Examples]) -> Iterator[Examples]:
-        blocks = iter(blocks)
-        for first in blocks:
-            yield self._fill(itertools.chain([first], blocks))
-
-    def _fill(self, blocks: Iterator[Examples]) -> Examples:
+    def fill(self, blocks: Iterator[Examples]) -> Examples:
+        """Takes only as many blocks as it needs, and there must be one."""
         keys, values = self._spaces.popleft()
         labels, offsets = [], [np.zeros(1, np.int64)]
         start = rows = 0

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import os
 from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import Any
@@ -86,6 +87,7 @@ async def serve(
     data_root: Path,
 ) -> None:
     """Take tasks until `stop` is set."""
+    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")  # Arrow's own keeps what it has freed.
     security = Security.from_environment()
     service = WorkerService(scheduler, data_root.resolve())
     add = worker_pb2_grpc.add_WorkerServicer_to_server

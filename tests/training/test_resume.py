@@ -39,6 +39,7 @@ def test_a_job_resumes_from_its_tables_on_a_running_cluster(on_cluster, click_lo
         psrpc.train(click_log[0], resume=True, **OPTIONS, **on_cluster)
 
 
+@pytest.mark.slow
 def test_a_job_resumes_from_its_checkpoint_on_other_servers(click_log, unbroken, tmp_path):
     interrupt(click_log[0], servers=2, checkpoint_dir=tmp_path)
     result = psrpc.train(*click_log[:2], servers=1, checkpoint_dir=tmp_path, resume=True, **OPTIONS)

@@ -139,7 +139,7 @@ def plain_number(data: Array, start: int, stop: int, mark: int) -> float:
 
 @called
 def _formatted_number(data: Array, start: int, stop: int, mark: int) -> float:
-    """Read what a spreadsheet displays: -$1,234.50, (12), 45 %, 1 234,5 €."""
+    """Read what a spreadsheet displays: -$1,234.50, (12), 12-, 45 %, 1 234,5 €."""
     sign, divisor, value = 1.0, 1.0, 0.0
     if stop - start > 2 and data[start] == 40 and data[stop - 1] == 41:
         sign, start, stop = -1.0, start + 1, stop - 1
@@ -166,6 +166,8 @@ def _formatted_number(data: Array, start: int, stop: int, mark: int) -> float:
             groups, run = groups + 1, 0
         elif char in (43, 45, 0x2212) and not (digits or signed):
             sign, signed = (sign if char == 43 else -sign), True
+        elif char == 45 and i == stop and sign > 0 and not signed:
+            sign = -1.0
         elif char == 37 and digits:
             divisor, ended = divisor * 100, True
         elif blank or char in (36, 0xA3, 0xA5, 0x20AC, 0x20B9):  # $ £ ¥ € ₹
@@ -296,9 +298,12 @@ def next_word(data: Array, start: int, stop: int) -> tuple[int, int]:
     end = start
     while end < stop:
         byte = data[end]
-        if not (byte > 127 or 97 <= byte | 32 <= 122 or 48 <= byte <= 57):
+        # U+2000 to U+203F, which hold the quotes and dashes that word processors put in.
+        is_mark = byte == 0xE2 and end + 2 < stop and data[end + 1] == 0x80
+        size = 3 if is_mark else 1
+        if is_mark or not (byte > 127 or 97 <= byte | 32 <= 122 or 48 <= byte <= 57):
             if end > start:
                 break
-            start += 1
-        end += 1
+            start += size
+        end += size
     return start, end

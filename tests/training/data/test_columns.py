@@ -138,3 +138,16 @@ def test_user_and_item_are_found_by_name_or_flag(write):
     assert list(roles(chosen).values()) == ["item", "ignored", "label", "user"]
     with refused(r"line 3: the user \(column u\) is blank"):
         infer_schema([write("u,i,rating\n1,2,3\n,2,4\n")], ratings=True)
+
+
+def test_typographic_marks_part_words_as_plain_ones_do(write):
+    def sentences(quote, dash):
+        return table(
+            ["x", "y"], lambda r, i: [f"it{quote}s so {dash.join(r.sample(WORDS, 4))}{quote}", i % 2]
+        )
+
+    plain = write(sentences("'", "-"))
+    schema = infer_schema([plain])
+    expected = load(plain, schema)
+    assert schema.columns[0].role == "text"
+    assert_same(load(write(sentences("\u2019", "\u2014")), schema), expected)

@@ -33,6 +33,7 @@ def test_only_digits_pass_for_digits():
     [
         ("-$1,234.50", POINT, -1234.5),
         ("(12)", POINT, -12),
+        ("1,234.5-", POINT, -1234.5),
         ("45 %", POINT, 0.45),
         ("1\u00a0234,5 €", COMMA, 1234.5),
         ("1.234", COMMA, 1234),
@@ -42,7 +43,7 @@ def test_only_digits_pass_for_digits():
         ("1,234", EITHER, AMBIGUOUS),
         *(
             (word, POINT, math.nan)
-            for word in ["1,5", "1.2.3", "1e", "-", "inf", "0x10", "1 2", "12kg", "--1"]
+            for word in ["1,5", "1.2.3", "1e", "-", "inf", "0x10", "1 2", "12kg", "--1", "-1-", "1-2"]
         ),
     ],
 )
