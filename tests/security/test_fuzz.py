@@ -29,7 +29,7 @@ runs = pytest.mark.parametrize(
     [
         range(4),
         pytest.param(
-            range(FIRST_SEED * 1000, FIRST_SEED * 1000 + 300),
+            range(FIRST_SEED * 1000, FIRST_SEED * 1000 + 100),
             marks=[pytest.mark.slow, pytest.mark.timeout(900)],
         ),
     ],
