@@ -14,10 +14,23 @@ import pytest
 import yaml
 
 from tests.deploy.context import choose_context, image_loader
-from tests.deploy.real import COMPILED_SINCE_START, LOAD, ROOT, Load, build_image, run, until
+from tests.deploy.real import (
+    COMPILED_SINCE_START,
+    LOAD,
+    METRIC_OF,
+    READ_METRICS,
+    ROOT,
+    Load,
+    build_image,
+    run,
+    until,
+)
 
 pytestmark = pytest.mark.timeout(3600)
 SERVERS = "statefulset/psrpc-server"
+FIND_SERVER = (
+    "import psutil; print(*(p.pid for p in psutil.process_iter() if p.cmdline()[-1:] == ['server']))"
+)
 
 
 class Namespace:
@@ -120,6 +133,7 @@ def test_a_cluster_trains_and_keeps_exact_sums_through_every_change(kubectl):
     load.goes_on()
     for change in (
         delete_a_server,
+        force_delete_a_server,
         kill_a_server,
         restart_every_server,
         restart_the_scheduler,
@@ -133,6 +147,8 @@ def test_a_cluster_trains_and_keeps_exact_sums_through_every_change(kubectl):
     for name, pod in (kubectl.pods("server") | kubectl.pods("worker")).items():
         assert kubectl("exec", name, "--", *COMPILED_SINCE_START) == ""
         assert pod["status"]["containerStatuses"][0]["restartCount"] == 0
+    for role, metric in METRIC_OF.items():
+        assert f"\n{metric}" in kubectl("exec", min(kubectl.pods(role)), "--", *READ_METRICS)
     stopping_every_server_loses_nothing(kubectl, rounds)
 
 
@@ -172,8 +188,22 @@ def delete_a_server(kubectl, *options):
     kubectl.settles(servers=3)
 
 
-def kill_a_server(kubectl):
+def force_delete_a_server(kubectl):
     delete_a_server(kubectl, "--force", "--grace-period=0")
+
+
+def kill_a_server(kubectl):
+    """As running out of memory would. Its successor has the same name and address, and no rows."""
+    (pid,) = kubectl("exec", "psrpc-server-0", "--", "python", "-c", FIND_SERVER).split()
+    # A moment later, or the exec would die with the container.
+    kubectl("exec", "psrpc-server-0", "--", "sh", "-c", f"(sleep 1; kill -KILL {pid}) >/dev/null 2>&1 &")
+
+    def is_back():
+        (status,) = kubectl.pods("server")["psrpc-server-0"]["status"]["containerStatuses"]
+        return status["restartCount"] == 1 and status["ready"]
+
+    until("the container's restart", is_back)
+    kubectl.settles(servers=3)
 
 
 def restart_every_server(kubectl):

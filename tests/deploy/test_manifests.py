@@ -16,7 +16,6 @@ from tests.deploy.real import ROOT
 
 KUBERNETES = ROOT / "deploy/kubernetes"
 OLDEST_KUBERNETES = "1.27"
-NOT_FLAGS = {"PSRPC_LOG_LEVEL", "PSRPC_METRICS_PORT"}
 READY = server_pb2.DESCRIPTOR.services_by_name["Server"].full_name
 
 
@@ -55,7 +54,7 @@ def check_command(arguments, settings):
     assert command, f"psrpc has no command {arguments[0]}"
     _, extra, _ = command.make_parser(click.Context(command)).parse_args(list(arguments[1:]))
     assert not extra
-    assert settings.keys() - NOT_FLAGS <= {parameter.envvar for parameter in command.params}
+    assert settings.keys() <= {parameter.envvar for parameter in command.params}
 
 
 def test_compose_follows_its_schema():
@@ -74,6 +73,10 @@ def test_compose_is_confined_and_published_on_loopback_only():
     for service in SERVICES.values():
         assert service["read_only"] and service["cap_drop"] == ["ALL"]
         assert all(port.startswith("127.0.0.1:") for port in service.get("ports", []))
+
+
+def test_compose_has_no_unnamed_volume_for_down_to_leave_behind():
+    assert all(":" in volume for service in SERVICES.values() for volume in service["volumes"])
 
 
 def test_compose_can_scale_and_stops_servers_before_the_scheduler():
@@ -156,6 +159,11 @@ def test_probes_ask_the_port_that_is_served(name):
     assert container["readinessProbe"]["grpc"] == {"port": port, **ready}
 
 
+def test_psrpc_is_never_process_1_which_ignores_signals_by_default():
+    assert all(pod["spec"]["shareProcessNamespace"] for pod in PODS.values())
+    assert all(service["init"] for service in SERVICES.values())
+
+
 def test_stateful_sets_have_headless_services():
     for name, stateful in of_kind("StatefulSet").items():
         service = of_kind("Service")[stateful["spec"]["serviceName"]]["spec"]
@@ -195,3 +203,20 @@ def test_the_network_policy_admits_every_pod_here_and_no_stranger():
                 assert {port["port"] for port in rule["ports"]} == served
                 admitted |= selected_by(peer["podSelector"]["matchLabels"])
     assert admitted == PODS.keys()
+
+
+@pytest.mark.parametrize("role", ["scheduler", "server", "worker"])
+def test_metrics_are_served_where_only_monitoring_is_admitted(role):
+    port = settings_of(f"psrpc-{role}")["PSRPC_METRICS_PORT"]
+    assert SERVICES[role]["environment"]["PSRPC_METRICS_PORT"] == port
+    assert {"name": "metrics", "containerPort": int(port)} in container_of(f"psrpc-{role}")["ports"]
+    rules = of_kind("NetworkPolicy")["psrpc"]["spec"]["ingress"]
+    (rule,) = (rule for rule in rules if int(port) in [each["port"] for each in rule["ports"]])
+    assert len(rule["ports"]) == 1  # The page needs no token, and a scraper needs nothing else.
+    assert rule["from"] == [{"namespaceSelector": {"matchLabels": {"psrpc/metrics": "true"}}}]
+
+
+def test_builds_use_whichever_registry_the_user_has_set():
+    lock = json.loads((ROOT / "examples/node/package-lock.json").read_text())
+    assert not [name for name, package in lock["packages"].items() if "resolved" in package]
+    assert "://" not in (ROOT / "deploy/Dockerfile").read_text()

@@ -38,6 +38,7 @@ spec:
       labels: {app.kubernetes.io/name: psrpc, app.kubernetes.io/component: server}
     spec:
       terminationGracePeriodSeconds: 600  # It hands its shards over as it stops.
+      shareProcessNamespace: true  # As process 1, psrpc would miss a SIGTERM that came while it starts.
       automountServiceAccountToken: false
       enableServiceLinks: false  # Kubernetes would add PSRPC_* variables of its own.
       securityContext:

@@ -11,6 +11,7 @@ spec:
     metadata:
       labels: {app.kubernetes.io/name: psrpc, app.kubernetes.io/component: worker}
     spec:
+      shareProcessNamespace: true  # As process 1, psrpc would miss a SIGTERM that came while it starts.
       automountServiceAccountToken: false
       enableServiceLinks: false  # Kubernetes would add PSRPC_* variables of its own.
       securityContext:

@@ -10,6 +10,7 @@ spec:
       labels: {psrpc/client: "true"}
     spec:
       restartPolicy: Never
+      shareProcessNamespace: true  # As process 1, psrpc would miss a SIGTERM that came while it starts.
       automountServiceAccountToken: false
       enableServiceLinks: false  # Kubernetes would add PSRPC_* variables of its own.
       securityContext:
