@@ -14,7 +14,7 @@ from psrpc import optim
 from psrpc.errors import InvalidArgumentError
 from psrpc.spec import TableSpec
 from psrpc.store.jit import INT, Array, reads, writes
-from psrpc.store.loops import as_loops
+from psrpc.store.loops import Function, as_loops
 from psrpc.store.memory import address_of, copy, prefetch_span, read_only_view, view, views
 from psrpc.store.records import AHEAD
 
@@ -73,7 +73,8 @@ def _compile(definition: optim.Definition, dtype: str, scalar: bool) -> tuple[An
     Never cached on disk, where a change in the modules that the function uses would go unnoticed.
     """
     number = np.dtype(dtype).type
-    step, scratch_rows = _compile_step(definition, dtype)
+    function, scratch_rows, may_raise = as_loops(definition)
+    step = _compile_step(definition, function, scratch_rows, dtype)
     scratch_at = views((0,) * scratch_rows)
     state_at = views(tuple(0 if size == "dim" else size for _, size in definition.state))
     count = len(definition.defaults)
@@ -97,7 +98,8 @@ def _compile(definition: optim.Definition, dtype: str, scalar: bool) -> tuple[An
             if i + np.uint64(AHEAD) < len(grads):
                 prefetch_span(places[i + np.uint64(AHEAD)], size)
             place, position[0] = places[i], i
-            copy(address_of(before), place, size)
+            if may_raise:
+                copy(address_of(before), place, size)
             arrays = view(place, dim, number), read_only_view(address_of(grads[i]), dim, number)
             state = state_at(place + dim * before.itemsize, dim, number)
             step(*(arrays + state + (number(rates[shards[i]]),) + others))
@@ -108,8 +110,7 @@ def _compile(definition: optim.Definition, dtype: str, scalar: bool) -> tuple[An
     ), scratch_rows
 
 
-def _compile_step(definition: optim.Definition, dtype: str) -> tuple[Any, int]:
-    function, scratch_rows = as_loops(definition)
+def _compile_step(definition: optim.Definition, function: Function, scratch_rows: int, dtype: str) -> Any:
     arrays = writes(dtype), reads(dtype), *[writes(dtype)] * len(definition.state)
     numbers = [reads(dtype).dtype] * len(definition.defaults)
     arguments = *arrays, *numbers, *[writes(dtype)] * scratch_rows
@@ -128,4 +129,4 @@ def _compile_step(definition: optim.Definition, dtype: str) -> tuple[Any, int]:
             numba.config.BOUNDSCHECK = usual
     if step.nopython_signatures[0].return_type != numba.types.none:
         raise InvalidArgumentError(f"optimizer {definition.name} returns a value; change the row in place")
-    return step, scratch_rows
+    return step

@@ -11,7 +11,7 @@ import textwrap
 from collections import Counter
 from collections.abc import Callable
 from types import CodeType, FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -25,26 +25,41 @@ _UFUNCS = np.sqrt, np.square, np.abs, np.sign, np.maximum, np.minimum, np.exp, n
 _TO_NUMBER = np.sum, np.mean, np.max, np.min, np.dot, math.sqrt, math.exp, math.log, math.pow
 
 
-def as_loops(definition: optim.Definition) -> tuple[Function, int]:
-    """The function to compile, and how many scratch rows it takes after its own arguments."""
+class Rewritten(NamedTuple):
+    function: Function
+    scratch_rows: int = 0
+    """Arrays that it takes after its own arguments."""
+    may_raise: bool = True
+
+
+def as_loops(definition: optim.Definition) -> Rewritten:
     function: Any = definition.function
     if (tree := _parse(function)) is None:
-        return function, 0
+        return Rewritten(function)
     if {"range", "len", _INDEX} & {*function.__globals__, *function.__code__.co_varnames}:
-        return function, 0
+        return Rewritten(function)
     rewriter = _Rewriter(definition, tree)
-    statements, tree.body = tree.body, []
+    # Of all that becomes a loop, only an index or a power can raise.
+    may_raise = any(
+        isinstance(node, ast.Pow)
+        or (isinstance(node, ast.Subscript) and not isinstance(node.slice, ast.Slice))
+        for statement in tree.body
+        for node in ast.walk(statement)
+    )
+    statements, tree.body = tree.body[ast.get_docstring(tree) is not None :] or tree.body, []
     loop = None
     for statement in statements:
         if (body := rewriter.for_one_element(statement)) is None:
             tree.body.append(statement)
-            loop = None
+            loop, may_raise = None, True
             continue
         if loop is None:  # Neighbours share a loop, since none reads another element's result.
             tree.body.append(loop := rewriter.empty_loop(statement))
         loop.body.append(ast.copy_location(body, statement))
     tree.args.args += [ast.arg(name) for name in rewriter.scratch]
-    return FunctionType(_code(tree, function), function.__globals__), len(rewriter.scratch)
+    return Rewritten(
+        FunctionType(_code(tree, function), function.__globals__), len(rewriter.scratch), may_raise
+    )
 
 
 def _parse(function: Any) -> ast.FunctionDef | None:

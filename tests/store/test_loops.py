@@ -60,7 +60,8 @@ def loops_aliases(row, grad, lr=0.1):
     [(loops_adam, 2), (loops_rowwise, 1), (loops_across_elements, 0), (loops_aliases, 0)],
 )
 def test_only_statements_that_work_element_by_element_become_loops(definition, loops):
-    function, scratch_rows = as_loops(definition)
+    function, scratch_rows, may_raise = as_loops(definition)
+    assert may_raise
     assert sum(each.opname == "FOR_ITER" for each in dis.get_instructions(function)) == loops
     results = []
     for step, scratch in ((definition.function, []), (function, list(np.empty((scratch_rows, 5))))):
@@ -84,11 +85,23 @@ def test_a_table_runs_the_loops_with_their_scratch_rows():
     np.testing.assert_allclose(store.pull(keys), rows, rtol=1e-5)
 
 
+@optim.custom(state={"short": 1})
+def loops_out_of_range(row, grad, short, lr=0.1):
+    row += grad
+    row -= short[1]
+
+
+def test_a_loop_that_raises_halfway_leaves_its_row_as_it_was():
+    store, keys = TableStore(TableSpec("t", 5, optimizer=loops_out_of_range()), 1), np.zeros(1, np.uint64)
+    assert "IndexError" in store.push(keys, np.ones((1, 5), np.float32))
+    assert not store.pull(keys).any()
+
+
 def test_a_file_edited_since_its_import_is_not_read(tmp_path, monkeypatch):
     source = "import psrpc\n@psrpc.optim.custom\ndef loops_edited(row, grad, lr):\n    row {}= lr * grad\n"
     (path := tmp_path / "loops_edited.py").write_text(source.format("-"))
     monkeypatch.syspath_prepend(tmp_path)
     definition = importlib.import_module("loops_edited").loops_edited
-    assert as_loops(definition)[0] is not definition.function
+    assert as_loops(definition)[0] is not definition.function and not as_loops(definition).may_raise
     path.write_text(source.format("+") + "\n")
     assert as_loops(definition)[0] is definition.function
