@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import secrets
 import tempfile
 import time
 from collections.abc import Sequence
@@ -99,11 +100,15 @@ def run_training(
             )
 
             stack.enter_context(collect(trace, scheduler))
-        address = scheduler
+        address, cluster, token = scheduler, None, None
         if not address:
             workers = workers or 2
+            if not (os.environ.get("PSRPC_TOKEN") or os.environ.get("PSRPC_TOKEN_FILE")):
+                token = secrets.token_urlsafe(32)  # Or other users could have its workers read any file.
             folder = None if checkpoint_dir is None else os.fspath(checkpoint_dir)
-            cluster = LocalCluster(servers or 2, workers=workers, wait=False, checkpoint_dir=folder)
+            cluster = LocalCluster(
+                servers or 2, workers=workers, wait=False, checkpoint_dir=folder, token=token
+            )
             address = stack.enter_context(cluster).address
             # The job saves its own checkpoints, and needs no last one.
             stack.callback(cluster.scheduler.kill)
@@ -117,6 +122,8 @@ def run_training(
         inputs = Inputs.inspect(data, test, **options)
         for line in inputs.describe():
             watcher.say(line)
+        if cluster:
+            cluster.wait_until_ready()
         with lead(
             inputs,
             address,
@@ -125,6 +132,7 @@ def run_training(
             shared=bool(scheduler),
             checkpoints=checkpoint_dir is not None,
             resume=resume,
+            token=token,
         ) as job:
             result = job.run(download or out is not None)
             result.seconds = time.monotonic() - started

@@ -28,9 +28,10 @@ def lead(
     shared: bool,
     checkpoints: bool,
     resume: bool,
+    token: str | None,
 ) -> Iterator[Job]:
     """A job that is ready to run. A `shared` cluster outlives it. With `checkpoints`, it saves its own."""
-    passes = Passes(address, Security.from_environment(), _START_S if shared else _OWN_WAIT_S)
+    passes = Passes(address, Security.from_environment(token), _START_S if shared else _OWN_WAIT_S)
     with contextlib.closing(passes):
         try:
             present = len(passes.status(_QUIET_S).workers)
@@ -43,7 +44,7 @@ def lead(
         passes.wait_for_workers(workers, _START_S)
         if resume and checkpoints:
             passes.restore(CHECKPOINT)
-        with connect(address, workers=0) as ps:
+        with connect(address, workers=0, token=token) as ps:
             journal = _find(ps, passes, inputs) if resume else _claim(ps, passes, inputs)
             if resume:
                 watcher.say(f"Resuming {journal.job}")

@@ -34,7 +34,7 @@ class WorkerService(worker_pb2_grpc.WorkerServicer):
         self._shifts: dict[Shift, asyncio.Future[None]] = {}
         self._leaving = False
         self.name = ""
-        self.RunCommand = unary(self._run_command)
+        self.RunCommand = unary(self._run_command)  # type: ignore[method-assign]
 
     async def Work(
         self, requests: AsyncIterator[worker_pb2.WorkRequest], context: grpc.aio.ServicerContext[Any, Any]

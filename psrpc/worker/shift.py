@@ -6,11 +6,18 @@ import logging
 import os
 import queue
 import threading
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
 from psrpc.client.control import ask
-from psrpc.errors import Error, InvalidArgumentError, PermissionDeniedError, ResourceExhaustedError
+from psrpc.errors import (
+    DeadlineError,
+    Error,
+    InvalidArgumentError,
+    PermissionDeniedError,
+    ResourceExhaustedError,
+)
 from psrpc.protocol.job import to_failure
 from psrpc.training.feed import Cancelled
 from psrpc.training.plan import Plan
@@ -21,6 +28,7 @@ from psrpc.worker.clients import Clients
 
 _MOST_TASKS_AHEAD = 64
 _STATUS_S = 3.0
+_HANDOVER_S, _POLL_S = 60.0, 0.1
 
 log = logging.getLogger(__name__)
 
@@ -65,6 +73,7 @@ class Shift:
         try:
             plan = Plan.from_bytes(self._assignment.plan)
             with self._clients.borrow(self._assignment) as ps:
+                self._await_tables(plan)
                 if not self._cancelled.is_set():
                     work(plan, ps, self._checked_tasks(), self._report, self._cancelled)
                     self._report_held()
@@ -79,6 +88,21 @@ class Shift:
         finally:
             self.cancel()  # Frees the reading threads.
             self._send(None)
+
+    def _await_tables(self, plan: Plan) -> None:
+        """A table has one group at a time, and that of an interrupted shift may not have ended yet."""
+        request, deadline = scheduler_pb2.GetStatusRequest(skip_rows=True), time.monotonic() + _HANDOVER_S
+        while self._assignment.group and not self._cancelled.is_set():
+            view = ask(self._clients.scheduler, "GetStatus", request, _HANDOVER_S).view
+            others = {group.id for group in view.groups if group.name != self._assignment.group}
+            if not any(table.group in others and table.spec.name in plan.tables for table in view.tables):
+                return
+            if time.monotonic() > deadline:
+                raise DeadlineError(
+                    f"other workers still hold the tables of {self._assignment.job} after {_HANDOVER_S:g} s; "
+                    "stop them, and resume the job"
+                )
+            self._cancelled.wait(_POLL_S)
 
     def _report_held(self) -> None:
         """Only the servers know, and only until this worker leaves its group."""

@@ -8,6 +8,7 @@ import pytest
 from sklearn import metrics
 
 import psrpc
+from psrpc.training import leader
 from psrpc.training.feed import feed
 from psrpc.training.inputs import Inputs
 from psrpc.training.journal import Journal
@@ -161,3 +162,13 @@ def test_only_one_job_can_claim_a_name(training_cluster):
 def test_bad_options_are_refused_before_any_work(options, message):
     with pytest.raises(psrpc.InvalidArgumentError, match=message):
         psrpc.train("absent.csv", **options)
+
+
+def test_a_jobs_own_cluster_refuses_other_users(click_log, monkeypatch):
+    def try_as_another_user(inputs, address, watcher, token, **options):
+        psrpc.connect(address, token=token).close()
+        psrpc.connect(address)
+
+    monkeypatch.setattr(leader, "lead", try_as_another_user)
+    with pytest.raises(psrpc.PermissionDeniedError, match="token"):
+        psrpc.train(click_log[0], servers=1, workers=1)

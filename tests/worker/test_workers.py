@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 
 import pytest
 
@@ -14,6 +15,7 @@ from psrpc.training import leader
 from psrpc.training.clicklog import write_click_log
 from psrpc.training.result import Watcher
 from psrpc.transport.parent import PARENT_VARIABLE, READY_VARIABLE
+from tests.training.test_train import tables_on
 
 ROWS = 3000
 
@@ -111,6 +113,18 @@ def test_one_worker_joins_and_another_leaves(crew):
     result = crew.train(Meddler(swap), epochs=2, batch_size=16, consistency="bounded")
     assert result.examples == 2 * ROWS
     assert result.workers["c"]["examples"] >= ROWS
+
+
+def test_a_shift_waits_for_the_group_of_an_earlier_one_to_end(crew):
+    class Squatter(Watcher):
+        def begin_pass(self, title, rows):
+            if title == "Epoch 1":
+                ps = psrpc.connect(crew.address, rank=0, workers=1, group="earlier")
+                ps.table(next(name for name in tables_on(crew) if name.endswith("/weights")))
+                threading.Timer(0.5, ps.close).start()
+
+    crew.keep("c")
+    assert crew.train(Squatter(), epochs=1, batch_size=500, consistency="sync").examples == ROWS
 
 
 def test_a_worker_reads_nothing_outside_its_data_root(crew, tmp_path):
