@@ -32,6 +32,7 @@ class LocalCluster:
         workers: Worker services to start, for `psrpc.train`.
         checkpoint_dir: Where checkpoints go. With it, `close` writes a last one.
         scheduler_args: More flags for `psrpc scheduler`; `server_args` and `worker_args` likewise.
+        token: What every caller must present. By default PSRPC_TOKEN, or none.
         wait: Return only when the servers and workers have joined.
 
     Attributes:
@@ -51,6 +52,7 @@ class LocalCluster:
         scheduler_args: Sequence[str] = (),
         server_args: Sequence[str] = (),
         worker_args: Sequence[str] = (),
+        token: str | None = None,
         wait: bool = True,
     ) -> None:
         for what, count, low in (("servers", servers, 1), ("replicas", replicas, 1), ("workers", workers, 0)):
@@ -64,7 +66,7 @@ class LocalCluster:
         self._processes: list[Process] = []
         self._starting: dict[int, tuple[str, Process]] = {}
         self._saves_at_close = self._is_closed = False
-        self._server_args = list(server_args)
+        self._server_args, self._token = list(server_args), token
         self._reservation, port = reserve_port("127.0.0.1")
         self.address = f"127.0.0.1:{port}"
         self._scheduler_args = [f"--listen={self.address}", f"--servers={servers}", f"--replicas={replicas}"]
@@ -80,18 +82,36 @@ class LocalCluster:
                 flags = [f"--scheduler={self.address}", f"--name={name}", "--data-root=/", *worker_args]
                 self.workers[name] = self._start(name, "worker", flags)
             if wait:
-                self._wait_until_ready()
+                self.wait_until_ready()
         except BaseException:
             self.close()
             raise
         self._saves_at_close = checkpoint_dir is not None
+
+    def wait_until_ready(self) -> None:
+        """Return when every process has joined. Only needed after `wait=False`."""
+        deadline_s, pipes = time.monotonic() + START_S, select.poll()
+        for reader in self._starting:
+            pipes.register(reader, select.POLLIN)
+        while self._starting:
+            if not (events := pipes.poll(max(deadline_s - time.monotonic(), 0) * 1000)):
+                names = ", ".join(name for name, _ in self._starting.values())
+                raise DeadlineError(f"{names} did not start within {START_S:g} s")
+            for reader, _ in events:
+                name, process = self._starting.pop(reader)
+                pipes.unregister(reader)
+                with open(reader, "rb") as pipe:
+                    if not pipe.read(1):
+                        raise UnavailableError(
+                            f"{name} exited with status {process.wait()}; its message is on stderr"
+                        )
 
     def add_server(self, name: str | None = None) -> str:
         """Start a server, new or in the place of one that has ended. Returns its name once it has joined."""
         if name in self.servers and self.servers[name].poll() is None:
             raise InvalidArgumentError(f"server {name} is still running; end it first")
         name = self._start_server(name)
-        self._wait_until_ready()
+        self.wait_until_ready()
         return name
 
     def restart_scheduler(self) -> None:
@@ -99,7 +119,7 @@ class LocalCluster:
         self.scheduler.kill()
         self.scheduler.wait()
         self.scheduler = self._start("the scheduler", "scheduler", self._scheduler_args)
-        self._wait_until_ready()
+        self.wait_until_ready()
 
     def close(self) -> None:
         atexit.unregister(self.close)
@@ -146,6 +166,7 @@ class LocalCluster:
             # The same psrpc, and the same plugins.
             "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
             PARENT_VARIABLE: str(self._owner),
+            **({"PSRPC_TOKEN": self._token} if self._token else {}),
         }
         reader, writer = os.pipe()
         try:
@@ -167,23 +188,6 @@ class LocalCluster:
         self._processes = [*(other for other in self._processes if other.poll() is None), process]
         self._starting[reader] = name, process
         return process
-
-    def _wait_until_ready(self) -> None:
-        deadline_s, pipes = time.monotonic() + START_S, select.poll()
-        for reader in self._starting:
-            pipes.register(reader, select.POLLIN)
-        while self._starting:
-            if not (events := pipes.poll(max(deadline_s - time.monotonic(), 0) * 1000)):
-                names = ", ".join(name for name, _ in self._starting.values())
-                raise DeadlineError(f"{names} did not start within {START_S:g} s")
-            for reader, _ in events:
-                name, process = self._starting.pop(reader)
-                pipes.unregister(reader)
-                with open(reader, "rb") as pipe:
-                    if not pipe.read(1):
-                        raise UnavailableError(
-                            f"{name} exited with status {process.wait()}; its message is on stderr"
-                        )
 
 
 def _is_inherited(variable: str) -> bool:
