@@ -37,7 +37,7 @@ class Entry:
 
     def load(self) -> Any:
         """What `save` was given, or None."""
-        for folder in self._folders():
+        for folder in self._folders(to_write=False):
             try:
                 data = (folder / self._name).read_bytes()
             except OSError:
@@ -75,14 +75,15 @@ class Entry:
             return
         yield True
 
-    def _folders(self) -> Iterator[Path]:
+    def _folders(self, *, to_write: bool = True) -> Iterator[Path]:
         yield self._first
         home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
         if home.is_absolute():
             yield home / "psrpc"
         with contextlib.suppress(OSError):
             private = Path(tempfile.gettempdir(), f"psrpc-kernels-{os.getuid()}")
-            private.mkdir(mode=0o700, exist_ok=True)
+            if to_write:
+                private.mkdir(mode=0o700, exist_ok=True)
             status = private.lstat()
             if status.st_uid == os.getuid() and not status.st_mode & 0o077:  # Its files are run as code.
                 yield private

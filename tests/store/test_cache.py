@@ -85,6 +85,7 @@ def test_the_first_folder_that_can_be_written_is_used(module, blocked):
     assert compiles(module)
     assert compiles(module) == (blocked == 3)
     assert [bool(list(folder.rglob("*.kernel"))) for folder in folders] == [i == blocked for i in range(3)]
+    assert not any(folder.exists() for folder in folders[blocked + 1 :])
 
 
 def test_a_read_only_folder_is_read(module, monkeypatch):
@@ -100,7 +101,6 @@ def test_a_read_only_folder_is_read(module, monkeypatch):
 
 def test_a_temporary_folder_that_others_can_write_is_not_trusted(module):
     assert compiles(module)
-    (module.parent / f"psrpc-kernels-{os.getuid()}").rmdir()
     (module.parent / "__pycache__").rename(module.parent / f"psrpc-kernels-{os.getuid()}").chmod(0o777)
     assert compiles(module)
 
