@@ -5,6 +5,8 @@ import os
 import select
 from concurrent.futures import ThreadPoolExecutor
 
+from psrpc.observe.logs import JSON_START
+
 MAX_LINE_BYTES = 2**20
 
 
@@ -22,7 +24,8 @@ class Output:
             else:
                 lines[-1] += b"\n"
         prefix = f"[{name}] ".encode()
-        if text := b"".join([prefix + line for line in lines]):
+        # A JSON log line names its process already, and must stay JSON.
+        if text := b"".join([line if line.startswith(JSON_START) else prefix + line for line in lines]):
             await asyncio.get_running_loop().run_in_executor(self._writer, _write, stream, text)
 
     async def finish(self, name: str | None = None) -> None:

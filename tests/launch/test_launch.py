@@ -1,4 +1,5 @@
 import json
+import logging
 import signal
 import sys
 
@@ -10,6 +11,7 @@ import psrpc
 from psrpc.cli.launch import command
 from psrpc.launch.environment import Environments
 from psrpc.launch.output import MAX_LINE_BYTES, Output
+from psrpc.observe import logs
 from psrpc.transport.addresses import reserve_port
 from tests.launch.programs import LINGERING, SUMMING, command_lines_with, finish, has_ended, marked, survivors
 
@@ -148,6 +150,12 @@ def test_settings_are_forwarded_and_ssh_gets_no_secret(monkeypatch, tmp_path):
         "PYTHONUNBUFFERED": "1",
     }
     assert not [variable for variable in made.agent if variable.startswith("PSRPC_")]
+
+
+async def test_json_log_lines_stay_json(capfd):
+    line = logs._Json().format(logging.makeLogRecord({"msg": "joined"}))
+    await Output().add("a", 2, f'{line}\n{{"loss": 1}}\n'.encode())
+    assert capfd.readouterr().err == f'{line}\n[a] {{"loss": 1}}\n'
 
 
 async def test_lines_stay_whole_and_bounded(capfdbinary):
