@@ -2,7 +2,6 @@
 
 import json
 import secrets
-import signal
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -26,9 +25,6 @@ def command(seed: int | None, seconds: int, replicas: int, as_json: bool) -> Non
     """
     from psrpc.chaos.run import run
 
-    for number in (signal.SIGTERM, signal.SIGHUP):  # Tidy up, as for Ctrl-C.
-        if signal.getsignal(number) is signal.SIG_DFL:
-            signal.signal(number, signal.default_int_handler)
     seed = secrets.randbelow(10**6) if seed is None else seed
     click.echo(f"Starting {replicas + 1} servers with --replicas {replicas} --seed {seed}", err=True)
     report = run(seed, seconds, replicas, lambda line: click.echo(line, err=True))

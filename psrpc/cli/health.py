@@ -1,5 +1,7 @@
 """psrpc health"""
 
+from typing import Any
+
 import click
 
 from psrpc.cli.options import security_options
@@ -19,10 +21,9 @@ def command(address: str, service: str) -> None:
     from psrpc.transport.security import Security
 
     channel = open_blocking_channel(address, Security.from_environment())
+    stub: Any = health_pb2_grpc.HealthStub(channel)
     try:
-        response = health_pb2_grpc.HealthStub(channel).Check(
-            health_pb2.HealthCheckRequest(service=service), timeout=5
-        )
+        response = stub.Check(health_pb2.HealthCheckRequest(service=service), timeout=5)
     except grpc.RpcError as error:
         raise translate(error, address) from None
     finally:

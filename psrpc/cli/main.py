@@ -5,6 +5,7 @@ import functools
 import gc
 import importlib
 import os
+import signal
 import sys
 
 import click
@@ -31,6 +32,16 @@ COMMANDS = (
     "bench",
     "chaos",
 )
+# These have temporary files or tables to remove. Services and `launch` handle signals themselves.
+_TIDYING = ("demo", "train", "bench", "chaos")
+
+
+class _Stopped(KeyboardInterrupt):
+    """Unwinds as Ctrl-C does. Its argument is the signal's number."""
+
+
+def _stop(number: int, _: object) -> None:
+    raise _Stopped(number)
 
 
 @functools.cache
@@ -51,8 +62,21 @@ class _Commands(click.Group):
             return super().invoke(ctx)
         except Error as error:
             raise click.ClickException(str(error)) from None
-        except KeyboardInterrupt:
-            sys.exit(130)
+        except BrokenPipeError:
+            raise  # Click ends quietly, as `| head` expects.
+        except OSError as error:
+            _abandon_stdout()
+            raise click.ClickException(str(error)) from None
+        except KeyboardInterrupt as stop:
+            sys.exit(128 + (stop.args[0] if isinstance(stop, _Stopped) else signal.SIGINT))
+
+
+def _abandon_stdout() -> None:
+    """If it is what failed, Python would try it again at exit, and print a second error."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 @click.group(
@@ -66,4 +90,7 @@ def main() -> None:
     gc.set_threshold(50_000)
     atexit.register(gc.freeze)
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
-    logs.identify(str(click.get_current_context().invoked_subcommand))
+    logs.identify(name := str(click.get_current_context().invoked_subcommand))
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if name in _TIDYING and signal.getsignal(number) is signal.SIG_DFL:  # Not under nohup.
+            signal.signal(number, _stop)

@@ -104,7 +104,7 @@ def test_an_interrupted_run_leaves_nothing_even_in_a_freeze(number, tmp_path):
         assert "Traceback" not in run.communicate(timeout=PATIENCE_S)[1]
     eventually(lambda: all(map(has_ended, started)))
     if number != signal.SIGKILL:
-        assert (run.returncode, list(tmp_path.iterdir())) == (130, [])
+        assert (run.returncode, list(tmp_path.iterdir())) == (128 + number, [])
 
 
 @pytest.mark.slow

@@ -129,3 +129,28 @@ def test_a_local_cluster_dies_with_its_parent_and_leaves_nothing(tmp_path):
     assert len(children) == 2
     assert not named
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="it needs /dev/full")
+def test_a_full_disk_under_stdout_is_one_clear_message(cluster):
+    command = [sys.executable, "-m", "psrpc", "status", "--json", "--scheduler", cluster.address]
+    with open("/dev/full", "w") as full:
+        result = subprocess.run(command, stdout=full, stderr=subprocess.PIPE, text=True, timeout=120)
+    assert (result.returncode, result.stderr) == (1, "Error: [Errno 28] No space left on device\n")
+
+
+def test_sigterm_leaves_a_trace_and_no_temporary_folder(tmp_path):
+    flags = "--rows=500", "--epochs=10000", "--servers=1", "--workers=1", "--trace=trace.json"
+    with subprocess.Popen(
+        [sys.executable, "-m", "psrpc", "demo", *flags],
+        stderr=subprocess.PIPE,
+        text=True,
+        cwd=tmp_path,
+        env=os.environ | {"TMPDIR": str(tmp_path)},
+    ) as demo:
+        assert any(line.startswith("Epoch 1:") for line in demo.stderr)
+        demo.terminate()
+        assert "Traceback" not in demo.stderr.read()
+    assert demo.returncode == 128 + signal.SIGTERM
+    assert json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    assert not [*tmp_path.glob("psrpc-demo-*"), *tmp_path.glob("psrpc-trace-*")]
