@@ -18,7 +18,11 @@ def _words(_: object, parameter: click.Parameter, text: str | None) -> list[str]
         raise click.BadParameter(str(error), param=parameter) from None
 
 
-@click.command("launch", context_settings={"allow_interspersed_args": False})
+@click.command(
+    "launch",
+    short_help="Run a cluster and copies of your program.",
+    context_settings={"allow_interspersed_args": False},
+)
 @setting("servers", type=click.IntRange(1, 1024), default=2, help="Servers to start.")
 @setting("workers", type=click.IntRange(1, 4096), default=1, help="Copies of COMMAND to start.")
 @setting("replicas", type=click.IntRange(1, 8), default=1, help="Copies of each shard.")

@@ -20,7 +20,9 @@ from psrpc.cli.plugins import plugin_option
 @scheduler_option
 @setting("name", help="Unique in the cluster.  [default: host name and port]")
 @listen_options
-@setting("max-memory", type=Size(), help="Refuse new rows once tables hold this much, such as 4GiB.")
+@setting(
+    "max-memory", type=Size(), help="Refuse new rows once tables hold this much, such as 4GiB. 0 is no limit."
+)
 @setting("tcp-port", type=click.IntRange(0, 65535), default=0, help="For the tcp lane. 0 takes a free one.")
 @metrics_options
 @plugin_option

@@ -11,21 +11,19 @@ from psrpc.cli.options import (
     metrics_options,
     scheduler_option,
     security_options,
+    setting,
 )
 from psrpc.cli.plugins import plugin_option
 
 
 @click.command("worker")
 @scheduler_option
-@click.option(
-    "--name", envvar="PSRPC_NAME", help="Shown in status and progress.  [default: from its address]"
-)
-@click.option(
-    "--data-root",
-    envvar="PSRPC_DATA_ROOT",
+@setting("name", help="Shown in status and progress.  [default: from its address]")
+@setting(
+    "data-root",
     type=click.Path(exists=True, file_okay=False, path_type=Path),
     default=".",
-    help="Jobs may read only files under this folder.  [default: the current folder]",
+    help="Jobs may read only files under this folder.",
 )
 @listen_options
 @metrics_options
