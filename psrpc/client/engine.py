@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from psrpc.client.gather import Gathered
+from psrpc.client.gather import FULL_BYTES, FULL_COUNT, SmallPush, take_calls
 from psrpc.client.meter import Meter, waiting
 from psrpc.client.outcome import Outcome
 from psrpc.errors import Error, UnavailableError
@@ -18,7 +18,7 @@ from psrpc.protocol.call import Call, OpenTable
 from psrpc.protocol.operation import Array, Send
 from psrpc.protocol.session import Limits, Session
 from psrpc.spec import TableSpec
-from psrpc.transport import loop, readers
+from psrpc.transport import loop, readers, signals
 from psrpc.transport.dialer import Dialer
 from psrpc.transport.security import Security
 from psrpc.transport.settings import Settings
@@ -27,6 +27,7 @@ from psrpc.v1 import common_pb2, server_pb2
 MAX_QUEUED_BYTES = 2**25
 MAX_CALLS = 4096
 _MAX_UNSEEN = 1024
+_SIGNAL_DELAY_S = 0.05
 
 
 class Engine:
@@ -46,7 +47,9 @@ class Engine:
         self._room = threading.Condition(self._lock)
         self._crowded = 0
         self._alarm = loop.Alarm(self._on_alarm)
-        self._gathered: dict[OpenTable, Gathered] = {}
+        self._gathered: deque[SmallPush] = deque()  # Added to without the lock, in one step.
+        self._gathered_bytes = 0
+        self._is_send_due = False
         self._failed: deque[Outcome] = deque()
 
     def __enter__(self) -> Session:
@@ -59,7 +62,7 @@ class Engine:
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         session = self.session
         try:
-            if error is not None:  # Such as Ctrl-C between numbering a request and sending it.
+            if error is not None:  # Such as no memory between numbering a request and sending it.
                 session.end(UnavailableError(f"this client was stopped halfway by {error!r}; connect again"))
             self._alarm.set(session.tick(time.monotonic()))
             if self._crowded:
@@ -93,13 +96,9 @@ class Engine:
             )
         self.dialer.set_peers(peers)
 
-    def start(self, call: Call, outcome: Outcome | None = None) -> Outcome:
-        outcome = outcome or Outcome()
-        call.waiters.append(outcome)
-        with self as session:
-            if self._gathered:
-                self._submit_gathered()
-            session.submit(call, time.monotonic())
+    def start(self, call: Call) -> Outcome:
+        outcome = Outcome()
+        self._uninterrupted(self._submit, call, outcome)
         return outcome
 
     def run(self, call: Call, meanwhile: Callable[[], object] | None = None) -> Any:
@@ -107,23 +106,13 @@ class Engine:
         if loop.is_forked or loop.is_current():
             loop.check_not_forked()
             raise loop.blocked_error()
-        outcome, turns = Outcome(), self.dialer.readers
+        outcome = Outcome()
         try:
-            try:
-                is_reading = turns and len(turns) == len(self.dialer.lanes) and turns.take_turn()
-                self.start(call, outcome)
-                if meanwhile:
-                    meanwhile()
-                if turns and is_reading:
-                    turns.read_until(outcome.done)
-            finally:
-                if turns is not None:
-                    turns.end_turn()
+            self._uninterrupted(self._submit_and_read, call, outcome, meanwhile)
             return outcome.result()
-        except Error:
-            raise
         except BaseException:
-            self.abandon(call, outcome)
+            if not outcome.done():
+                self.abandon(call, outcome)
             raise
 
     async def perform(self, call: Call) -> Any:
@@ -139,12 +128,7 @@ class Engine:
 
     def abandon(self, call: Call | None, outcome: Outcome) -> None:
         """The caller has stopped waiting and takes its arrays back. A failure is left for `flush`."""
-        with self as session:
-            if call in session.calls and outcome in call.waiters:
-                call.waiters.remove(outcome)
-                call.pending.append(Outcome())
-                session.take_back_arrays(call)
-                self._detach_lanes()
+        self._uninterrupted(self._abandon, call, outcome)
 
     @property
     def is_pushing(self) -> bool:
@@ -154,15 +138,17 @@ class Engine:
         """Send a small push with any others that come before the loop's next turn."""
         loop.check_not_forked()
         outcome = Outcome()
-        with self._lock:
-            is_first = not self._gathered
-            if (gathered := self._gathered.get(table)) is None:
-                gathered = self._gathered[table] = Gathered(table)
-            has_room = gathered.add(keys, values, outcome)
-        if not has_room:
-            self._send_gathered()
-        elif is_first:
-            loop.shared().call_soon_threadsafe(self._send_gathered)
+        self._gathered.append((table, keys.tobytes(), values.tobytes(), outcome))
+        self._gathered_bytes += keys.nbytes + values.nbytes
+        if self._gathered_bytes >= FULL_BYTES or len(self._gathered) >= FULL_COUNT:
+            self._uninterrupted(self._send_gathered)
+        elif not self._is_send_due:
+            try:
+                self._is_send_due = True
+                loop.call_soon(self._send_gathered)
+            except BaseException:
+                self._is_send_due = False
+                raise
         return outcome
 
     def is_crowded(self, is_urgent: bool) -> bool:
@@ -175,17 +161,12 @@ class Engine:
 
     def wait_for_room(self, is_urgent: bool) -> None:
         loop.check_not_forked()
-        with waiting("queue"), self._room:
-            self._crowded += 1
-            try:
-                while self.is_crowded(is_urgent):
-                    before = self.session.retired
-                    has_room = self._room.wait_for(lambda: not self.is_crowded(is_urgent), self.timeout_s)
-                    if not has_room and self.session.retired == before:
-                        cause = self.session.explain_wait(next(iter(self.session.calls)))
-                        raise type(cause)(f"nothing was sent, since earlier calls are stuck: {cause}")
-            finally:
-                self._crowded -= 1
+        retired, deadline_s = -1, 0.0
+        with waiting("queue"):
+            while self.is_crowded(is_urgent):
+                if self.session.retired != retired:
+                    retired, deadline_s = self.session.retired, time.monotonic() + self.timeout_s
+                self._uninterrupted(self._wait_a_little, is_urgent, deadline_s)
 
     async def wait_for_writes(self) -> None:
         with self as session:
@@ -234,6 +215,54 @@ class Engine:
     def on_refusal(self, error: Error) -> None:
         self.end(error)
 
+    def _uninterrupted(self, work: Callable[..., None], *arguments: object) -> None:
+        """For whatever takes the lock in a caller's thread."""
+        is_holding = signals.hold()
+        try:
+            work(*arguments)
+        finally:
+            if is_holding:
+                signals.release()
+
+    def _submit(self, call: Call, outcome: Outcome) -> None:
+        call.waiters.append(outcome)
+        with self as session:
+            if self._gathered:
+                self._submit_gathered()
+            session.submit(call, time.monotonic())
+
+    def _submit_and_read(self, call: Call, outcome: Outcome, meanwhile: Callable[[], object] | None) -> None:
+        turns = self.dialer.readers
+        try:
+            is_reading = turns is not None and 0 < len(turns) == len(self.dialer.lanes) and turns.take_turn()
+            self._submit(call, outcome)
+            if meanwhile:
+                meanwhile()
+            if turns is not None and is_reading:
+                turns.read_until(outcome.done)
+        finally:
+            if turns is not None:
+                turns.end_turn()
+
+    def _abandon(self, call: Call | None, outcome: Outcome) -> None:
+        with self as session:
+            if call in session.calls and outcome in call.waiters:
+                call.waiters.remove(outcome)
+                call.pending.append(Outcome())
+                session.take_back_arrays(call)
+                self._detach_lanes()
+
+    def _wait_a_little(self, is_urgent: bool, deadline_s: float) -> None:
+        with self._room:
+            if self.is_crowded(is_urgent) and time.monotonic() > deadline_s:
+                cause = self.session.explain_wait(next(iter(self.session.calls)))
+                raise type(cause)(f"nothing was sent, since earlier calls are stuck: {cause}")
+            self._crowded += 1
+            try:
+                self._room.wait_for(lambda: not self.is_crowded(is_urgent), _SIGNAL_DELAY_S)
+            finally:
+                self._crowded -= 1
+
     def _on_alarm(self) -> None:
         with self:
             pass
@@ -243,9 +272,9 @@ class Engine:
             self._submit_gathered()
 
     def _submit_gathered(self) -> None:
-        gathered, self._gathered = self._gathered, {}
-        for pushes in gathered.values():
-            self.session.submit(pushes.to_call(), time.monotonic())
+        self._is_send_due, self._gathered_bytes = False, 0  # First, so that no push is left behind.
+        for call in take_calls(self._gathered):
+            self.session.submit(call, time.monotonic())
 
     def _detach_lanes(self) -> None:
         for lane in tuple(self.dialer.lanes.values()):
@@ -273,6 +302,8 @@ class Engine:
         return settled
 
     def _remember_failure(self, outcomes: list[Outcome]) -> None:
+        while self._failed and self._failed[-1].is_seen:  # Its traceback holds the caller's arrays.
+            self._failed.pop()
         if len(self._failed) >= _MAX_UNSEEN:
             self._failed = deque(
                 [outcome for outcome in self._failed if not outcome.is_seen][: _MAX_UNSEEN // 2]

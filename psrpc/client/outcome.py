@@ -21,14 +21,24 @@ class Outcome(Future[Any]):
         """Callbacks run on the loop, whichever thread has read the answer."""
         super().add_done_callback(fn if self.done() else partial(loop.call, fn))
 
+    def done(self) -> bool:
+        """It takes no lock, which a signal's handler could find held."""
+        return self._state == "FINISHED"
+
     def result(self, timeout: float | None = None) -> Any:
+        if self._state != "FINISHED":
+            _check_may_wait(timeout)
+        elif self._exception is None:
+            return self._result
         try:
             return super().result(timeout)
-        except BaseException:
-            self.is_seen = self.done()
+        except BaseException as error:
+            self.is_seen |= error is self._exception
             raise
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
+        if not self.done():
+            _check_may_wait(timeout)
         error = super().exception(timeout)
         self.is_seen = True
         return error
@@ -36,6 +46,13 @@ class Outcome(Future[Any]):
     def peek(self) -> BaseException | None:
         """The error of a finished call, without counting as seen."""
         return super().exception(0)
+
+
+def _check_may_wait(timeout_s: float | None) -> None:
+    """In a forked child or a callback, nothing could end the wait."""
+    loop.check_not_forked()
+    if loop.is_current() and timeout_s != 0:
+        raise loop.blocked_error()
 
 
 def finished(value: Any = None) -> Outcome:

@@ -66,6 +66,12 @@ def call(callback: Callable[..., object], *arguments: object) -> None:
         _loop.call_soon_threadsafe(callback, *arguments)
 
 
+def call_soon(callback: Callable[[], object]) -> None:
+    """Call on the loop's next turn."""
+    if _loop:
+        _loop.call_soon_threadsafe(callback)
+
+
 async def cancel(*tasks: "asyncio.Future[Any]") -> None:
     for task in tasks:
         task.cancel()

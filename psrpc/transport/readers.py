@@ -8,6 +8,8 @@ import select
 import threading
 from collections.abc import Callable
 
+from psrpc.transport import signals
+
 IS_SUPPORTED = hasattr(select, "epoll")
 _PATIENCE_S = 0.02  # A reader does not see a call end by other means, such as its deadline.
 
@@ -49,8 +51,8 @@ class Readers:
         return True
 
     def read_until(self, is_done: Callable[[], bool]) -> None:
-        """It also returns when the lanes fall silent."""
-        while not is_done() and self._read(_PATIENCE_S):
+        """It also returns when the lanes fall silent, or a signal's handler is waiting."""
+        while not is_done() and not signals.arrived and self._read(_PATIENCE_S):
             pass
 
     def end_turn(self) -> None:

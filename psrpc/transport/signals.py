@@ -1,0 +1,85 @@
+"""Putting off Python's signal handlers while the main thread is inside a session.
+
+A handler runs between any two lines. There, Ctrl-C would leave a request half sent or a lock held, and a
+handler that flushes or saves a checkpoint would wait for the very call that it interrupted.
+"""
+
+import os
+import signal
+import sys
+import threading
+from types import FrameType
+from typing import Any
+
+_NUMBERS = tuple(
+    int(getattr(signal, f"SIG{name}")) for name in ("INT", "TERM", "HUP", "USR1", "USR2", "ALRM")
+)
+# The public functions wrap these, and spend microseconds on making enums.
+_raw = sys.modules.get("_signal", signal)
+_get_handler, _set_handler = _raw.getsignal, _raw.signal
+
+arrived: list[int] = []
+"""Signals whose handlers are waiting."""
+_handlers: dict[int, Any] = {}
+_held: list[int] = []
+_main = threading.main_thread().ident
+_is_holding = False
+
+
+def hold() -> bool:
+    """If this returns True, call `release` soon."""
+    global _is_holding
+    if _is_holding or threading.get_ident() != _main:
+        return False
+    _is_holding = True
+    try:
+        for number in _NUMBERS:
+            if callable(handler := _get_handler(number)):
+                if handler is not _note:
+                    _handlers[number] = handler
+                _held.append(number)
+                _set_handler(number, _note)
+    except BaseException:  # From a handler that was not held yet.
+        release()
+        raise
+    return True
+
+
+def release() -> None:
+    """Put the handlers back, and run those whose signals came."""
+    global _is_holding
+    _is_holding = False
+    try:
+        while _held:
+            number = _held.pop()
+            _set_handler(number, _handlers[number])
+    finally:
+        if arrived:
+            _run_arrived()
+
+
+def _run_arrived() -> None:
+    number = arrived.pop(0)
+    try:
+        _handlers[number](number, sys._getframe())
+    finally:
+        if arrived:
+            _run_arrived()
+
+
+def _note(number: int, frame: FrameType | None) -> None:
+    if not _is_holding:  # `release` has not reached this one.
+        _handlers[number](number, frame)
+    elif number not in arrived:
+        arrived.append(number)
+
+
+def _after_fork() -> None:
+    global _main
+    _main = threading.get_ident()
+    arrived.clear()
+    if _is_holding:  # Another thread forked, and the one that would release is not here.
+        release()
+
+
+os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,76 @@
+"""A signal's handler may raise, or use the client, wherever the main thread happens to be."""
+
+import signal
+from collections import deque
+
+import pytest
+
+import psrpc
+from psrpc.protocol.outbox import Outbox
+from psrpc.transport import loop, signals
+from psrpc.transport.socket_lane import SocketLane
+
+PLACES = [(Outbox, "submit"), (Outbox, "tick"), (SocketLane, "_deliver")]
+
+
+@pytest.fixture
+def handle():
+    before = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+    yield signal.signal
+    for number, handler in before.items():
+        signal.signal(number, handler)
+
+
+@pytest.fixture
+def signal_in(monkeypatch):
+    """Send a signal the first time that the main thread enters a method."""
+
+    def arrange(owner, method, number):
+        original, unsent = getattr(owner, method), deque([number])
+
+        def signalling(*arguments):
+            if unsent and not loop.is_current():
+                signal.raise_signal(unsent.pop())
+            return original(*arguments)
+
+        monkeypatch.setattr(owner, method, signalling)
+
+    return arrange
+
+
+@pytest.mark.parametrize("place", PLACES, ids=lambda place: place[1])
+def test_ctrl_c_leaves_the_client_usable(cluster, name, handle, signal_in, place):
+    handle(signal.SIGINT, signal.default_int_handler)
+    with psrpc.connect(cluster.address, transport="tcp") as ps:
+        table, pushes = ps.table(name), 0
+        signal_in(*place, signal.SIGINT)
+        with pytest.raises(KeyboardInterrupt):
+            for pushes in range(1, 1000):  # noqa: B007  The loop reads an answer that is slow.
+                table.push([1], [1.0])
+        assert table.pull([1]).item() == pushes
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+@pytest.mark.parametrize("place", PLACES, ids=lambda place: place[1])
+def test_a_handler_may_use_the_client(cluster, name, handle, signal_in, place):
+    with psrpc.connect(cluster.address, transport="tcp") as ps:
+        table, seen, pushes = ps.table(name), [], 0
+        handle(signal.SIGTERM, lambda *_: (ps.flush(), seen.append(table.pull([1]).item())))
+        signal_in(*place, signal.SIGTERM)
+        while not seen and pushes < 1000:
+            pushes += 1
+            table.push([1], [1.0])
+        assert seen == [pushes]
+
+
+def test_every_held_signal_is_handled_though_the_first_raises(handle):
+    seen = []
+    handle(signal.SIGINT, signal.default_int_handler)
+    handle(signal.SIGTERM, lambda number, _: seen.append(number))
+    assert signals.hold()
+    signal.raise_signal(signal.SIGINT)
+    signal.raise_signal(signal.SIGTERM)
+    early = list(seen)
+    with pytest.raises(KeyboardInterrupt):
+        signals.release()
+    assert (early, seen) == ([], [signal.SIGTERM])
