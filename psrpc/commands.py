@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from numbers import Real
 from typing import TypeVar
 
 from psrpc.client.control import ask
@@ -58,6 +59,8 @@ def send(
         raise InvalidArgumentError(
             f"a command's body is at most {handlers.MAX_BODY_BYTES} bytes; encode text first"
         )
+    if not isinstance(timeout_s, Real) or not float(timeout_s) > 0:
+        raise InvalidArgumentError(f"timeout_s must be above 0, not {timeout_s!r}")
     request = pb.SendCommandRequest(to=str(to), name=name, body=body, timeout_s=timeout_s)
     # Never sent twice, since a handler need not be safe to repeat.
     replies = ask(scheduler, "SendCommand", request, timeout_s + 5, token=token, once=True).replies

@@ -17,6 +17,10 @@ class Error(Exception):
     applied: Applied = "none"
     pending: Future[Any] | None = None
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A process pool pickles its workers' errors, and `pending` cannot leave its process."""
+        return type(self), self.args, {name: value for name, value in vars(self).items() if name != "pending"}
+
 
 class InvalidArgumentError(Error, ValueError):
     """The request is wrong as written. Nothing has changed."""

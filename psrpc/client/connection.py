@@ -8,6 +8,7 @@ import math
 import secrets
 import time
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any, ClassVar
 
 import grpc
@@ -65,7 +66,7 @@ class Connection:
     def __init__(self, options: Options, security: Security) -> None:
         check_choice("transport", options.transport, ("auto", *LANES))
         check_name(options.group, "group")
-        if not isinstance(options.timeout_s, int | float) or not options.timeout_s > 0:
+        if not isinstance(options.timeout_s, Real) or not float(options.timeout_s) > 0:
             raise InvalidArgumentError(f"timeout_s must be above 0, not {options.timeout_s!r}")
         if options.transport in ("tcp", "shm"):
             direct.check_allowed(options.transport, security)

@@ -31,6 +31,7 @@ class Encoder:
                 f"{largest:g}; clip the values"
             )
 
+    @np.errstate(all="ignore")  # The user's setting could raise halfway through sending.
     def __call__(self, push: Operation) -> None:
         """Encode a chunk of distinct keys."""
         keys, rows, residuals = push.keys, push.values, self._residuals

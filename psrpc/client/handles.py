@@ -233,10 +233,14 @@ def table_options(arguments: dict[str, Any]) -> dict[str, Any]:
     """The arguments of `table` or `tensor`, as a definition's options."""
     options = {option: value for option, value in arguments.items() if option != "self"}
     if options["dtype"] is not None:
-        with contextlib.suppress(TypeError):  # The definition's own check names the choices.
+        with contextlib.suppress(
+            TypeError, ValueError, SyntaxError
+        ):  # The definition's own check names the choices.
             options["dtype"] = np.dtype(options["dtype"]).name
     if "shape" in options:
-        if not isinstance(shape := options["shape"], Integral | Iterable):
+        shape = options["shape"]
+        shape = shape.tolist() if isinstance(shape, np.ndarray) else shape
+        if not isinstance(shape, Integral | Iterable):
             raise InvalidArgumentError(f"shape must be whole numbers, such as (3, 4), not {shape!r}")
         options["shape"] = (shape,) if isinstance(shape, Integral) else tuple(shape)
     return options

@@ -56,6 +56,7 @@ class RaggedHandle:
     def _push(self, keys: Any, values: Any, lengths: Any) -> Call:
         def steps() -> list[Step]:
             made = self._writes(keys, values, lengths, lambda table, *rows: table._push_step(rows))
+            made[-1].is_in_next_round = True
             return [*made, self._lengths._push_step(([], []))]  # Every table's clock must tick.
 
         return pushing(list(self._handles), steps)

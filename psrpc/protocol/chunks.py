@@ -28,6 +28,9 @@ class Distinct(NamedTuple):
 class Step:
     """What a call does to one table. This one is a single operation with no keys."""
 
+    is_in_next_round = False
+    """For an edit that goes with the push after it, so that a sync table shows both at once."""
+
     def __init__(self, table: int, kind: pb.OperationKind, **fields: float) -> None:
         self.table = table
         self.kind = kind
@@ -69,7 +72,7 @@ class Write(Step):
 
     def detach(self) -> None:
         self.keys = self.keys.copy()
-        self.values = None if self.values is None else self.values.astype(self.dtype, order="C")
+        self.values = None if self.values is None else _copy(self.values, self.dtype)
 
     def _rows(self, selection: slice | Array) -> Array:
         assert self.values is not None
@@ -150,7 +153,7 @@ class Pull(Step):
         target = (self.out if self._distinct_rows is None else self._distinct_rows)[cut]
         if positions is None:
             target[...] = rows
-        elif target.flags.c_contiguous:
+        elif target.flags.c_contiguous and type(target) is np.ndarray:
             put_rows(target, positions, rows)
         else:
             target[positions] = rows
@@ -179,7 +182,7 @@ class TensorPull(Pull):
         super().__init__(table, spec, Distinct(tensor_keys(out.size, spec.dim), None), out)
 
     def _put(self, cut: slice, positions: Array | None, rows: Array) -> None:
-        numbers, dim, size = flat(self.out), self._spec.dim, self.out.size
+        numbers, dim, size = flat(np.asarray(self.out)), self._spec.dim, self.out.size
         if positions is None:
             start, stop = cut.start * dim, min(cut.stop * dim, size)
             numbers[start:stop] = rows.reshape(-1)[: stop - start]
@@ -195,8 +198,15 @@ def tensor_keys(size: int, dim: int) -> Array:
 
 def plain(array: Array, dtype: np.dtype) -> Array:
     """As a kernel or a lane takes it: contiguous and aligned."""
-    array = np.ascontiguousarray(array, dtype)
-    return array if array.flags.aligned else array.copy()
+    flags = array.flags
+    return array if array.dtype == dtype and flags.c_contiguous and flags.aligned else _copy(array, dtype)
+
+
+def _copy(array: Array, dtype: np.dtype) -> Array:
+    if array.dtype == dtype:
+        return array.copy()
+    with np.errstate(all="ignore"):  # The user's setting could raise halfway through sending.
+        return array.astype(dtype, order="C")
 
 
 def flat(array: Array) -> "Array | np.flatiter[Array]":

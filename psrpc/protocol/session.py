@@ -235,6 +235,8 @@ class Session:
                 continue
             if step.kind == PUSH and not call.clock:
                 clock = table.clock = clock[0], clock[1] + 1
+            elif step.is_in_next_round:
+                clock = clock[0], clock[1] + 1
             for chunk in step.chunks(chunk_bytes):
                 chunk[0].header.clock.CopyFrom(clocks.to_proto(clock))
                 chunk[0].header.partial = True

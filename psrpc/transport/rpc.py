@@ -104,7 +104,7 @@ def translate(error: grpc.RpcError, peer: str) -> Error:
     if kind is UnavailableError or error.code() is grpc.StatusCode.CANCELLED:
         cause = details.removeprefix("failed to connect to all addresses; last error: ")
         return UnavailableError(f"{peer} cannot be reached ({cause})")
-    if error.code() is grpc.StatusCode.DEADLINE_EXCEEDED and details == "Deadline Exceeded":
+    if error.code() is grpc.StatusCode.DEADLINE_EXCEEDED and "Deadline Exceeded" in details:
         details = f"{peer} did not answer in time"
     return kind(details) if kind else Error(f"{peer} failed: {details}")
 
