@@ -9,14 +9,11 @@ import pytest
 
 import psrpc
 
-A9A_MODES = [
-    pytest.param("async", "10"),
-    *(pytest.param(mode, "0", marks=pytest.mark.slow) for mode in ("async", "bounded", "sync")),
-    *(pytest.param(mode, "10", marks=pytest.mark.slow) for mode in ("bounded", "sync")),
-]
+pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize(("consistency", "percent_dropped"), A9A_MODES)
+@pytest.mark.parametrize("percent_dropped", ["0", "10"])
+@pytest.mark.parametrize("consistency", ["async", "bounded", "sync"])
 def test_a9a(public_data, consistency, percent_dropped):
     files = [public_data / "a9a/a9a", "--test", public_data / "a9a/a9a.t"]
     done = subprocess.run(
@@ -29,7 +26,6 @@ def test_a9a(public_data, consistency, percent_dropped):
     assert test["logloss"] <= 0.327 and test["auc"] >= 0.900
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("files", "options", "metric", "target"),
     [

@@ -67,6 +67,7 @@ def test_sync_is_minibatch_adagrad_on_one_machine(on_cluster, tmp_path):
     np.testing.assert_allclose(model.predict(path), expected, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_sync_repeats_bit_for_bit_and_the_test_file_steers_nothing(on_cluster, click_log):
     train, test, _ = click_log
     options = {"model": "fm", "consistency": "sync", "epochs": 2, "validation": 0.1}

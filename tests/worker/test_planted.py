@@ -55,7 +55,7 @@ def train_with_slow(tmp_path_factory):
         yield train_with_slow
 
 
-@pytest.mark.parametrize("consistency", ["async", "sync"])
+@pytest.mark.parametrize("consistency", [pytest.param("async", marks=pytest.mark.slow), "sync"])
 def test_a_straggler(train_with_slow, consistency):
     result = train_with_slow("worker-1", consistency=consistency)
     assert (result.diagnosis.straggler, result.diagnosis.hot_server) == ("worker-1", None)
