@@ -20,9 +20,7 @@ from psrpc.cli.options import scheduler_option, security_options
 @click.option(
     "--transport", type=click.Choice(["auto", "grpc", "tcp", "shm"]), default="auto", help="The lane."
 )
-@click.option(
-    "--seconds", type=click.FloatRange(0, 3600, min_open=True), default=2, help="For each workload."
-)
+@click.option("--seconds", type=float, default=2, help="For each workload, up to 3600.")
 @click.option("--full-size", is_flag=True, help="Use tables ten times as large.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 @security_options
@@ -30,6 +28,8 @@ def command(
     scheduler: str, names: tuple[str, ...], transport: str, seconds: float, full_size: bool, as_json: bool
 ) -> None:
     """Measure a running cluster from this machine, on tables that are dropped afterwards."""
+    if not 0 < seconds <= 3600:  # Click's own range lets NaN through.
+        raise click.BadParameter(f"{seconds} is not above 0 and up to 3600", param_hint="--seconds")
     from psrpc.bench.drivers import temporary_driver
     from psrpc.bench.workloads import WORKLOADS, Load, WrongResultError
     from psrpc.client.blocking import connect
