@@ -1,6 +1,8 @@
 """psrpc train"""
 
+import csv
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -18,6 +20,17 @@ _option = click.option
 
 def _choice(*names: str) -> click.Choice[str]:
     return click.Choice(names, case_sensitive=False)
+
+
+def _names(_: object, __: object, texts: tuple[str, ...]) -> list[str]:
+    """Separated by commas. As in CSV, double quotes go round a name that holds one."""
+    try:
+        return [name for row in csv.reader(texts, skipinitialspace=True) for name in row if name]
+    except csv.Error as error:
+        raise click.BadParameter(str(error)) from None
+
+
+_list_option = partial(click.option, multiple=True, callback=_names)
 
 
 def job_options(command: Command) -> Command:
@@ -81,11 +94,11 @@ def train_in_view(data: Any, test: Any, trace_path: Path | None, **options: Any)
 @_option("--test", multiple=True, metavar="FILE", help="Report metrics on this. It never steers training.")
 @_option("--label", metavar="COLUMN", help="The column to predict, by name or by position from 1.")
 @_option("--task", type=_choice("binary", "multiclass", "regression"), help="[default: from the labels]")
-@_option("--categorical", multiple=True, metavar="COLUMNS", help="Hash these columns; separate with commas.")
-@_option("--numeric", multiple=True, metavar="COLUMNS", help="Read these columns as numbers.")
-@_option("--ignore", multiple=True, metavar="COLUMNS", help="Leave these columns out.")
+@_list_option("--categorical", metavar="COLUMNS", help="Hash these columns; separate with commas.")
+@_list_option("--numeric", metavar="COLUMNS", help="Read these columns as numbers.")
+@_list_option("--ignore", metavar="COLUMNS", help="Leave these columns out.")
 @_option("--positive", metavar="CLASS", help="The positive class of a binary task.")
-@_option("--classes", multiple=True, metavar="CLASSES", help="Every class, if some are too rare to be found.")
+@_list_option("--classes", metavar="CLASSES", help="Every class, if some are too rare to be found.")
 @_option(
     "--format", type=_choice("libsvm", "libffm", "csv", "tsv", "parquet"), help="[default: from the content]"
 )

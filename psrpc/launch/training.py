@@ -90,6 +90,8 @@ def run_training(
         raise InvalidArgumentError(
             "--resume needs the interrupted job's --checkpoint-dir, or its --scheduler"
         )
+    if out == "":
+        raise InvalidArgumentError("--out is empty; name a folder, or . for this one")
     if out is not None:
         _check_writable(Path(out))
 

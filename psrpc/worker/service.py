@@ -3,7 +3,9 @@
 import asyncio
 import contextlib
 import logging
+import math
 import os
+import time
 from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import Any
@@ -23,6 +25,7 @@ from psrpc.worker.shift import Shift
 # A stopping worker has this long to finish the task in hand, so that none of it is trained twice.
 GRACE_S = 5.0
 _RETRY_S = 0.25
+_QUIET_S = 3.0
 _PASSING = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
 
 log = logging.getLogger(__name__)
@@ -114,7 +117,8 @@ async def _stay_registered(
     request: job_pb2.RegisterWorkerRequest, clients: Clients, security: Security
 ) -> None:
     """Register whenever the scheduler is there. Ends only by raising, if it refuses."""
-    scheduler, waiting = clients.scheduler, False
+    scheduler = clients.scheduler
+    warn_at: float | None = None
     channel = open_channel(scheduler, security)
     try:
         while True:
@@ -122,14 +126,15 @@ async def _stay_registered(
                 async for _ in scheduler_pb2_grpc.SchedulerStub(channel).RegisterWorker(request):
                     log.info("%s at %s joined the scheduler at %s", request.name, request.address, scheduler)
                     announce_ready()
-                    waiting = False
+                    warn_at = None
             except grpc.aio.AioRpcError as rpc_error:
                 error = await diagnose(rpc_error, f"the scheduler at {scheduler}", scheduler, security)
                 if rpc_error.code() not in _PASSING or isinstance(error, PermissionDeniedError):
                     raise error from None
-                if not waiting:
-                    log.info("waiting: %s", error)
-                waiting = True
+                warn_at = warn_at or time.monotonic() + _QUIET_S
+                if time.monotonic() > warn_at:
+                    log.warning("waiting: %s", error)
+                    warn_at = math.inf
             clients.forget()
             await asyncio.sleep(_RETRY_S)
     finally:

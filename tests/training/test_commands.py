@@ -58,3 +58,11 @@ def test_a_trace_shows_every_process_at_work(tmp_path):
     for name in ("read", "pull", "push", "wait"):
         assert processes[name] >= processes["compute"]
     assert len(processes["apply"] | processes["epoch"] | processes["compute"]) == 4
+
+
+def test_commas_separate_columns_and_classes(training_cluster, tmp_path):
+    path = tmp_path / "rows.csv"
+    path.write_text('a,b,"c, d",e,label\n' + "1,2,3,x,yes\n4,5,6,y,no\n" * 20)
+    options = "--ignore", 'a, "c, d"', "--ignore", "b", "--classes", "yes,no,maybe"
+    shown = run(train, path, *options, "--epochs", 1, "--scheduler", training_cluster.address)
+    assert "Ignored: a, b, c, d" in shown.stderr and "3 classes" in shown.stderr

@@ -155,6 +155,7 @@ def test_only_one_job_can_claim_a_name(training_cluster):
     ("options", "message"),
     [
         ({"resume": True}, "--checkpoint-dir"),
+        ({"out": ""}, "--out is empty"),
         ({"workers": 0}, "workers"),
         ({"scheduler": "localhost:1", "checkpoint_dir": "."}, "give it to the scheduler"),
         ({"out": f"{__file__}/model"}, "cannot write the model"),

@@ -40,6 +40,7 @@ class Cells:
     Attributes:
         starts: int32 [rows, columns], into `data`; likewise `stops`.
         locate: Names a row's file and line. Slow, so only for errors.
+        skipped: How many rows were left out because every cell was blank.
     """
 
     data: Array
@@ -48,6 +49,7 @@ class Cells:
     locate: Callable[[int], str]
     mark: int = POINT
     order: int = EITHER
+    skipped: int = 0
 
     def __len__(self) -> int:
         return len(self.starts)

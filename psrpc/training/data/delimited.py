@@ -79,7 +79,9 @@ class DelimitedTable:
         keep = np.zeros(len(cells), np.bool_)
         _mark_filled.run(cells.data, cells.starts, cells.stops, keep)
         if not keep.all():
-            cells = replace(cells, starts=cells.starts[keep], stops=cells.stops[keep])
+            cells = replace(
+                cells, starts=cells.starts[keep], stops=cells.stops[keep], skipped=int((~keep).sum())
+            )
         if chunk.final and len(cells) > 1 and self._ends_with_totals(cells):
             raise InvalidArgumentError(f"{locate(len(cells) - 1)}: the last row holds totals; delete it")
         return replace(cells, mark=self._mark, order=self._order)

@@ -1,5 +1,6 @@
 """Cutting files into splits, and streaming a split's examples."""
 
+import logging
 from collections.abc import Iterator, Sequence
 from typing import Literal
 
@@ -10,6 +11,8 @@ from psrpc.training.data.files import Split
 from psrpc.training.data.labels import LabelReader
 from psrpc.training.data.schema import Schema
 from psrpc.training.data.sources import Block, Source
+
+log = logging.getLogger(__name__)
 
 
 def make_splits(paths: Sequence[str], schema: Schema, target_bytes: int) -> list[Split]:
@@ -31,7 +34,16 @@ def read(
     With optional labels, one that is absent or names no known class is NaN.
     """
     source = Source(split.path, schema)
-    yield from map(Encoder(source, schema, labels_required=labels == "required"), source.read(split))
+    encode, skipped = Encoder(source, schema, labels_required=labels == "required"), 0
+    for block in source.read(split):
+        skipped += block.cells.skipped
+        yield encode(block)
+    if skipped and labels == "optional":
+        log.warning(
+            "%s: rows whose cells are all blank get no prediction (%d of them); write NA in a cell to get one",
+            split.path,
+            skipped,
+        )
 
 
 class Encoder:

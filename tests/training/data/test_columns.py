@@ -151,3 +151,11 @@ def test_typographic_marks_part_words_as_plain_ones_do(write):
     expected = load(plain, schema)
     assert schema.columns[0].role == "text"
     assert_same(load(write(sentences("\u2019", "\u2014")), schema), expected)
+
+
+def test_a_blank_row_that_would_shift_later_predictions_is_reported(write, caplog):
+    schema = infer_schema([write("a,b,label\n" + "x,1,0\ny,2,1\n" * 5)])
+    assert len(load(write("a,b\nx,1\nNA,\ny,2\n"), schema, labels="optional")) == 3
+    assert not caplog.text
+    assert len(load(write("a,b\nx,1\n,\ny,2\n"), schema, labels="optional")) == 2
+    assert "no prediction (1 of them)" in caplog.text
