@@ -28,7 +28,7 @@ _is_holding = False
 
 def hold() -> bool:
     """If this returns True, call `release` soon."""
-    global _is_holding
+    global _is_holding, _main
     if _is_holding or threading.get_ident() != _main:
         return False
     _is_holding = True
@@ -39,8 +39,13 @@ def hold() -> bool:
                     _handlers[number] = handler
                 _held.append(number)
                 _set_handler(number, _note)
-    except BaseException:  # From a handler that was not held yet.
-        release()
+    except BaseException as error:
+        if isinstance(error, ValueError) and "main thread" in str(error):
+            # A program that embeds Python may give `threading` the wrong idea of which thread that is.
+            _is_holding, _main = False, None
+            _held.clear()
+            return False
+        release()  # A handler that was not held yet has raised.
         raise
     return True
 

@@ -1,11 +1,14 @@
 """A signal's handler may raise, or use the client, wherever the main thread happens to be."""
 
 import signal
+import threading
 from collections import deque
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import psrpc
+from psrpc.client.outcome import Outcome
 from psrpc.protocol.outbox import Outbox
 from psrpc.transport import loop, signals
 from psrpc.transport.socket_lane import SocketLane
@@ -74,3 +77,20 @@ def test_every_held_signal_is_handled_though_the_first_raises(handle):
     with pytest.raises(KeyboardInterrupt):
         signals.release()
     assert (early, seen) == ([], [signal.SIGTERM])
+
+
+def test_a_thread_mistaken_for_the_main_one_holds_nothing(handle, monkeypatch):
+    handle(signal.SIGINT, signal.default_int_handler)
+    with ThreadPoolExecutor(1) as pool:
+        monkeypatch.setattr(signals, "_main", pool.submit(threading.get_ident).result())
+        assert pool.submit(signals.hold).result() is False
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+def test_waiting_for_a_future_never_takes_its_lock():
+    outcome = Outcome()
+    with ThreadPoolExecutor(2) as pool, outcome._condition:
+        assert isinstance(pool.submit(outcome.result, 0.01).exception(10), TimeoutError)
+        waits = [pool.submit(outcome.result) for _ in range(2)]
+        outcome.set_result(7)
+        assert [wait.result(10) for wait in waits] == [7, 7]
