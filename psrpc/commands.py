@@ -2,10 +2,9 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from numbers import Real
 from typing import TypeVar
 
-from psrpc.client.control import ask
+from psrpc.client.control import ask, check_timeout
 from psrpc.errors import Error, InvalidArgumentError
 from psrpc.protocol import failures
 from psrpc.spec import check_name
@@ -59,8 +58,7 @@ def send(
         raise InvalidArgumentError(
             f"a command's body is at most {handlers.MAX_BODY_BYTES} bytes; encode text first"
         )
-    if not isinstance(timeout_s, Real) or not float(timeout_s) > 0:
-        raise InvalidArgumentError(f"timeout_s must be above 0, not {timeout_s!r}")
+    check_timeout(timeout_s)
     request = pb.SendCommandRequest(to=str(to), name=name, body=body, timeout_s=timeout_s)
     # Never sent twice, since a handler need not be safe to repeat.
     replies = ask(scheduler, "SendCommand", request, timeout_s + 5, token=token, once=True).replies

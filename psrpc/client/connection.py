@@ -8,13 +8,12 @@ import math
 import secrets
 import time
 from dataclasses import dataclass
-from numbers import Real
 from typing import Any, ClassVar
 
 import grpc
 
 from psrpc.client import ranks
-from psrpc.client.control import RETRY_PAUSE_S, Control, scheduler_address
+from psrpc.client.control import RETRY_PAUSE_S, Control, check_timeout, scheduler_address
 from psrpc.client.encoder import Encoder
 from psrpc.client.engine import Engine
 from psrpc.client.meter import waiting
@@ -66,8 +65,7 @@ class Connection:
     def __init__(self, options: Options, security: Security) -> None:
         check_choice("transport", options.transport, ("auto", *LANES))
         check_name(options.group, "group")
-        if not isinstance(options.timeout_s, Real) or not float(options.timeout_s) > 0:
-            raise InvalidArgumentError(f"timeout_s must be above 0, not {options.timeout_s!r}")
+        check_timeout(options.timeout_s)
         if options.transport in ("tcp", "shm"):
             direct.check_allowed(options.transport, security)
         self.address = scheduler_address(options.address)

@@ -4,6 +4,7 @@ import asyncio
 import math
 import os
 import time
+from numbers import Real
 from typing import Any
 
 import grpc
@@ -31,6 +32,11 @@ def scheduler_address(given: str | None) -> str:
     if address is None:
         raise InvalidArgumentError("no scheduler was named; give its HOST:PORT, or set PSRPC_SCHEDULER")
     return addresses.join(*addresses.split(address))
+
+
+def check_timeout(timeout_s: object) -> None:
+    if not isinstance(timeout_s, Real) or not float(timeout_s) > 0:
+        raise InvalidArgumentError(f"timeout_s must be above 0, not {timeout_s!r}")
 
 
 class Control:

@@ -4,7 +4,7 @@ import numpy as np
 
 from psrpc.codecs import RowCodec
 from psrpc.errors import InvalidArgumentError
-from psrpc.protocol.operation import Array, Operation
+from psrpc.protocol.operation import PUSH, Array, Operation
 from psrpc.spec import TableSpec
 from psrpc.store.table import TableStore, prepare
 
@@ -31,8 +31,14 @@ class Encoder:
                 f"{largest:g}; clip the values"
             )
 
+    def __call__(self, write: Operation) -> None:
+        if write.header.kind == PUSH:
+            self._encode(write)
+        elif self._residuals:  # What was left out of earlier pushes is overwritten with them.
+            self._residuals.delete(write.keys)
+
     @np.errstate(all="ignore")  # The user's setting could raise halfway through sending.
-    def __call__(self, push: Operation) -> None:
+    def _encode(self, push: Operation) -> None:
         """Encode a chunk of distinct keys."""
         keys, rows, residuals = push.keys, push.values, self._residuals
         assert rows is not None

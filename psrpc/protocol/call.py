@@ -25,7 +25,7 @@ class OpenTable:
         self.priorities: Counter[int] = Counter()
         """Of the queued calls. A call cannot pass those before it, so they take on its priority."""
         self.encoder: Any = None
-        """If set, it is called on each chunk of a push."""
+        """If set, it is called on each chunk of a write."""
 
     def urgency(self) -> int:
         return max(self.priorities, default=0)

@@ -262,7 +262,7 @@ class Session:
             )
             if is_full and request.operations and not call.identity:
                 break
-            if table.encoder and header.kind == PUSH and len(operation.keys):
+            if table.encoder and header.kind in WRITES and len(operation.keys):
                 table.encoder(operation)
             if header.kind not in WRITES:
                 table.reads_in_flight += 1

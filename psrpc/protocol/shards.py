@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 Shards = int
 """Bit s is set if shard s is in the set."""
 
-MAX_SHARDS = 4096
 T = TypeVar("T", bound=Any)
 
 

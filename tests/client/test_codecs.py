@@ -52,3 +52,13 @@ def test_a_codec_that_cannot_work_makes_no_table(ps, name, codec, cause):
     with pytest.raises(psrpc.InvalidArgumentError, match=cause):
         ps.table(name, codec=codec)
     assert ps.table(name, dim=2).dim == 2
+
+
+@pytest.mark.parametrize(
+    "clear", [lambda table: table.delete([1, 1]), lambda table: table.assign([1], np.zeros((1, 10)))]
+)
+def test_what_topk_left_out_does_not_outlive_its_row(ps, name, clear):
+    table = ps.table(name, 10, codec="topk")
+    table.push([1], [np.arange(10)])
+    clear(table)
+    assert not table.push_pull([1], np.zeros((1, 10))).any()
