@@ -71,10 +71,11 @@ def unique(keys: Array) -> tuple[Array, Array | None]:
     slots = 1 << bits
     scratch = _scratch(slots + 2 * count)
     firsts, inverse = scratch[slots : slots + count], scratch[slots + count :]
+    kept = vars(_thread).pop("scratch", _NO_INDEX)  # A signal's handler may call this again.
     distinct = _unique.run(keys, _SALT, bits, scratch[:slots], firsts, inverse)
-    if distinct == count:
-        return keys, None
-    return take_rows(keys, firsts[:distinct]), inverse.copy()
+    found = (keys, None) if distinct == count else (take_rows(keys, firsts[:distinct]), inverse.copy())
+    _thread.scratch = kept
+    return found
 
 
 def add_rows(out: Array, index: Array, values: Array, positions: Array | None = None) -> None:
