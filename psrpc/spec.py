@@ -3,6 +3,7 @@
 import math
 import re
 from dataclasses import dataclass, field, fields
+from functools import cached_property
 from numbers import Integral, Real
 from typing import Any
 
@@ -65,11 +66,11 @@ class TableSpec:
                 raise InvalidArgumentError(f"an {self.dtype} table only adds; use a float dtype")
             self.init.check_integer(self.dtype)
 
-    @property
+    @cached_property
     def row_bytes(self) -> int:
         return self.dim * int(self.dtype[-2:]) // 8
 
-    @property
+    @cached_property
     def clocked(self) -> bool:
         return self.consistency != "async"
 

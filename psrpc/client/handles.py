@@ -28,7 +28,7 @@ from psrpc.protocol.chunks import (
 from psrpc.protocol.operation import ASSIGN, COUNT, DELETE, PUSH, SCAN, SET_LR, Array
 from psrpc.protocol.session import tick_call
 from psrpc.spec import check_count
-from psrpc.store.keys import unique
+from psrpc.store.keys import same, unique
 
 MAX_PRIORITY = 2**31
 _REMEMBERED_KEYS = range(256, 2**20)
@@ -92,7 +92,7 @@ class TableHandle(Handle):
         if len(keys) not in _REMEMBERED_KEYS:
             return Distinct(*unique(keys))
         last = self._last
-        if last is None or len(last[0]) != len(keys) or last[0][0] != keys[0] or (last[0] != keys).any():
+        if last is None or not same(last[0], keys):
             keys = keys.copy()
             last = self._last = keys, Distinct(*unique(keys))
         return last[1]

@@ -7,7 +7,7 @@ import numpy as np
 
 from psrpc.protocol.operation import NO_KEYS, PULL, PUSH, Array, Operation
 from psrpc.spec import TableSpec
-from psrpc.store.keys import add_rows, partition, put_rows, take_rows, unique
+from psrpc.store.keys import add_rows, copy_into, partition, put_rows, take_rows, unique
 from psrpc.v1 import server_pb2 as pb
 
 SLAB_BYTES = 2**24
@@ -152,7 +152,7 @@ class Pull(Step):
     def _put(self, cut: slice, positions: Array | None, rows: Array) -> None:
         target = (self.out if self._distinct_rows is None else self._distinct_rows)[cut]
         if positions is None:
-            target[...] = rows
+            copy_into(target, rows)
         elif target.flags.c_contiguous and type(target) is np.ndarray:
             put_rows(target, positions, rows)
         else:
@@ -185,7 +185,10 @@ class TensorPull(Pull):
         numbers, dim, size = flat(np.asarray(self.out)), self._spec.dim, self.out.size
         if positions is None:
             start, stop = cut.start * dim, min(cut.stop * dim, size)
-            numbers[start:stop] = rows.reshape(-1)[: stop - start]
+            if isinstance(numbers, np.ndarray):
+                copy_into(numbers[start:stop], rows.reshape(-1)[: stop - start])
+            else:
+                numbers[start:stop] = rows.reshape(-1)[: stop - start]
             return
         for position, row in zip(positions.tolist(), rows, strict=True):  # Rows are wide, so they are few.
             start = (cut.start + position) * dim

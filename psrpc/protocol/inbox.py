@@ -1,6 +1,6 @@
 """The receiving half of exactly once: hand on one stream's batches in order, and report what is missing."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Protocol
 
 from psrpc.protocol.failures import ProtocolError
@@ -9,6 +9,8 @@ from psrpc.v1 import server_pb2 as pb
 
 MAX_UNANSWERED = 2**16
 MAX_UNANSWERED_BYTES = 2**30
+Room = Callable[[int], memoryview | None]
+"""May lend bytes from which the very next payload is sent without a copy."""
 
 
 class Handler(Protocol):
@@ -54,7 +56,8 @@ class Reply:
 
 
 class Inbox:
-    def __init__(self, handler: Handler, send: Send) -> None:
+    def __init__(self, handler: Handler, send: Send, room: Room | None = None) -> None:
+        self.room = room
         self.unanswered: dict[int, Reply] = {}
         self.nbytes = 0
         self.broken: ProtocolError | None = None

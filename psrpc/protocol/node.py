@@ -3,7 +3,7 @@
 from psrpc.errors import Error, ResourceExhaustedError
 from psrpc.protocol import checks, clocks, failures
 from psrpc.protocol.failures import ProtocolError
-from psrpc.protocol.inbox import Inbox, Reply
+from psrpc.protocol.inbox import Inbox, Reply, Room
 from psrpc.protocol.moves import Move
 from psrpc.protocol.operation import (
     ASSIGN,
@@ -52,8 +52,8 @@ class Node:
         self._stamps = 0
         self._upkeep = Upkeep(self.replica, self._order)
 
-    def open_inbox(self, send: Send) -> Inbox:
-        inbox = Inbox(self, send)
+    def open_inbox(self, send: Send, room: Room | None = None) -> Inbox:
+        inbox = Inbox(self, send, room)
         self.inboxes[inbox] = None
         return inbox
 

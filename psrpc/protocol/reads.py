@@ -7,9 +7,10 @@ import numpy as np
 from psrpc.errors import InvalidArgumentError
 from psrpc.protocol import clocks, failures
 from psrpc.protocol.inbox import Inbox, Reply
-from psrpc.protocol.operation import COUNT, PULL, SCAN, Operation, append_padded
+from psrpc.protocol.operation import COUNT, PULL, SCAN, Array, Operation, append_padded
 from psrpc.protocol.replica import Replica
 from psrpc.protocol.shards import Shards
+from psrpc.protocol.table_replica import TableReplica
 from psrpc.protocol.witness import Witness
 
 SCAN_KEYS = 2**20
@@ -27,6 +28,15 @@ class Wait(NamedTuple):
 
 def dropped_error(table: int) -> InvalidArgumentError:
     return InvalidArgumentError(f"the table (id {table}) has been dropped; open it again")
+
+
+def _room_for_rows(wait: Wait, table: TableReplica, count: int) -> Array | None:
+    """Only a reply that leaves at once, with nothing else in it, can be made where it is sent from."""
+    reply = wait.reply
+    if reply.holds > 1 or len(wait.reads) > 1 or not reply.inbox.room:
+        return None
+    room = reply.inbox.room(count * table.spec.row_bytes)
+    return None if room is None else np.ndarray((count, table.spec.dim), table.dtype, room)
 
 
 class Reads:
@@ -82,7 +92,8 @@ class Reads:
             result = results.add()
             result.operation = position
             if header.kind == PULL:
-                result.value_bytes = append_padded(reply.payload, table.store.pull(operation.keys))
+                out = _room_for_rows(wait, table, len(operation.keys))
+                result.value_bytes = append_padded(reply.payload, table.store.pull(operation.keys, out))
             elif header.kind == COUNT:
                 result.count = table.store.size(table.flags(shards))
             elif header.kind == SCAN:

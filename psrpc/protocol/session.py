@@ -19,16 +19,16 @@ from psrpc.protocol.shard_map import head_routes
 from psrpc.protocol.shards import every_shard
 from psrpc.v1 import common_pb2, server_pb2
 
-_MAX_CHUNK_SERVERS = 8
+_MAX_CHUNK_SERVERS = 4
 
 
 @dataclass(frozen=True)
 class Limits:
     timeout_s: float = 60.0
     """How long a call may go without progress."""
-    chunk_bytes: int = 2**20
+    chunk_bytes: int = 2**21
     """Per server."""
-    window_chunks: int = 4
+    window_chunks: int = 3
     window_requests: int = 1024
 
 

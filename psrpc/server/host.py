@@ -23,6 +23,7 @@ from psrpc.transport.dialer import Dialer
 from psrpc.transport.lane import Lane, tapped
 from psrpc.transport.security import Security
 from psrpc.transport.settings import Settings
+from psrpc.transport.spin import Vigil
 from psrpc.v1 import common_pb2, server_pb2
 
 _RECHECK_S = 0.05
@@ -60,6 +61,7 @@ class Host:
         self._lanes: dict[Inbox, Lane] = {}
         self._dialer = Dialer(self, "auto", security, settings.drop_percent)
         self._alarm = loop.Alarm(self._tick)
+        self._vigil = Vigil()
         self._views = loop.Changes()
         self._connection: Connection | None = None
         self._connecting = asyncio.Lock()
@@ -85,7 +87,8 @@ class Host:
 
     async def serve(self, lane: Lane, peer: str) -> None:
         """Serve one stream to its end. It raises the Error that ended it, if any."""
-        inbox = self.node.open_inbox(lane.send)
+        inbox = self.node.open_inbox(lane.send, lane.room)
+        is_direct = lane.name != "grpc"  # gRPC's own threads need the core.
         self._lanes[inbox] = lane
 
         def receive(request: server_pb2.ExchangeRequest, payload: memoryview) -> None:
@@ -99,6 +102,8 @@ class Host:
                 raise inbox.broken
             if self.node.outbox.requests:
                 self._tick()
+            elif is_direct:
+                self._vigil.renew()
 
         log.info("a %s lane from %s opened", lane.name, peer)
         try:

@@ -20,12 +20,13 @@ _KEYS, _INDEX = reads(np.uint64), reads(np.uint32)
 _AHEAD = 16  # Items between asking for one and using it.
 _SALT = np.uint64(secrets.randbits(64))  # So that no choice of keys makes `unique` slow.
 _KEPT_WORDS = 2**22  # The most scratch memory that a thread keeps between calls: 16 MiB.
+_LONG_BYTES = 2**18  # From here, `copy` beats glibc's on memory that another core has touched.
 _thread = threading.local()
 
 
 def prepare(dtype: str | None = None) -> None:
     """Compile or load the kernels here, with those for values of `dtype`, so that no call has to."""
-    kernels = [_route, _partition, _unique, _move_rows, _all_within]
+    kernels = [_route, _partition, _unique, _move_rows, _all_within, _same, _copy_bytes]
     if dtype:
         kernels.append(_add_rows(np.dtype(dtype)))
         if np.dtype(dtype).kind == "f":
@@ -104,6 +105,20 @@ def put_rows(out: Array, index: Array, rows: Array) -> None:
         _move(out, _as_index(index), np.ascontiguousarray(rows), True)
     else:
         out[index] = rows
+
+
+def copy_into(target: Array, source: Array) -> None:
+    """`target[...] = source`, for arrays of one shape and dtype that are the same memory or share none."""
+    if source.nbytes >= _LONG_BYTES and target.flags.c_contiguous and source.flags.c_contiguous:
+        if target.nbytes != source.nbytes:
+            raise ValueError(f"cannot copy {source.nbytes} bytes into {target.nbytes}")
+        _copy_bytes.run(np.asarray(target).ravel().view(np.uint8), source.ravel().view(np.uint8))
+    else:
+        target[...] = source
+
+
+def same(keys: Array, others: Array) -> bool:
+    return bool(_same.run(keys, others))
 
 
 def all_finite(values: Array) -> bool:
@@ -276,3 +291,19 @@ def _all_within(keys: Array, allowed: Array) -> bool:
         for i in range(len(keys)):
             within &= allowed[shard_of(keys[i], len(allowed))]
     return within
+
+
+@kernel(_KEYS, _KEYS)
+def _same(keys: Array, others: Array) -> bool:
+    if len(keys) != len(others) or (len(keys) and keys[0] != others[0]):
+        return False
+    differences = np.uint64(0)
+    for i in range(len(keys)):  # With no early exit, this is vectorised.
+        differences |= keys[i] ^ others[i]
+    return bool(differences == 0)
+
+
+@kernel(writes(np.uint8), reads(np.uint8))
+def _copy_bytes(target: Array, source: Array) -> None:
+    if address_of(target) != address_of(source):
+        copy(address_of(target), address_of(source), len(source))

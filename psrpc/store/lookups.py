@@ -4,7 +4,8 @@ import numpy as np
 
 from psrpc.store import directory
 from psrpc.store.index import Index
-from psrpc.store.jit import Array, kernel, reads
+from psrpc.store.jit import Array
+from psrpc.store.keys import same
 
 _REMEMBERED = 4  # Lookups, for workers whose pulls and pushes interleave.
 _FEW_KEYS = 64  # Finding this many again is as quick as recognising them.
@@ -75,7 +76,7 @@ class Lookups:
         for lookup in self._recent:
             if lookup.version != self._index.version:
                 unwanted = lookup
-            elif lookup.count == len(keys) and begins_with.run(lookup.keys, keys):
+            elif lookup.count == len(keys) and same(lookup.keys[: lookup.count], keys):
                 self._recent.remove(lookup)
                 return lookup, True
         if unwanted is None and len(self._recent) == _REMEMBERED:
@@ -85,13 +86,3 @@ class Lookups:
             if len(unwanted.keys) >= len(keys):
                 return unwanted, False
         return Lookup(len(keys) * 9 // 8), False
-
-
-@kernel(reads(np.uint64), reads(np.uint64))
-def begins_with(known: Array, keys: Array) -> bool:
-    if known[0] != keys[0] or known[len(keys) - 1] != keys[-1]:
-        return False
-    differences = np.uint64(0)
-    for i in range(len(keys)):  # With no early exit, this is vectorised.
-        differences |= known[i] ^ keys[i]
-    return bool(differences == 0)

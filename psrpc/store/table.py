@@ -10,7 +10,7 @@ from psrpc.store import custom, directory, draws, jit, records
 from psrpc.store.index import Index
 from psrpc.store.jit import Array
 from psrpc.store.layout import IDLE_BYTES, blank_record
-from psrpc.store.lookups import Lookup, Lookups, begins_with
+from psrpc.store.lookups import Lookup, Lookups
 from psrpc.store.memory import row_addresses
 from psrpc.store.steps import step_for
 
@@ -20,7 +20,7 @@ def prepare(spec: TableSpec) -> None:
 
     Raises InvalidArgumentError if this process cannot run the table's optimizer.
     """
-    kernels = [*directory.KERNELS, begins_with, records.gather(spec.dtype), records.scatter(spec.dtype)]
+    kernels = [*directory.KERNELS, records.gather(spec.dtype), records.scatter(spec.dtype)]
     if isinstance(spec.optimizer, optim.Custom):
         spec.optimizer.definition()  # Fail before the long wait, not after.
     else:

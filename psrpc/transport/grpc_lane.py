@@ -64,6 +64,9 @@ class GrpcLane:
         if len(self._unsent) == 1:
             loop.call(self._has_unsent.set)
 
+    def room(self, size: int) -> None:
+        pass
+
     def detach(self) -> None:
         pass
 
@@ -79,6 +82,8 @@ class GrpcLane:
     async def _read(self, receive: Receive) -> None:
         while (data := await self._stream.read()) is not grpc.aio.EOF and not self._closed.is_set():
             receive(*unpack(self._incoming, data))
+            if self._is_server and self._unsent:
+                await asyncio.sleep(0)  # The answer leaves before the next read is set up.
             if self._is_server and self._queued_bytes - self._sent_bytes > MAX_UNSENT_BYTES:
                 await self._drained.until(lambda: not self._unsent)
         if self._is_server:  # A client may half-close and still read its answers.

@@ -9,6 +9,7 @@ import threading
 from collections.abc import Callable
 
 from psrpc.transport import signals
+from psrpc.transport.spin import Spin
 
 IS_SUPPORTED = hasattr(select, "epoll")
 _PATIENCE_S = 0.02  # A reader does not see a call end by other means, such as its deadline.
@@ -24,6 +25,7 @@ class Readers:
         self._loop = asyncio.get_running_loop()
         self._reads: dict[int, Callable[[], None]] = {}
         self._turn: dict[None, int] = {}  # Whose it is. Unlike a lock's, its owner can always be told.
+        self._spin = Spin()
         self._sockets, self._gate = select.epoll(), select.epoll()
         self._gate.register(self._sockets, select.EPOLLIN)
 
@@ -52,7 +54,7 @@ class Readers:
 
     def read_until(self, is_done: Callable[[], bool]) -> None:
         """It also returns when the lanes fall silent, or a signal's handler is waiting."""
-        while not is_done() and not signals.arrived and self._read(_PATIENCE_S):
+        while not is_done() and not signals.arrived and (self._read_soon() or self._read(_PATIENCE_S)):
             pass
 
     def end_turn(self) -> None:
@@ -68,6 +70,15 @@ class Readers:
                 self._read(0)
             finally:
                 self._turn.clear()
+
+    def _read_soon(self) -> bool:
+        is_spinning = self._spin.begin()
+        while is_spinning:
+            if self._read(0):
+                self._spin.paid()
+                return True
+            is_spinning = self._spin.go_on()
+        return False
 
     def _read(self, timeout_s: float) -> bool:
         ready = self._sockets.poll(timeout_s, 16)

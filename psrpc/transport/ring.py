@@ -11,6 +11,7 @@ from collections import deque
 import numpy as np
 
 from psrpc.protocol.failures import ProtocolError
+from psrpc.store.keys import copy_into
 from psrpc.transport.lane import Array
 
 RING_BYTES = 12 * 2**20
@@ -45,22 +46,24 @@ class Ring:
         self._written = 0
         self._unread: deque[int] = deque()  # The starts of the last payloads written.
         self._end = _DATA_START
+        self._lent = 0, 0  # A size and its place.
+
+    def lend(self, size: int) -> memoryview | None:
+        """Where the next payload will lie, if it has this size."""
+        place = self._find_room(padded := size + -size % 8)
+        self._lent = padded, place
+        return self._memory[place : place + size] if place else None
 
     def write(self, payload: list[Array], size: int) -> int:
         """Copy a payload in and return its place, or 0 if there is no room."""
-        while len(self._unread) > max(self._written - self._released[0], 0):
-            self._unread.popleft()
-        oldest = self._unread[0] if self._unread else RING_BYTES
-        is_wrapped = bool(self._unread) and self._unread[-1] < oldest
-        if not is_wrapped and _DATA_START + size <= oldest:  # The start is the likeliest to be cached.
-            place = _DATA_START
-        elif self._unread and self._end + size <= (oldest if is_wrapped else RING_BYTES):
-            place = self._end
-        else:
+        (lent_size, place), self._lent = self._lent, (0, 0)
+        if lent_size != size or not place:
+            place = self._find_room(size)
+        if not place:
             return 0
         end = place
-        for array in payload:  # NumPy lets other threads run while it copies.
-            np.ndarray(array.shape, array.dtype, self._memory, end)[...] = array
+        for array in payload:
+            copy_into(np.ndarray(array.shape, array.dtype, self._memory, end), array)
             end += array.nbytes
         self._end = end + -end % 64
         self._unread.append(place)
@@ -75,3 +78,14 @@ class Ring:
     def release(self) -> None:
         """The oldest payload has been read."""
         self._released[0] = (self._released[0] + 1) % 2**64
+
+    def _find_room(self, size: int) -> int:
+        while len(self._unread) > max(self._written - self._released[0], 0):
+            self._unread.popleft()
+        oldest = self._unread[0] if self._unread else RING_BYTES
+        is_wrapped = bool(self._unread) and self._unread[-1] < oldest
+        if not is_wrapped and _DATA_START + size <= oldest:  # The start is the likeliest to be cached.
+            return _DATA_START
+        if self._unread and self._end + size <= (oldest if is_wrapped else RING_BYTES):
+            return self._end
+        return 0

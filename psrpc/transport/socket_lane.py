@@ -79,6 +79,9 @@ class SocketLane:
         if was_idle:
             loop.call(self._watch_writable)
 
+    def room(self, size: int) -> memoryview | None:
+        return self._ring_out.lend(size) if self._ring_out and size > _INLINE_BYTES else None
+
     def detach(self) -> None:
         if self._unsent:
             with self._writing:
