@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import Protocol
 
 from psrpc.protocol.failures import ProtocolError
-from psrpc.protocol.operation import Array, Operation, Send, decode
+from psrpc.protocol.operation import MAX_KEPT_KEYS, NO_KEYS, Array, Operation, Send, decode
 from psrpc.v1 import server_pb2 as pb
 
 MAX_UNANSWERED = 2**16
@@ -68,6 +68,7 @@ class Inbox:
         self._next_index = 1
         self._highest_index = 0
         self._number = 0
+        self._kept = 0, NO_KEYS  # An index, and that batch's keys.
         self._early: dict[int, tuple[pb.Batch, list[Operation]]] = {}
 
     def receive(self, request: pb.ExchangeRequest, payload: memoryview, now_s: float) -> None:
@@ -81,7 +82,7 @@ class Inbox:
                 newest = max(self._epoch, self._handler.epoch)
                 self._send(pb.ExchangeResponse(epoch=newest, stale=pb.Stale()).SerializeToString(), [])
             elif request.HasField("batch"):
-                self._take_batch(request.batch, decode(request.batch, payload), now_s)
+                self._read_batch(request.batch, payload, now_s)
             elif request.HasField("probe"):
                 self._answer_probe(request.probe)
             else:
@@ -102,6 +103,7 @@ class Inbox:
 
     def restart(self, epoch: int) -> None:
         self._epoch, self._next_index, self._highest_index, self._number, self.nbytes = epoch, 1, 0, 0, 0
+        self._kept = 0, NO_KEYS
         self._early.clear()
         self.unanswered.clear()
 
@@ -114,6 +116,17 @@ class Inbox:
         self.nbytes += nbytes
         if self.nbytes > MAX_UNANSWERED_BYTES:
             raise ProtocolError(f"over {MAX_UNANSWERED_BYTES} bytes are unanswered; wait for acks")
+
+    def _read_batch(self, batch: pb.Batch, payload: memoryview, now_s: float) -> None:
+        kept_index, kept_keys = self._kept
+        if (keys_of := batch.keys_of) and keys_of != kept_index:
+            return  # As if it were lost.
+        operations = decode(batch, payload, kept_keys if keys_of else None)
+        if (is_kept := batch.keep_keys) and not (operations and len(operations[0].keys) <= MAX_KEPT_KEYS):
+            raise ProtocolError(f"a stream keeps one operation's keys, at most {MAX_KEPT_KEYS}")
+        self._take_batch(batch, operations, now_s)
+        if is_kept and batch.index > kept_index:  # Only now, since the answer need not wait for the copy.
+            self._kept = batch.index, operations[0].keys.copy()
 
     def _take_batch(self, batch: pb.Batch, operations: list[Operation], now_s: float) -> None:
         index = batch.index

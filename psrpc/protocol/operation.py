@@ -26,6 +26,7 @@ WRITES = frozenset({PUSH, ASSIGN, DELETE, LOAD, SET_LR})
 
 MAX_BATCH_BYTES = 2**25 - 2**20  # Leaves room for the header in a 32 MiB message.
 MAX_OPERATIONS = 4096
+MAX_KEPT_KEYS = 2**18
 NO_KEYS: Array = np.empty(0, np.uint64)
 _ZEROS: Array = np.zeros(8, np.uint8)
 
@@ -93,22 +94,31 @@ def encode(operations: Sequence[Operation], batch: pb.Batch) -> list[Array]:
         header.count = append_padded(payload, operation.keys) // 8
         header.value_bytes = 0 if operation.values is None else append_padded(payload, operation.values)
         batch.operations.append(header)
-    return payload
+    return payload[1:] if batch.keys_of else payload
 
 
-def decode(batch: pb.Batch, payload: memoryview) -> list[Operation]:
-    """The batch's operations, as views of `payload`. Claimed sizes are checked and nothing is allocated."""
+def decode(batch: pb.Batch, payload: memoryview, kept: Array | None = None) -> list[Operation]:
+    """The batch's operations, as views of `payload`. Claimed sizes are checked and nothing is allocated.
+
+    `kept` are the first operation's keys, if the payload leaves them out.
+    """
     if len(batch.operations) > MAX_OPERATIONS:
         raise ProtocolError(f"a batch has {len(batch.operations)} operations; the limit is {MAX_OPERATIONS}")
     operations, offset = [], 0
     for header in batch.operations:
         count, size = header.count, header.value_bytes
-        start = offset + 8 * count
+        if kept is not None and len(kept) != count:
+            raise ProtocolError(f"an operation has {count} keys, and names {len(kept)} kept ones")
+        start = offset + 8 * count if kept is None else offset
         if start + size > len(payload):
             raise ProtocolError(f"operations claim {start + size} bytes of a {len(payload)}-byte payload")
         if size and (not count or size % count):
             raise ProtocolError(f"{size} bytes of values do not divide among {count} keys")
-        keys = np.ndarray(count, np.uint64, payload, offset) if count else NO_KEYS
+        keys: Array = NO_KEYS
+        if kept is not None:
+            keys, kept = kept, None
+        elif count:
+            keys = np.ndarray(count, np.uint64, payload, offset)
         values: Array | None = np.ndarray((count, size // count), np.uint8, payload, start) if size else None
         operations.append(Operation(header, keys, values))
         offset = start + size + -size % 8

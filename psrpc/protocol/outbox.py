@@ -6,11 +6,15 @@ A client sends to heads through an outbox, and a server forwards to its successo
 import math
 from collections.abc import Iterator
 
-from psrpc.protocol.operation import Array, Operation, Send, encode
+from psrpc.protocol.operation import MAX_KEPT_KEYS, NO_KEYS, PULL, PUSH, Array, Operation, Send, encode
 from psrpc.protocol.resend import ProbeTimer, ResendPolicy
 from psrpc.protocol.shard_map import Routes
 from psrpc.protocol.shards import Shards, to_bitmap
+from psrpc.store.keys import same
 from psrpc.v1 import server_pb2 as pb
+
+LEAST_KEPT_KEYS = 1024
+"""A push usually has the keys of the pull before it. From this many, they cross the wire only once."""
 
 
 class Request:
@@ -68,11 +72,13 @@ class Link:
         self.probed_s = 0.0
         self.heard_s = -math.inf
         self.awaited_ranks: list[int] = []
+        self.kept = 0, NO_KEYS  # The last pull whose keys the server was asked to keep: its index, and those.
 
     def restart(self) -> list[Part]:
         """Begin the counters again, and give back the unanswered parts."""
         parts, self.parts = list(self.parts.values()), {}
         self.last_index = self.last_number = 0
+        self.kept = 0, NO_KEYS
         self.timer.due_s = math.inf
         return parts
 
@@ -173,9 +179,9 @@ class Outbox:
     def _append(self, link: Link, part: Part, now_s: float) -> None:
         link.last_index += 1
         link.parts[link.last_index] = part
-        self._transmit(link, link.last_index, part, now_s)
+        self._transmit(link, link.last_index, part, now_s, is_new=True)
 
-    def _transmit(self, link: Link, index: int, part: Part, now_s: float) -> None:
+    def _transmit(self, link: Link, index: int, part: Part, now_s: float, is_new: bool = False) -> None:
         if link.send is None:
             return
         request = part.request
@@ -186,8 +192,16 @@ class Outbox:
         batch.session, batch.sequence, batch.settled = request.session, request.sequence, request.settled
         if request.stamp is not None:
             batch.stamp.CopyFrom(request.stamp)
+        keys, is_kept = part.operations[0].keys if part.operations else NO_KEYS, False
+        if is_new and LEAST_KEPT_KEYS <= len(keys) <= MAX_KEPT_KEYS:
+            kind, (kept_index, kept_keys) = part.operations[0].header.kind, link.kept
+            batch.keep_keys = is_kept = kind == PULL
+            if kind == PUSH and kept_index not in link.parts and same(kept_keys, keys):
+                batch.keys_of = kept_index
         payload = encode(part.operations, batch)
         link.send(message.SerializeToString(), payload)
+        if is_kept:
+            link.kept = index, keys.copy()
         request.was_sent = True
         part.sent_s, part.probes_before = now_s, link.probes
         link.timer.sent(now_s)

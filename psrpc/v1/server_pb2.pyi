@@ -55,7 +55,7 @@ class ExchangeRequest(_message.Message):
     def __init__(self, epoch: _Optional[int] = ..., batch: _Optional[_Union[Batch, _Mapping]] = ..., probe: _Optional[_Union[Probe, _Mapping]] = ..., padding: _Optional[bytes] = ..., payload: _Optional[bytes] = ...) -> None: ...
 
 class Batch(_message.Message):
-    __slots__ = ("index", "session", "sequence", "settled", "version", "shards", "operations", "stamp")
+    __slots__ = ("index", "session", "sequence", "settled", "version", "shards", "operations", "stamp", "keep_keys", "keys_of")
     INDEX_FIELD_NUMBER: _ClassVar[int]
     SESSION_FIELD_NUMBER: _ClassVar[int]
     SEQUENCE_FIELD_NUMBER: _ClassVar[int]
@@ -64,6 +64,8 @@ class Batch(_message.Message):
     SHARDS_FIELD_NUMBER: _ClassVar[int]
     OPERATIONS_FIELD_NUMBER: _ClassVar[int]
     STAMP_FIELD_NUMBER: _ClassVar[int]
+    KEEP_KEYS_FIELD_NUMBER: _ClassVar[int]
+    KEYS_OF_FIELD_NUMBER: _ClassVar[int]
     index: int
     session: int
     sequence: int
@@ -72,7 +74,9 @@ class Batch(_message.Message):
     shards: bytes
     operations: _containers.RepeatedCompositeFieldContainer[Operation]
     stamp: Stamp
-    def __init__(self, index: _Optional[int] = ..., session: _Optional[int] = ..., sequence: _Optional[int] = ..., settled: _Optional[int] = ..., version: _Optional[int] = ..., shards: _Optional[bytes] = ..., operations: _Optional[_Iterable[_Union[Operation, _Mapping]]] = ..., stamp: _Optional[_Union[Stamp, _Mapping]] = ...) -> None: ...
+    keep_keys: bool
+    keys_of: int
+    def __init__(self, index: _Optional[int] = ..., session: _Optional[int] = ..., sequence: _Optional[int] = ..., settled: _Optional[int] = ..., version: _Optional[int] = ..., shards: _Optional[bytes] = ..., operations: _Optional[_Iterable[_Union[Operation, _Mapping]]] = ..., stamp: _Optional[_Union[Stamp, _Mapping]] = ..., keep_keys: _Optional[bool] = ..., keys_of: _Optional[int] = ...) -> None: ...
 
 class Stamp(_message.Message):
     __slots__ = ("epoch", "count", "target")

@@ -6,7 +6,7 @@ from psrpc.protocol.inbox import MAX_UNANSWERED
 from psrpc.protocol.resend import QUIET_FLOOR_S
 from psrpc.spec import TableSpec
 from psrpc.v1 import server_pb2 as pb
-from tests.protocol.rig import Rig, push
+from tests.protocol.rig import Rig, pull, push
 
 
 @pytest.fixture
@@ -74,3 +74,28 @@ def test_an_index_out_of_bounds_ends_the_stream(rig, client, index):
     inbox = node.open_inbox(lambda *_: None)
     inbox.receive(pb.ExchangeRequest(epoch=node.epoch, batch=pb.Batch(index=index)), memoryview(b""), 0)
     assert f"index {index}" in str(inbox.broken)
+
+
+MANY, OTHERS = list(range(2000)), list(range(1, 2001))
+
+
+@pytest.mark.parametrize(("keys", "payload_bytes"), [(MANY, 4 * 2000), (OTHERS, 12 * 2000)])
+def test_a_push_leaves_out_the_keys_of_the_pull_before_it(rig, client, keys, payload_bytes):
+    session, table = client
+    rig.call(session, step := pull(table, MANY))
+    step.keys[:] = OTHERS  # The caller has its array back.
+    rig.submit(session, push(table, keys))
+    assert len(rig.wire[0][2]) == payload_bytes
+    rig.deliver()
+    assert rig.rows(session, table, keys) == [1] * 2000
+
+
+def test_a_push_whose_kept_keys_were_replaced_is_sent_again_with_them(rig, client):
+    session, table = client
+    rig.call(session, pull(table, MANY))
+    rig.submit(session, push(table, MANY))
+    rig.submit(session, pull(table, OTHERS))
+    rig.wire.reverse()
+    rig.deliver()
+    assert session.outbox.resends == 1
+    assert rig.rows(session, table, [0, 1, 2000]) == [1, 1, 0]

@@ -9,7 +9,7 @@ from unittest.mock import patch
 import numpy as np
 
 from psrpc.errors import DataLostError, Error, InvalidArgumentError, ResourceExhaustedError
-from psrpc.protocol import moves, node, upkeep
+from psrpc.protocol import moves, node, outbox, upkeep
 from psrpc.protocol.failures import SessionEndedError
 from psrpc.protocol.membership import GONE
 from psrpc.protocol.operation import PUSH
@@ -38,6 +38,7 @@ def simulate(seed, **overrides):
     try:
         with (
             patch.object(node, "HELD_BUDGET_BYTES", plan.held_budget_bytes),
+            patch.object(outbox, "LEAST_KEPT_KEYS", 1),
             patch.object(moves, "PIECE_BYTES", plan.piece_bytes),
             patch.object(upkeep, "LEAST_CANDIDATES", LEAST_CANDIDATES),
             # The index's salt decides between rows that are equally cold.
