@@ -1,3 +1,3 @@
-from psrpc.cli.main import main
+from psrpc.cli.main import run
 
-main()
+run()

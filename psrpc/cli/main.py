@@ -4,6 +4,7 @@ import atexit
 import functools
 import gc
 import importlib
+import logging
 import os
 import signal
 import sys
@@ -86,11 +87,30 @@ def _abandon_stdout() -> None:
 def main() -> None:
     """A parameter server for very large sparse tables."""
     follow_parent()
-    # Imports make many objects and no garbage. Collecting among them, then and at exit, takes 0.2 s a process.
+    # Imports make many objects and no garbage. Collecting among them slows every start.
     gc.set_threshold(50_000)
-    atexit.register(gc.freeze)
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     logs.identify(name := str(click.get_current_context().invoked_subcommand))
     for number in (signal.SIGTERM, signal.SIGHUP):
         if name in _TIDYING and signal.getsignal(number) is signal.SIG_DFL:  # Not under nohup.
             signal.signal(number, _stop)
+
+
+def run() -> None:
+    """The whole life of a process. It skips the interpreter's teardown, which gRPC's threads may crash in."""
+    codes: list[int] = []
+
+    @atexit.register  # First, so that it runs last.
+    def leave() -> None:
+        if codes:
+            logging.shutdown()
+            for stream in (sys.stdout, sys.stderr):
+                stream.flush()
+            os._exit(codes[0])
+
+    try:
+        main()
+    except SystemExit as stop:
+        if isinstance(stop.code, int):
+            codes.append(stop.code)
+        raise

@@ -193,7 +193,7 @@ class Outbox:
         if request.stamp is not None:
             batch.stamp.CopyFrom(request.stamp)
         keys, is_kept = part.operations[0].keys if part.operations else NO_KEYS, False
-        if is_new and LEAST_KEPT_KEYS <= len(keys) <= MAX_KEPT_KEYS:
+        if is_new and LEAST_KEPT_KEYS <= len(keys) <= MAX_KEPT_KEYS and self._policy.enabled:
             kind, (kept_index, kept_keys) = part.operations[0].header.kind, link.kept
             batch.keep_keys = is_kept = kind == PULL
             if kind == PUSH and kept_index not in link.parts and same(kept_keys, keys):

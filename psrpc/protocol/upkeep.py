@@ -69,7 +69,7 @@ class Upkeep:
             for table_id, table in self._replica.tables.items()
             if table.limited
         }
-        if shards != self._shards:
+        if (shards, duties.headed) != (self._shards, self._headed):
             for tended in self.tables.values():
                 tended.due_s = -math.inf
         if duties.held != self._held:

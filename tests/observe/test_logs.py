@@ -24,6 +24,8 @@ def fresh(monkeypatch):
     logger = logging.getLogger("psrpc")
     level = logger.level
     monkeypatch.setattr(logger, "handlers", [])
+    others = [handler for handler in logging.root.handlers if handler is not logs._handler]
+    monkeypatch.setattr(logging.root, "handlers", others)  # A command may have run in this process.
     monkeypatch.setattr(logs, "_who", dict.fromkeys(logs._who))
     yield logger
     logger.setLevel(level)

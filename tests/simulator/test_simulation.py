@@ -41,3 +41,12 @@ def test_a_planted_fault_is_found(name):
 
 def test_a_copy_is_given_up_when_its_source_is_lost():
     simulate(1993)
+
+
+@pytest.mark.parametrize("seed", [5039, 5374])
+def test_a_head_that_gives_up_paused_shards_keeps_to_its_smaller_share(seed):
+    simulate(seed)
+
+
+def test_keys_are_always_sent_where_nothing_is_resent():
+    simulate(2986)
