@@ -17,7 +17,7 @@ demo: $(READY)
 	$(BIN)/psrpc demo
 
 test: $(READY)
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 test-slow: $(READY)
 	$(BIN)/pytest -m slow

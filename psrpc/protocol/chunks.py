@@ -90,27 +90,27 @@ class SummedPush(Write):
         self._slabs = None if distinct else partition(keys, self.nbytes // SLAB_BYTES + 1)
 
     def chunks(self, chunk_bytes: int) -> Iterator[Chunk]:
-        for keys, total in self._sums():
-            for cut in cuts(len(keys), self.entry_bytes, chunk_bytes):
-                yield self._operation(keys[cut], total[cut]), None
+        for distinct, positions in self._slabs_in_turn():
+            total = None if distinct.inverse is None else self._sum(distinct, positions)
+            for cut in cuts(len(distinct.keys), self.entry_bytes, chunk_bytes):
+                rows = self._rows(positions[cut]) if total is None else total[cut]
+                yield self._operation(distinct.keys[cut], rows), None
 
-    def _sums(self) -> Iterator[tuple[Array, Array]]:
+    def _slabs_in_turn(self) -> Iterator[tuple[Distinct, Array]]:
         if self._distinct:
-            yield self._sum(self._distinct, np.arange(len(self.keys), dtype=np.uint32))
+            yield self._distinct, np.arange(len(self.keys), dtype=np.uint32)
         elif self._slabs:
             order, bounds = self._slabs
             for positions in np.split(order, bounds[1:-1]):
-                yield self._sum(Distinct(*unique(take_rows(self.keys, positions))), positions)
+                yield Distinct(*unique(take_rows(self.keys, positions))), positions
 
-    def _sum(self, distinct: Distinct, positions: Array) -> tuple[Array, Array]:
-        assert self.values is not None
-        if distinct.inverse is None:
-            return distinct.keys, self._rows(positions)
+    def _sum(self, distinct: Distinct, positions: Array) -> Array:
+        assert self.values is not None and distinct.inverse is not None
         total = np.zeros((len(distinct.keys), self.values.shape[1]), self.dtype)
         whole = len(positions) == len(self.keys)
         for cut in cuts(len(positions), self.entry_bytes, SLAB_BYTES):
             add_rows(total, distinct.inverse[cut], self._rows(cut if whole else positions[cut]))
-        return distinct.keys, total
+        return total
 
 
 class Pull(Step):
