@@ -50,6 +50,7 @@ class Node:
         self._group_sizes: dict[int, int] = {}
         self._moves: dict[tuple[int, bytes], Move] = {}
         self._stamps = 0
+        self._refusals: list[Entry] = []  # Those that may not have reached every replica.
         self._upkeep = Upkeep(self.replica, self._order)
 
     def open_inbox(self, send: Send, room: Room | None = None) -> Inbox:
@@ -129,6 +130,9 @@ class Node:
                 self._identify(operation.header, session, wait)
         if writes:
             self._write(reply, batch, shards, writes, now_s)
+        if wait.reads and self._refusals and self._open_refusals():
+            # A new head may accept what this one refused, and then this read would have missed that write.
+            self._order_for(reply, Entry(shards, []), now_s)
         if wait.reads or wait.rounds:
             self._reads.submit(wait)
 
@@ -189,7 +193,8 @@ class Node:
             entry = Entry(fresh, self._decide(writes))
             entry.session, entry.sequence, entry.settled = batch.session, batch.sequence, batch.settled
             self._order_for(reply, entry, now_s)
-            refused = entry.has_refusal
+            if refused := entry.has_refusal:
+                self._open_refusals().append(entry)
             for operation in entry.operations:
                 header = operation.header
                 if header.HasField("clock") and not header.partial:
@@ -200,6 +205,10 @@ class Node:
             self._order_for(reply, Entry(shards & ~fresh, []), now_s)
         if refused or fresh != shards:
             self._report_refusals(reply, batch, shards, [position for position, _ in writes])
+
+    def _open_refusals(self) -> list[Entry]:
+        self._refusals = [entry for entry in self._refusals if entry in self.outbox.requests]
+        return self._refusals
 
     def _decide(self, writes: list[tuple[int, Operation]]) -> list[Operation]:
         """Replace each write that must be refused by a record of that."""

@@ -42,6 +42,12 @@ class Scheduler(Process):
             return
         self._servers[end] = member.incarnation
         end.send("view", self.saved)
+        self._dismiss_if_drained(end, member.incarnation)
+
+    def _dismiss_if_drained(self, end, incarnation):
+        member = self.cluster.servers.find(incarnation)
+        if member and member.draining and not self.cluster.servers.holds_shards(member.id):
+            end.send("drained")
 
     def heartbeat(self, end, finished):
         self.cluster.servers.heartbeat(self._servers[end], finished, self.world.now_s)
@@ -111,9 +117,7 @@ class Scheduler(Process):
                 self.after(20 * self.world.latency_s(), lambda end=end: end.send("view", self.saved))
             else:
                 end.send("view", self.saved)
-            member = self.cluster.servers.find(incarnation)
-            if member and member.draining and not self.cluster.servers.holds_shards(member.id):
-                end.send("drained")
+            self._dismiss_if_drained(end, incarnation)
         routing = view.epoch, [member.SerializeToString() for member in view.servers]
         if routing != self._routing:
             self._routing = routing

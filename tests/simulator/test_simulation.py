@@ -50,3 +50,11 @@ def test_a_head_that_gives_up_paused_shards_keeps_to_its_smaller_share(seed):
 
 def test_keys_are_always_sent_where_nothing_is_resent():
     simulate(2986)
+
+
+def test_a_pull_waits_for_a_refusal_that_a_new_head_could_overturn():
+    simulate(12785)
+
+
+def test_a_drained_server_whose_stream_broke_still_leaves():
+    simulate(16320)
