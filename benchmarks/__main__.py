@@ -51,8 +51,8 @@ def run_section(name: str, settings: Settings) -> bool:
     except JobError as error:
         print(f"FAILED {name}: {error}", file=sys.stderr)
         return False
-    words = [word for word in sys.argv[1:] if word != "--write-docs"]
-    command = "make bench" + (f" ARGS={shlex.quote(' '.join(words))}" if words else "")
+    options = [word for word in sys.argv[1:] if word != "--write-docs" and word not in SECTIONS]
+    command = f"make bench ARGS={shlex.quote(' '.join([name, *options]))}"
     path = (RESULTS if is_complete(settings) else TRIALS) / f"{name}.json"
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(json.dumps({"version": 1, "command": command, "hardware": hardware(), "data": data}))

@@ -73,6 +73,7 @@ class Host:
                 await prepare(definition.spec)
         self.meter.set_view(view)
         node.set_view(view, time.monotonic())
+        self.meter.catch_up()
         self._dialer.set_peers(member for member in node.view.servers if member.id in node.outbox.links)
         for inbox, lane in self._lanes.items():
             if inbox.broken:

@@ -52,6 +52,7 @@ class Meter(Witness):
         self._dropped = load_pb2.ServerLoad()
         self._started_s = time.monotonic()
         self._version = 0
+        self._uncounted: list[tuple[int, list[Operation]]] = []
 
     def set_view(self, view: common_pb2.View) -> None:
         """Call before the node hears of it."""
@@ -73,12 +74,20 @@ class Meter(Witness):
     def served(self, request: server_pb2.ExchangeRequest, started_s: float) -> None:
         now_s = time.monotonic()
         self.seconds.add(now_s - started_s)
+        self.catch_up()
         if trace.is_on and (operations := request.batch.operations):
             name = "lookup" if all(header.kind in READS for header in operations) else "apply"
             keys = sum(header.count for header in operations)
             trace.add(name, started_s, now_s, keys=keys, replica=request.batch.HasField("stamp"))
 
     def count(self, session: int, operations: list[Operation]) -> None:
+        self._uncounted.append((session, operations))  # The answer should not wait for the sums.
+
+    def catch_up(self) -> None:
+        while self._uncounted:
+            self._count(*self._uncounted.pop(0))
+
+    def _count(self, session: int, operations: list[Operation]) -> None:
         if (client := self.sessions.get(session)) is None:
             return
         has_push = False
@@ -92,7 +101,7 @@ class Meter(Witness):
                 client.seen[table_id] = table.pushes
             elif kind in WRITES:
                 table.keys_pushed += keys
-                table.bytes_pushed += 8 * keys + header.value_bytes
+                table.bytes_pushed += operation.nbytes
                 if kind == PUSH:
                     has_push = True
                     if keys and not table.is_sync:

@@ -18,6 +18,7 @@ from psrpc.store.loops import Function, as_loops
 from psrpc.store.memory import address_of, copy, prefetch_span, read_only_view, view, views
 from psrpc.store.records import AHEAD
 
+_SHORT_ROW = 64  # A loop over so few numbers is fast only if the compiler knows its length.
 _log = logging.getLogger(__name__)
 
 
@@ -28,7 +29,9 @@ class Update:
         definition = optimizer.definition()
         given = definition.defaults | optimizer.parameters()
         self._name = f"optimizer {optimizer.name} of table {spec.name!r}"
-        self._kernel, scratch_rows = _compile(definition, spec.dtype, spec.dim == 1)
+        self._kernel, scratch_rows = _compile(
+            definition, spec.dtype, spec.dim if spec.dim <= _SHORT_ROW else 0
+        )
         self._scratch = np.empty(scratch_rows * spec.dim, spec.dtype)
         self._before = np.empty(width, spec.dtype)
         self._position = np.zeros(1, np.int64)
@@ -67,7 +70,7 @@ class Update:
 
 
 @cache
-def _compile(definition: optim.Definition, dtype: str, scalar: bool) -> tuple[Any, int]:
+def _compile(definition: optim.Definition, dtype: str, fixed_dim: int) -> tuple[Any, int]:
     """The kernel, and the scratch rows that it needs.
 
     Never cached on disk, where a change in the modules that the function uses would go unnoticed.
@@ -90,7 +93,7 @@ def _compile(definition: optim.Definition, dtype: str, scalar: bool) -> tuple[An
         position: Array,
         start: int,
     ) -> None:
-        dim, size = 1 if scalar else grads.shape[1], len(before) * before.itemsize
+        dim, size = fixed_dim if fixed_dim else grads.shape[1], len(before) * before.itemsize
         others = to_fixed_tuple(parameters, count)[1:] + scratch_at(address_of(scratch), dim, number)
         if start:  # The step before this one raised.
             copy(places[start - 1], address_of(before), size)
