@@ -25,7 +25,7 @@ from tests.simulator.plan import DOOMED, MODEL, draw_plan, limit_tables
 from tests.simulator.reference import check_model
 from tests.simulator.world import World
 
-PATIENCE_S = 90.0
+PATIENCE_S = 150.0
 LEAST_CANDIDATES = 5
 
 

@@ -58,3 +58,7 @@ def test_a_pull_waits_for_a_refusal_that_a_new_head_could_overturn():
 
 def test_a_drained_server_whose_stream_broke_still_leaves():
     simulate(16320)
+
+
+def test_work_ends_at_one_chunk_a_time_under_heavy_loss():
+    simulate(2814)
