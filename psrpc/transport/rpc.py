@@ -101,7 +101,11 @@ def translate(error: grpc.RpcError, peer: str) -> Error:
     kind = failures.kind_of(code)
     if kind is UnavailableError and ("verification" in details.lower() or "CERTIFICATE" in details):
         return PermissionDeniedError(f"TLS with {peer} failed; check the CA and the certificates ({details})")
-    if kind is UnavailableError or error.code() is grpc.StatusCode.CANCELLED:
+    # No service answers with these. gRPC makes them when a connection breaks in the middle of a call.
+    is_broken = error.code() in (grpc.StatusCode.CANCELLED, grpc.StatusCode.INTERNAL) or (
+        error.code() is grpc.StatusCode.UNKNOWN and details.startswith("Stream removed")
+    )
+    if kind is UnavailableError or is_broken:
         cause = details.removeprefix("failed to connect to all addresses; last error: ")
         return UnavailableError(f"{peer} cannot be reached ({cause})")
     if error.code() is grpc.StatusCode.DEADLINE_EXCEEDED and "Deadline Exceeded" in details:
