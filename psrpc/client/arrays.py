@@ -9,10 +9,11 @@ from psrpc.errors import InvalidArgumentError
 from psrpc.protocol.checks import check_finite
 from psrpc.protocol.chunks import flat
 from psrpc.protocol.operation import Array
-from psrpc.spec import TableSpec
+from psrpc.spec import DTYPES, TableSpec
 
 MAX_KEYS = 2**31
 _BLOCK = 2**18  # Numbers cast at once.
+_DTYPES = {name: np.dtype(name) for name in DTYPES}  # Comparing with a name would parse it each time.
 _UINT64, _INT64 = np.dtype(np.uint64), np.dtype(np.int64)
 
 
@@ -57,7 +58,10 @@ def as_out(out: Any, shape: tuple[int, ...], spec: TableSpec) -> Array:
     if out is None:
         return np.empty(shape, spec.dtype)
     if not (
-        isinstance(out, np.ndarray) and out.shape == shape and out.dtype == spec.dtype and out.flags.writeable
+        isinstance(out, np.ndarray)
+        and out.shape == shape
+        and out.dtype == _DTYPES[spec.dtype]
+        and out.flags.writeable
     ):
         given = f"{out.dtype}{list(out.shape)}" if isinstance(out, np.ndarray) else type(out).__name__
         raise InvalidArgumentError(
@@ -87,7 +91,7 @@ def _from_integers(keys: Any, dtype: np.dtype) -> Array:
 
 
 def _checked_numbers(array: Array, spec: TableSpec) -> Array:
-    if array.dtype == spec.dtype:
+    if array.dtype == _DTYPES[spec.dtype]:
         if not spec.optimizer:
             return array
         if (flags := array.flags).c_contiguous and flags.aligned:

@@ -53,7 +53,7 @@ class Table(handles.TableHandle):
 
     def push(self, keys: ArrayLike, values: ArrayLike) -> None:
         """Sum the values of repeated keys, and step the optimizer once. Returns when that is applied."""
-        self._engine.run(self._push((keys, values)))
+        self._push_now((keys, values))
 
     def push_pull(self, keys: ArrayLike, values: ArrayLike, out: Array | None = None) -> Array:
         """Push, then pull the same keys, in one round trip."""
@@ -118,7 +118,7 @@ class Tensor(handles.TensorHandle):
         return values
 
     def push(self, values: ArrayLike) -> None:
-        self._engine.run(self._push(values))
+        self._push_now(values)
 
     def push_pull(self, values: ArrayLike, out: Array | None = None) -> Array:
         pulled: Array = self._engine.run(self._push_pull(values, None, out))

@@ -15,6 +15,8 @@ from psrpc.client.meter import Meter, waiting
 from psrpc.client.outcome import Outcome
 from psrpc.errors import Error, UnavailableError
 from psrpc.protocol.call import Call, OpenTable
+from psrpc.protocol.chunks import Pull, Write
+from psrpc.protocol.lone_call import LoneCall
 from psrpc.protocol.operation import Array, Send
 from psrpc.protocol.session import Limits, Session
 from psrpc.spec import TableSpec
@@ -28,6 +30,23 @@ MAX_QUEUED_BYTES = 2**25
 MAX_CALLS = 4096
 _MAX_UNSEEN = 1024
 _SIGNAL_DELAY_S = 0.05
+
+Meanwhile = Callable[[], object] | None
+"""Work for the caller to do while the servers do theirs."""
+
+
+class _Lone(LoneCall):
+    """Its gate opens when it is answered, or has become an ordinary call."""
+
+    ordinary: tuple[Call, Outcome] | None = None
+
+    def __init__(self, table: OpenTable, step: Write | Pull) -> None:
+        LoneCall.__init__(self, table, step)
+        self.gate = threading.Lock()
+        self.gate.acquire()
+
+    def is_over(self) -> bool:
+        return not self.gate.locked()
 
 
 class Engine:
@@ -53,10 +72,16 @@ class Engine:
         self._failed: deque[Outcome] = deque()
 
     def __enter__(self) -> Session:
-        """Take the lock. Leaving settles the calls that have ended."""
+        """Take the lock, and make any lone call an ordinary one. Leaving settles the calls that have ended."""
         if loop.is_forked:
             loop.check_not_forked()
         self._lock.acquire()
+        if self.session.lone:
+            try:
+                self._adopt_lone()
+            except BaseException as error:
+                self.__exit__(None, error, None)
+                raise
         return self.session
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
@@ -101,7 +126,23 @@ class Engine:
         self._uninterrupted(self._submit, call, outcome)
         return outcome
 
-    def run(self, call: Call, meanwhile: Callable[[], object] | None = None) -> Any:
+    def run_step(self, table: OpenTable, step: Write | Pull, meanwhile: Meanwhile = None) -> None:
+        """`run` for a call of one step, which goes as a lone call if it can."""
+        if not (self.session.calls or loop.is_forked or loop.is_current()):
+            lone = _Lone(table, step)
+            try:
+                self._uninterrupted(self._send_and_await, lone, meanwhile)
+                if lone.ordinary:
+                    lone.ordinary[1].result()
+            except BaseException:
+                if lone.ordinary and not lone.ordinary[1].done():
+                    self.abandon(*lone.ordinary)
+                raise
+            if lone.answered or lone.ordinary:
+                return
+        self.run(Call([table], [step]), meanwhile)
+
+    def run(self, call: Call, meanwhile: Meanwhile = None) -> Any:
         """Start a call and wait for it, in any thread but the loop's."""
         if loop.is_forked or loop.is_current():
             loop.check_not_forked()
@@ -209,6 +250,14 @@ class Engine:
             session.outbox.connect(peer, send, time.monotonic())
 
     def on_response(self, peer: int, response: server_pb2.ExchangeResponse, payload: memoryview) -> None:
+        if self.session.lone:
+            with self._lock:
+                lone, now_s = self.session.lone, time.monotonic()
+                if isinstance(lone, _Lone) and self.session.receive_lone(peer, response, payload, now_s):
+                    if not lone.unanswered:
+                        lone.gate.release()
+                        self._meter.record_lone(lone, now_s)
+                    return
         with self as session:
             session.outbox.receive(peer, response, payload, time.monotonic())
 
@@ -231,10 +280,10 @@ class Engine:
                 self._submit_gathered()
             session.submit(call, time.monotonic())
 
-    def _submit_and_read(self, call: Call, outcome: Outcome, meanwhile: Callable[[], object] | None) -> None:
+    def _submit_and_read(self, call: Call, outcome: Outcome, meanwhile: Meanwhile) -> None:
         turns = self.dialer.readers
         try:
-            is_reading = turns is not None and 0 < len(turns) == len(self.dialer.lanes) and turns.take_turn()
+            is_reading = turns is not None and turns.take_turn(len(self.dialer.lanes))
             self._submit(call, outcome)
             if meanwhile:
                 meanwhile()
@@ -243,6 +292,42 @@ class Engine:
         finally:
             if turns is not None:
                 turns.end_turn()
+
+    def _send_and_await(self, lone: _Lone, meanwhile: Meanwhile) -> None:
+        """Afterwards it is unsent, answered, or an ordinary call."""
+        self._lock.acquire()
+        try:
+            was_sent = not self._gathered and self.session.send_lone(lone, time.monotonic())
+        except BaseException as error:
+            self.__exit__(None, error, None)
+            raise
+        self._lock.release()
+        if not was_sent:
+            return
+        turns = self.dialer.readers
+        try:
+            is_reading = turns is not None and turns.take_turn(len(self.dialer.lanes))
+            if meanwhile:
+                meanwhile()
+            end_s = lone.started_s + min(lone.patience_s, _SIGNAL_DELAY_S)
+            if turns is not None and is_reading:
+                turns.read_until(lone.is_over, end_s)
+            else:
+                lone.gate.acquire(timeout=max(end_s - time.monotonic(), 0))
+        finally:
+            if turns is not None:
+                turns.end_turn()
+            if lone.unanswered:
+                with self:
+                    pass
+
+    def _adopt_lone(self) -> None:
+        lone = self.session.lone
+        assert isinstance(lone, _Lone)
+        lone.ordinary = call, outcome = Call([lone.table], [lone.step]), Outcome()
+        call.waiters.append(outcome)
+        self.session.adopt_lone(call)
+        lone.gate.release()
 
     def _abandon(self, call: Call | None, outcome: Outcome) -> None:
         with self as session:
@@ -264,8 +349,9 @@ class Engine:
                 self._crowded -= 1
 
     def _on_alarm(self) -> None:
-        with self:
-            pass
+        if not self.session.lone:  # Its caller watches the time.
+            with self:
+                pass
 
     def _send_gathered(self) -> None:
         with self:

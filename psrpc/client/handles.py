@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from numbers import Integral, Real
 from typing import Any
 
@@ -58,7 +59,7 @@ class Handle:
     def __repr__(self) -> str:
         return f"<psrpc {type(self).__name__} {self.name!r} {self._spec.shape or self._spec.dim} x {self._dtype}>"
 
-    def _push_step(self, given: Any) -> Step:
+    def _push_step(self, given: Any) -> Write:
         raise NotImplementedError
 
     def _pull_step(self, keys: Any, out: Any) -> Pull:
@@ -69,6 +70,12 @@ class Handle:
 
     def _push(self, given: Any) -> Call:
         return pushing([self], lambda: [self._push_step(given)])
+
+    def _push_now(self, given: Any) -> None:
+        if self._spec.clocked:
+            self._engine.run(self._push(given))
+        else:
+            self._engine.run_step(self._table, self._push_step(given))
 
     def _push_pull(self, given: Any, keys: Any, out: Any) -> Call:
         return pushing([self], lambda: [self._push_step(given), self._pull_step(keys, out)])
@@ -100,24 +107,21 @@ class TableHandle(Handle):
     def _fits_slab(self, keys: Array) -> bool:
         return len(keys) * (8 + self._spec.row_bytes) <= SLAB_BYTES
 
-    def _pull_step(self, keys: Any, out: Any) -> Pull:
+    def _pull_step(self, keys: Any, out: Any, seeks_repeats: bool = True) -> Pull:
         keys = arrays.as_keys(keys)
         out = arrays.as_out(out, (len(keys), self._spec.dim), self._spec)
-        distinct = self._distinct(keys) if self._fits_slab(keys) else Distinct(keys, None)
+        distinct = self._distinct(keys) if seeks_repeats and self._fits_slab(keys) else Distinct(keys, None)
         return Pull(self._table.id, self._spec, distinct, out)
 
     def _pull_now(self, keys: Any, out: Any) -> Array:
         """Pull and wait. Where the last keys had no repeats, these are sought while the servers work."""
         keys, last = arrays.as_keys(keys), self._last
-        if last and last[1].inverse is None and len(keys) in _REMEMBERED_KEYS and self._fits_slab(keys):
-            out = arrays.as_out(out, (len(keys), self._spec.dim), self._spec)
-            call = Call([self._table], [Pull(self._table.id, self._spec, Distinct(keys, None), out)])
-            rows: Array = self._engine.run(call, lambda: self._distinct(keys))
-        else:
-            rows = self._engine.run(self._pull(keys, out))
-        return rows
+        later = last and last[1].inverse is None and len(keys) in _REMEMBERED_KEYS and self._fits_slab(keys)
+        step = self._pull_step(keys, out, not later)
+        self._engine.run_step(self._table, step, partial(self._distinct, keys) if later else None)
+        return step.finish()
 
-    def _push_step(self, given: Any) -> Step:
+    def _push_step(self, given: Any) -> Write:
         if not isinstance(given, tuple | list) or len(given) != 2:
             raise InvalidArgumentError(f"a push to table {self.name!r} is a pair, (keys, values)")
         keys = arrays.as_keys(given[0])
@@ -170,7 +174,7 @@ class TensorHandle(Handle):
             raise InvalidArgumentError(f"tensor {self.name!r} is pulled whole; give None for its keys")
         return TensorPull(self._table.id, self._spec, arrays.as_out(out, self.shape, self._spec))
 
-    def _push_step(self, given: Any) -> Step:
+    def _push_step(self, given: Any) -> Write:
         values = arrays.as_tensor(given, self._spec)
         if self._table.encoder:
             self._table.encoder.check(values)

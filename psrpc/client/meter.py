@@ -7,7 +7,8 @@ from collections.abc import Iterator
 
 from psrpc.observe import metrics, trace
 from psrpc.observe.metrics import Histogram, Metric
-from psrpc.protocol.call import Call
+from psrpc.protocol.call import Call, OpenTable
+from psrpc.protocol.lone_call import LoneCall
 from psrpc.protocol.operation import PULL, PUSH
 from psrpc.protocol.outbox import Outbox
 
@@ -27,17 +28,28 @@ class Meter:
         """`call` has just ended."""
         if not (metrics.is_on or trace.is_on):
             return
-        kind, now_s = _KINDS.get((call.steps[0].kind, call.steps[-1].kind), "other"), time.monotonic()
-        started_s = call.started_s or now_s
-        _seconds[kind].add(now_s - started_s)
+        now_s = time.monotonic()
+        kind = _KINDS.get((call.steps[0].kind, call.steps[-1].kind), "other")
+        _time(kind, call.started_s or now_s, now_s, call.tables, call.nbytes)
         if call.error:
             _totals["failed"] += 1
         if resends := self._outbox.resends - self._resends:
             _totals["resends"] += resends
             self._resends += resends
-        if trace.is_on:
-            tables = ", ".join(table.spec.name for table in call.tables[:8])
-            trace.add(kind, started_s, now_s, overlaps=True, tables=tables, bytes=call.nbytes)
+
+    def record_lone(self, lone: LoneCall, now_s: float) -> None:
+        if metrics.is_on or trace.is_on:
+            step = lone.step
+            _time(
+                _KINDS.get((step.kind, step.kind), "other"), lone.started_s, now_s, [lone.table], step.nbytes
+            )
+
+
+def _time(kind: str, started_s: float, now_s: float, tables: list[OpenTable], nbytes: int) -> None:
+    _seconds[kind].add(now_s - started_s)
+    if trace.is_on:
+        names = ", ".join(table.spec.name for table in tables[:8])
+        trace.add(kind, started_s, now_s, overlaps=True, tables=names, bytes=nbytes)
 
 
 @contextlib.contextmanager

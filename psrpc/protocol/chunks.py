@@ -1,11 +1,12 @@
 """Cutting a call of any size into operations of bounded size, and putting pulled rows where they belong."""
 
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
-from psrpc.protocol.operation import NO_KEYS, PULL, PUSH, Array, Operation
+from psrpc.protocol.operation import PULL, PUSH, Array, Operation
 from psrpc.spec import TableSpec
 from psrpc.store.keys import add_rows, copy_into, partition, put_rows, take_rows, unique
 from psrpc.v1 import server_pb2 as pb
@@ -39,13 +40,14 @@ class Step:
         self._fields = fields
 
     def chunks(self, chunk_bytes: int) -> Iterator[Chunk]:
-        yield self._operation(), lambda result, data, _: self.results.append((result, bytes(data)))
+        header = pb.Operation(kind=self.kind, table=self.table, **self._fields)  # type: ignore[arg-type]
+        yield Operation(header), lambda result, data, _: self.results.append((result, bytes(data)))
 
     def detach(self) -> None:
         """Stop using the caller's arrays."""
 
-    def _operation(self, keys: Array = NO_KEYS, values: Array | None = None) -> Operation:
-        header = pb.Operation(**self._fields)  # type: ignore[arg-type]
+    def _operation(self, keys: Array, values: Array | None = None) -> Operation:
+        header = pb.Operation()
         header.kind, header.table = self.kind, self.table
         return Operation(header, keys, values)
 
@@ -61,7 +63,7 @@ class Write(Step):
         values: Array | None,
         dtype: np.dtype,
     ) -> None:
-        super().__init__(table, kind)
+        self.table, self.kind = table, kind
         self.keys, self.values, self.dtype = keys, values, dtype
         self.entry_bytes = 8 + (0 if values is None else values.shape[1] * dtype.itemsize)
         self.nbytes = len(keys) * self.entry_bytes
@@ -69,6 +71,10 @@ class Write(Step):
     def chunks(self, chunk_bytes: int) -> Iterator[Chunk]:
         for cut in cuts(len(self.keys), self.entry_bytes, chunk_bytes):
             yield self._operation(self.keys[cut], None if self.values is None else self._rows(cut)), None
+
+    def whole(self) -> tuple[Array, Array | None]:
+        """The keys and the rows of its chunk, if one is enough."""
+        return self.keys, None if self.values is None else self._rows(slice(0, len(self.keys)))
 
     def detach(self) -> None:
         self.keys = self.keys.copy()
@@ -96,6 +102,10 @@ class SummedPush(Write):
                 rows = self._rows(positions[cut]) if total is None else total[cut]
                 yield self._operation(distinct.keys[cut], rows), None
 
+    def whole(self) -> tuple[Array, Array | None]:
+        ((operation, _),) = self.chunks(self.nbytes)
+        return operation.keys, operation.values
+
     def _slabs_in_turn(self) -> Iterator[tuple[Distinct, Array]]:
         if self._distinct:
             yield self._distinct, np.arange(len(self.keys), dtype=np.uint32)
@@ -117,7 +127,7 @@ class Pull(Step):
     """Rows for `keys`, in `out`."""
 
     def __init__(self, table: int, spec: TableSpec, distinct: Distinct, out: Array) -> None:
-        super().__init__(table, PULL)
+        self.table, self.kind = table, PULL
         self.keys, self._inverse = distinct
         self.nbytes = self.keys.nbytes
         self.out = out
@@ -128,7 +138,14 @@ class Pull(Step):
 
     def chunks(self, chunk_bytes: int) -> Iterator[Chunk]:
         for cut in cuts(len(self.keys), 8 + self._spec.row_bytes, chunk_bytes):
-            yield self._operation(self.keys[cut]), self._receiver(cut)
+            yield self._operation(self.keys[cut]), partial(self.receive, cut)
+
+    def whole(self) -> tuple[Array, None]:
+        return self.keys, None
+
+    def receive(self, cut: slice, _: pb.Result, data: memoryview, positions: Array | None) -> None:
+        count = cut.stop - cut.start if positions is None else len(positions)
+        self._put(cut, positions, np.ndarray((count, self._spec.dim), self.out.dtype, data))
 
     def detach(self) -> None:
         self.keys = self.keys.copy()
@@ -140,14 +157,8 @@ class Pull(Step):
     def finish(self) -> Array:
         if self._distinct_rows is not None and self._inverse is not None:
             np.take(self._distinct_rows, self._inverse, axis=0, out=self.out, mode="clip")
+            self._inverse = None  # It may be asked again.
         return self.out
-
-    def _receiver(self, cut: slice) -> Receive:
-        def receive(_: pb.Result, data: memoryview, positions: Array | None) -> None:
-            count = cut.stop - cut.start if positions is None else len(positions)
-            self._put(cut, positions, np.frombuffer(data, self.out.dtype).reshape(count, self._spec.dim))
-
-        return receive
 
     def _put(self, cut: slice, positions: Array | None, rows: Array) -> None:
         target = (self.out if self._distinct_rows is None else self._distinct_rows)[cut]

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import Protocol
 
 from psrpc.protocol.failures import ProtocolError
-from psrpc.protocol.operation import MAX_KEPT_KEYS, NO_KEYS, Array, Operation, Send, decode
+from psrpc.protocol.operation import MAX_KEPT_KEYS, NO_KEYS, Array, Operation, Send, append_padded, decode
 from psrpc.v1 import server_pb2 as pb
 
 MAX_UNANSWERED = 2**16
@@ -18,6 +18,9 @@ class Handler(Protocol):
     def epoch(self) -> int: ...
 
     def is_ready_for(self, batch: pb.Batch) -> bool: ...
+
+    def answer_at_once(self, batch: pb.Batch, operation: Operation, room: Room | None) -> Array | bool:
+        """A pull's rows, True for a push that is committed, or False to have it handed on as usual."""
 
     def handle(self, reply: "Reply", batch: pb.Batch, operations: list[Operation], now_s: float) -> None: ...
 
@@ -70,13 +73,17 @@ class Inbox:
         self._number = 0
         self._kept = 0, NO_KEYS  # An index, and that batch's keys.
         self._early: dict[int, tuple[pb.Batch, list[Operation]]] = {}
+        self._push_answer = pb.ExchangeResponse()
+        self._pull_answer = pb.ExchangeResponse(ack=pb.Ack(results=[pb.Result()]))
+        self._pull_result = self._pull_answer.ack.results[0]
 
     def receive(self, request: pb.ExchangeRequest, payload: memoryview, now_s: float) -> None:
         """Take one message. `payload` is only lent."""
         if self.broken:
             return
         epoch = request.epoch
-        self.drop_older_than(epoch)
+        if epoch > self._epoch:
+            self.restart(epoch)
         try:
             if epoch < self._epoch or epoch < self._handler.epoch:
                 newest = max(self._epoch, self._handler.epoch)
@@ -124,9 +131,26 @@ class Inbox:
         operations = decode(batch, payload, kept_keys if keys_of else None)
         if (is_kept := batch.keep_keys) and not (operations and len(operations[0].keys) <= MAX_KEPT_KEYS):
             raise ProtocolError(f"a stream keeps one operation's keys, at most {MAX_KEPT_KEYS}")
-        self._take_batch(batch, operations, now_s)
+        if not self._answer_at_once(batch, operations):
+            self._take_batch(batch, operations, now_s)
         if is_kept and batch.index > kept_index:  # Only now, since the answer need not wait for the copy.
             self._kept = batch.index, operations[0].keys.copy()
+
+    def _answer_at_once(self, batch: pb.Batch, operations: list[Operation]) -> bool:
+        index, handler = batch.index, self._handler
+        is_idle = not self._early and not self.unanswered and self._epoch == handler.epoch
+        if not is_idle or index != self._next_index or len(operations) != 1:
+            return False
+        if (answer := handler.answer_at_once(batch, operations[0], self.room)) is False:
+            return False
+        response = self._push_answer
+        payload: list[Array] = []
+        if answer is not True:
+            response, self._pull_result.value_bytes = self._pull_answer, append_padded(payload, answer)
+        response.ack.index = self._highest_index = index
+        self._next_index += 1
+        self.respond(response, payload)
+        return True
 
     def _take_batch(self, batch: pb.Batch, operations: list[Operation], now_s: float) -> None:
         index = batch.index

@@ -16,6 +16,7 @@ from psrpc.protocol.operation import (
     READS,
     REFUSE,
     SCAN,
+    Array,
     Operation,
     Send,
 )
@@ -25,6 +26,7 @@ from psrpc.protocol.replica import Entry, Replica
 from psrpc.protocol.resend import ResendPolicy
 from psrpc.protocol.shard_map import Duties
 from psrpc.protocol.shards import Shards, every_shard, from_bitmap, to_flags
+from psrpc.protocol.shortcut import Shortcut
 from psrpc.protocol.upkeep import Upkeep
 from psrpc.protocol.witness import Witness
 from psrpc.v1 import common_pb2
@@ -52,6 +54,7 @@ class Node:
         self._stamps = 0
         self._refusals: list[Entry] = []  # Those that may not have reached every replica.
         self._upkeep = Upkeep(self.replica, self._order)
+        self._shortcut = Shortcut(self.replica, self.view, self.duties, me)
 
     def open_inbox(self, send: Send, room: Room | None = None) -> Inbox:
         inbox = Inbox(self, send, room)
@@ -74,6 +77,7 @@ class Node:
         if released := held & ~self.duties.held:
             self.replica.forget(released)
         self._upkeep.set_duties(self.duties)
+        self._shortcut = Shortcut(self.replica, view, self.duties, self._me)
         self.outbox.version = view.version
         if view.epoch != self.outbox.epoch:
             # First, since entries that now have nowhere to go must not be acknowledged in the old epoch.
@@ -110,6 +114,13 @@ class Node:
             return False
         paused = self.duties.paused
         return not paused or batch.HasField("stamp") or not paused & self._shards_of(batch)
+
+    def answer_at_once(self, batch: pb.Batch, operation: Operation, room: Room | None) -> Array | bool:
+        if self._refusals and self._open_refusals():
+            return False
+        if (answer := self._shortcut.answer(batch, operation, room)) is not False:
+            self._witness.count(batch.session, [operation])
+        return answer
 
     def handle(self, reply: Reply, batch: pb.Batch, operations: list[Operation], now_s: float) -> None:
         if batch.HasField("stamp"):

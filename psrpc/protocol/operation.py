@@ -102,10 +102,10 @@ def decode(batch: pb.Batch, payload: memoryview, kept: Array | None = None) -> l
 
     `kept` are the first operation's keys, if the payload leaves them out.
     """
-    if len(batch.operations) > MAX_OPERATIONS:
-        raise ProtocolError(f"a batch has {len(batch.operations)} operations; the limit is {MAX_OPERATIONS}")
+    if len(headers := batch.operations) > MAX_OPERATIONS:
+        raise ProtocolError(f"a batch has {len(headers)} operations; the limit is {MAX_OPERATIONS}")
     operations, offset = [], 0
-    for header in batch.operations:
+    for header in headers[:]:  # Iterating the field itself ends in an exception, which is slow.
         count, size = header.count, header.value_bytes
         if kept is not None and len(kept) != count:
             raise ProtocolError(f"an operation has {count} keys, and names {len(kept)} kept ones")

@@ -3,6 +3,7 @@
 A client sends to heads through an outbox, and a server forwards to its successors through another.
 """
 
+import contextlib
 import math
 from collections.abc import Iterator
 
@@ -73,6 +74,15 @@ class Link:
         self.heard_s = -math.inf
         self.awaited_ranks: list[int] = []
         self.kept = 0, NO_KEYS  # The last pull whose keys the server was asked to keep: its index, and those.
+        self._may_resend = policy.enabled
+
+    def reuse_keys(self, kind: int, keys: Array) -> tuple[bool, int]:
+        """`keep_keys` and `keys_of`, for a new batch that starts with such an operation."""
+        if not (LEAST_KEPT_KEYS <= len(keys) <= MAX_KEPT_KEYS and self._may_resend):
+            return False, 0
+        kept_index, kept_keys = self.kept
+        is_known = kind == PUSH and kept_index not in self.parts and same(kept_keys, keys)
+        return kind == PULL, kept_index if is_known else 0
 
     def restart(self) -> list[Part]:
         """Begin the counters again, and give back the unanswered parts."""
@@ -90,8 +100,8 @@ class Outbox:
         self.links: dict[int, Link] = {}
         self.requests: dict[Request, float] = {}  # Oldest first, with when each came.
         self.resends = 0
+        self.routes: Routes = {}
         self._policy = policy
-        self._routes: Routes = {}
         self._shard_count = 0
 
     def submit(self, request: Request, now_s: float) -> None:
@@ -101,7 +111,7 @@ class Outbox:
 
     def reroute(self, epoch: int, routes: Routes, shard_count: int, now_s: float) -> None:
         """Split all that is unanswered by a new map, and send it again in order."""
-        self.epoch, self._routes, self._shard_count = epoch, routes, shard_count
+        self.epoch, self.routes, self._shard_count = epoch, routes, shard_count
         self.links = {peer: self.links.get(peer) or Link(self._policy) for peer in routes}
         for link in self.links.values():
             link.restart()
@@ -147,6 +157,27 @@ class Outbox:
                 next_s = timer.due_s
         return next_s
 
+    @contextlib.contextmanager
+    def muted(self) -> Iterator[None]:
+        """What is submitted meanwhile has been sent already."""
+        sends = {link: link.send for link in self.links.values() if link.send}
+        for link in sends:
+            link.send = lambda header, payload: None
+        try:
+            yield
+        finally:
+            for link, send in sends.items():
+                link.send = send
+
+    def acknowledge(self, link: Link, index: int, now_s: float) -> None:
+        """A part's ack has come, and its request has taken what that says."""
+        part = link.parts.pop(index)
+        if not link.parts:
+            link.timer.due_s = math.inf
+            link.awaited_ranks = []
+        part.request.remaining &= ~part.shards
+        self._finish(part.request, now_s)
+
     def parts(self) -> Iterator[tuple[int, Part]]:
         return ((peer, part) for peer, link in self.links.items() for part in link.parts.values())
 
@@ -158,7 +189,7 @@ class Outbox:
 
     def _dispatch(self, request: Request, now_s: float) -> None:
         wanted = request.remaining
-        shares = [(peer, shards & wanted) for peer, shards in self._routes.items() if shards & wanted]
+        shares = [(peer, shards & wanted) for peer, shards in self.routes.items() if shards & wanted]
         if len(shares) == 1 and shares[0][1] == request.shards:
             self._append(self.links[shares[0][0]], Part(request, wanted, request.operations, None), now_s)
             return
@@ -192,16 +223,14 @@ class Outbox:
         batch.session, batch.sequence, batch.settled = request.session, request.sequence, request.settled
         if request.stamp is not None:
             batch.stamp.CopyFrom(request.stamp)
-        keys, is_kept = part.operations[0].keys if part.operations else NO_KEYS, False
-        if is_new and LEAST_KEPT_KEYS <= len(keys) <= MAX_KEPT_KEYS and self._policy.enabled:
-            kind, (kept_index, kept_keys) = part.operations[0].header.kind, link.kept
-            batch.keep_keys = is_kept = kind == PULL
-            if kind == PUSH and kept_index not in link.parts and same(kept_keys, keys):
-                batch.keys_of = kept_index
+        is_kept = False
+        if is_new and part.operations:
+            first = part.operations[0]
+            batch.keep_keys, batch.keys_of = is_kept, _ = link.reuse_keys(first.header.kind, first.keys)
         payload = encode(part.operations, batch)
         link.send(message.SerializeToString(), payload)
         if is_kept:
-            link.kept = index, keys.copy()
+            link.kept = index, first.keys.copy()
         request.was_sent = True
         part.sent_s, part.probes_before = now_s, link.probes
         link.timer.sent(now_s)
@@ -218,14 +247,9 @@ class Outbox:
         if (part := link.parts.get(ack.index)) is None:
             return
         part.request.on_ack(part, ack, payload)
-        del link.parts[ack.index]
         if part.probes_before == link.probes:  # Else the time includes a repair.
             link.timer.measured(now_s - part.sent_s)
-        if not link.parts:
-            link.timer.due_s = math.inf
-            link.awaited_ranks = []
-        part.request.remaining &= ~part.shards
-        self._finish(part.request, now_s)
+        self.acknowledge(link, ack.index, now_s)
 
     def _take_report(self, link: Link, report: pb.Report, now_s: float) -> None:
         if report.probe:

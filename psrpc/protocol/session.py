@@ -11,6 +11,7 @@ from psrpc.protocol.call import Call, OpenTable
 from psrpc.protocol.chunks import Chunk, Step
 from psrpc.protocol.delays import explain_wait
 from psrpc.protocol.flight import SessionRequest, Window
+from psrpc.protocol.lone_call import Heads, LoneCall
 from psrpc.protocol.marks import MAX_UNSETTLED
 from psrpc.protocol.operation import MAX_OPERATIONS, PULL, PUSH, WRITES, Operation
 from psrpc.protocol.outbox import Outbox
@@ -46,10 +47,13 @@ class Session:
         """Calls that are over. The owner empties this list."""
         self.overdue: list[tuple[Call, Error]] = []
         """Calls that go on, but whose waiters have waited long enough. The owner empties this list."""
+        self.lone: LoneCall | None = None
+        """While there is one, the owner calls `adopt_lone` before anything but `receive_lone`."""
         self.pushes = Window()
         self._pulls = Window()
         self._limits = limits
         self._chunk_bytes = limits.chunk_bytes
+        self._heads: Heads | None = None
         self._sequence = 0
         self._write_number = 0
         self._busy_tables: dict[OpenTable, None] = {}
@@ -69,6 +73,7 @@ class Session:
             routes = head_routes(view)
             self._chunk_bytes = self._limits.chunk_bytes * min(len(routes) or 1, _MAX_CHUNK_SERVERS)
             self.outbox.reroute(view.epoch, routes, view.shards, now_s)
+        self._heads = None
 
     def submit(self, call: Call, now_s: float) -> None:
         if self.ended:
@@ -85,6 +90,45 @@ class Session:
                 table.priorities[call.priority] += 1
             self._busy_tables[table] = None
         self._issue(now_s)
+
+    def send_lone(self, lone: LoneCall, now_s: float) -> bool:
+        """Take the shortcut, if this call can."""
+        table = lone.table
+        if self.calls or self.lone or self.ended or table.clock or table.encoder:
+            return False
+        if not 0 < len(lone.step.keys) * (8 + table.spec.row_bytes) <= self._chunk_bytes:
+            return False
+        if self._heads is None:
+            if not self.outbox.routes or sum(self.outbox.routes.values()) != every_shard(self.view.shards):
+                return False
+            self._heads = Heads(self.outbox, self.id, self.view.shards)
+        lone.patience_s = self._limits.timeout_s
+        if lone.send(self._heads, self._sequence + 1, now_s):
+            self.lone = lone
+        return self.lone is lone
+
+    def receive_lone(
+        self, peer: int, response: server_pb2.ExchangeResponse, payload: memoryview, now_s: float
+    ) -> bool:
+        """Whether the lone call has taken this response. With the last that it needs, it is over."""
+        if (lone := self.lone) is None or not lone.receive(peer, response, payload, now_s):
+            return False
+        if not lone.unanswered:
+            for link in lone.answered:
+                link.last_index += 1
+            self._sequence += 1
+            self.lone = None
+        return True
+
+    def adopt_lone(self, call: Call) -> None:
+        """Go on with the lone call's step as `call`. No counter has moved, so it keeps its numbers."""
+        lone, self.lone = self.lone, None
+        assert lone is not None
+        with self.outbox.muted():
+            self.submit(call, lone.started_s)
+        for link in lone.answered:
+            call.some_applied = call.writes
+            self.outbox.acknowledge(link, link.last_index, lone.started_s)
 
     def enter_barrier(self) -> None:
         """Rounds now close without this worker, so it must not push to them."""

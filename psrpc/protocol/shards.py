@@ -60,6 +60,11 @@ class ShardValues(Generic[T]):
 
     def raise_to(self, shards: Shards, value: T) -> Shards:
         """Raise those of `shards` that are below `value`, and return them."""
+        if len(self._entries) == 1:
+            ((held, holders),) = self._entries.items()
+            if holders == shards and held < value:
+                self._entries = {value: shards}
+                return shards
         if shards := self.below(shards, value):
             self.reset(shards)
             self._entries[value] = self._entries.get(value, 0) | shards

@@ -19,6 +19,9 @@ from psrpc.store.jit import Array, helper
 
 CACHE_LINE = 64
 HUGE_PAGE = 2**21
+_STRANDS_BYTES = (
+    2**14
+)  # From here a copy goes in four strands, since the processor prefetches each by itself.
 
 _intrinsic: Callable[[Callable[..., Any]], Callable[..., Any]] = _numba_intrinsic
 _BYTES = ir.IntType(8).as_pointer()
@@ -132,7 +135,14 @@ def copy(target: int, source: int, size: int) -> None:
     elif size == 8:
         _copy_block(target, source, 8)
     elif size >= 64:
-        for offset in range(0, size - 64, 64):
+        done = 0
+        if size >= _STRANDS_BYTES:
+            strand = size // 256 * 64
+            for offset in range(0, strand, 64):
+                for start in (offset, offset + strand, offset + 2 * strand, offset + 3 * strand):
+                    _copy_block(target + start, source + start, 64)
+            done = 4 * strand
+        for offset in range(done, size - 64, 64):
             _copy_block(target + offset, source + offset, 64)
         _copy_block(target + size - 64, source + size - 64, 64)
     elif size >= 32:

@@ -4,8 +4,10 @@ Handing an answer from the loop's thread to the caller's costs about as much as 
 """
 
 import asyncio
+import math
 import select
 import threading
+import time
 from collections.abc import Callable
 
 from psrpc.transport import signals
@@ -29,9 +31,6 @@ class Readers:
         self._sockets, self._gate = select.epoll(), select.epoll()
         self._gate.register(self._sockets, select.EPOLLIN)
 
-    def __len__(self) -> int:
-        return len(self._reads)
-
     def add_reader(self, descriptor: int, read: Callable[[], None]) -> None:
         if not self._reads:
             self._loop.add_reader(self._gate.fileno(), self._on_ready)
@@ -44,18 +43,19 @@ class Readers:
             if not self._reads:
                 self._loop.remove_reader(self._gate.fileno())
 
-    def take_turn(self) -> bool:
-        """Keep the loop from reading until `end_turn`, unless somebody is reading."""
+    def take_turn(self, lanes: int) -> bool:
+        """Keep the loop from reading until `end_turn`, unless somebody is reading or a lane is not direct."""
         me = threading.get_ident()
-        if self._turn.setdefault(None, me) != me:
+        if not 0 < lanes == len(self._reads) or self._turn.setdefault(None, me) != me:
             return False
         self._gate.modify(self._sockets, 0)
         return True
 
-    def read_until(self, is_done: Callable[[], bool]) -> None:
+    def read_until(self, is_done: Callable[[], bool], end_s: float = math.inf) -> None:
         """It also returns when the lanes fall silent, or a signal's handler is waiting."""
-        while not is_done() and not signals.arrived and (self._read_soon() or self._read(_PATIENCE_S)):
-            pass
+        while not is_done() and not signals.arrived:
+            if not self._read_soon() and not self._read(min(max(end_s - time.monotonic(), 0), _PATIENCE_S)):
+                return
 
     def end_turn(self) -> None:
         """Safe without a turn."""

@@ -63,7 +63,9 @@ class SocketLane:
         self._unsent_bytes = 0
 
     def send(self, header: bytes, payload: list[Array]) -> None:
-        size = sum([array.nbytes for array in payload])
+        size = 0
+        for array in payload:
+            size += array.nbytes
         place = self._ring_out.write(payload, size) if self._ring_out and size > _INLINE_BYTES else 0
         head = PREFIX.pack(MESSAGE, len(header), size, place) + header + _PADDING[len(header) % 8]
         pieces: list[Any] = [head] if place else [head, *payload]
@@ -187,6 +189,9 @@ class SocketLane:
 
     def _deliver(self) -> None:
         start = self._deliver_whole_frames()
+        if start == self._filled:
+            self._filled = 0
+            return
         rest = self._buffer[start : self._filled]
         self._filled -= start
         if len(self._buffer) < self._frame_bytes + _READ_AHEAD_BYTES:

@@ -9,11 +9,19 @@ import pytest
 
 import psrpc
 from psrpc.client.outcome import Outcome
+from psrpc.protocol.lone_call import LoneCall
 from psrpc.protocol.outbox import Outbox
 from psrpc.transport import loop, signals
 from psrpc.transport.socket_lane import SocketLane
 
-PLACES = [(Outbox, "submit"), (Outbox, "tick"), (SocketLane, "_deliver")]
+# A push goes as a lone call, and a push_pull as an ordinary one.
+PLACES = [
+    ("push", SocketLane, "_write"),
+    ("push", LoneCall, "receive"),
+    ("push_pull", Outbox, "submit"),
+    ("push_pull", Outbox, "tick"),
+    ("push_pull", SocketLane, "_deliver"),
+]
 
 
 @pytest.fixture
@@ -41,28 +49,28 @@ def signal_in(monkeypatch):
     return arrange
 
 
-@pytest.mark.parametrize("place", PLACES, ids=lambda place: place[1])
-def test_ctrl_c_leaves_the_client_usable(cluster, name, handle, signal_in, place):
+@pytest.mark.parametrize(("call", "owner", "method"), PLACES)
+def test_ctrl_c_leaves_the_client_usable(cluster, name, handle, signal_in, call, owner, method):
     handle(signal.SIGINT, signal.default_int_handler)
     with psrpc.connect(cluster.address, transport="tcp") as ps:
         table, pushes = ps.table(name), 0
-        signal_in(*place, signal.SIGINT)
+        signal_in(owner, method, signal.SIGINT)
         with pytest.raises(KeyboardInterrupt):
             for pushes in range(1, 1000):  # noqa: B007  The loop reads an answer that is slow.
-                table.push([1], [1.0])
+                getattr(table, call)([1], [1.0])
         assert table.pull([1]).item() == pushes
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
 
 
-@pytest.mark.parametrize("place", PLACES, ids=lambda place: place[1])
-def test_a_handler_may_use_the_client(cluster, name, handle, signal_in, place):
+@pytest.mark.parametrize(("call", "owner", "method"), PLACES)
+def test_a_handler_may_use_the_client(cluster, name, handle, signal_in, call, owner, method):
     with psrpc.connect(cluster.address, transport="tcp") as ps:
         table, seen, pushes = ps.table(name), [], 0
         handle(signal.SIGTERM, lambda *_: (ps.flush(), seen.append(table.pull([1]).item())))
-        signal_in(*place, signal.SIGTERM)
+        signal_in(owner, method, signal.SIGTERM)
         while not seen and pushes < 1000:
             pushes += 1
-            table.push([1], [1.0])
+            getattr(table, call)([1], [1.0])
         assert seen == [pushes]
 
 

@@ -13,6 +13,7 @@ from psrpc.protocol import operation as kinds
 from psrpc.protocol.failures import ProtocolError
 from psrpc.protocol.operation import Operation, decode, encode
 from psrpc.protocol.shards import each_shard, to_bitmap
+from psrpc.protocol.shortcut import Shortcut
 from psrpc.spec import TableSpec
 from psrpc.store.keys import mix64
 from psrpc.v1 import server_pb2 as pb
@@ -156,3 +157,34 @@ def send_damaged(rng, rig, node, message):
     if inbox.broken or is_refused:
         assert rows(node) == before
     return "broken" if inbox.broken else "refused" if is_refused else "taken"
+
+
+def plain_message(rng, node, session, sequence):
+    """One pull or push, as the shortcut takes them."""
+    table, kind = rng.choice(list(session.tables.values())), rng.choice([kinds.PUSH, kinds.PULL])
+    keys = KEYS[np.isin(mix64(KEYS) % node.view.shards, list(each_shard(node.duties.headed)))][:3]
+    values = np.ones((3, table.spec.dim), table.spec.dtype) if kind == kinds.PUSH else None
+    batch = pb.Batch(index=1, session=session.id, sequence=sequence, shards=to_bitmap(node.duties.headed))
+    payload = joined(encode([Operation(pb.Operation(kind=kind, table=table.id), keys, values)], batch))
+    return pb.ExchangeRequest(epoch=node.epoch, batch=batch), bytearray(payload)
+
+
+def effects_of_damaged_plain_messages(seed):
+    rng, rig, effects = random.Random(seed), Rig("ab"), []
+    (session, *_), node = rig.connect(*SPECS, TableSpec("sums", dim=2), workers=1), rig.nodes["a"]
+    for sequence in range(1, 40):
+        request, payload = damage(rng, *plain_message(rng, node, session, rng.choice([sequence, 1])))
+        inbox = node.open_inbox(lambda header, arrays: effects.append((header, joined(arrays))))
+        inbox.receive(request, payload, 0)
+        node.close_inbox(inbox)
+        effects.append((str(inbox.broken), rows(node)))
+    return effects
+
+
+def test_the_shortcut_takes_only_what_the_node_would_answer_alike(monkeypatch):
+    answer, answers = Shortcut.answer, []
+    monkeypatch.setattr(Shortcut, "answer", lambda *given: answers.append(answer(*given)) or answers[-1])
+    effects = list(map(effects_of_damaged_plain_messages, range(60)))
+    assert sum(answer is not False for answer in answers) > 50
+    monkeypatch.setattr(Shortcut, "answer", lambda *_: False)
+    assert list(map(effects_of_damaged_plain_messages, range(60))) == effects

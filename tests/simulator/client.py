@@ -4,7 +4,9 @@ import math
 from functools import partial
 
 from psrpc.errors import Error
+from psrpc.protocol.chunks import Pull, Write
 from psrpc.protocol.failures import SessionEndedError, session_ended
+from psrpc.protocol.lone_call import LoneCall
 from psrpc.protocol.session import Session
 from psrpc.v1 import common_pb2, scheduler_pb2
 from tests.simulator.exchange import REDIAL_S, Dialer
@@ -16,7 +18,7 @@ LEASE_S = 5.0
 class Client(Process):
     def __init__(self, world, host, script):
         super().__init__(world, host)
-        self.session = self._dialer = None
+        self.session = self._dialer = self._lone_call = None
         self.is_finished = False
         self.was_never_expelled = False
         self._script = script(self)
@@ -32,7 +34,7 @@ class Client(Process):
         while isinstance(opened := (yield from self.ask("open_session", request)), Error):
             yield from self.sleep(0.5)  # The scheduler has yet to notice that the rank's last process died.
         self.session = Session(opened.session, self.world.plan.limits, self.world.plan.resend)
-        self._dialer = Dialer(self, self.session.outbox, self.session.tick)
+        self._dialer = Dialer(self, self.session.outbox, self._tick, self)
         self._control.send("watch", opened.session)
         self.world.note(f"{self.host} has session {opened.session}")
         return opened
@@ -61,7 +63,26 @@ class Client(Process):
 
     def submit(self, call, on_finish):
         self._on_finish[call] = on_finish
+        self._adopt_lone()
+        step, *others = call.steps
+        if not others and isinstance(step, Write | Pull):
+            self._lone_call = call
+            if self.session.send_lone(LoneCall(call.tables[0], step), self.world.now_s):
+                return
         self.session.submit(call, self.world.now_s)
+
+    def receive(self, *response):
+        session = self.session
+        if not session.receive_lone(*response):
+            self._adopt_lone()
+            session.outbox.receive(*response)
+        elif not session.lone:
+            self.world.counts["lone calls answered"] += 1
+            session.finished.append(self._lone_call)
+
+    def connect(self, *stream):
+        self._adopt_lone()
+        self.session.outbox.connect(*stream)
 
     def flush(self):
         yield lambda: not self._on_finish
@@ -75,6 +96,19 @@ class Client(Process):
             self._collect()
         if self.is_alive and self.session:
             self._dialer.follow_up(self.session.view)
+
+    def _adopt_lone(self):
+        if self.session and (lone := self.session.lone):
+            self.world.counts[
+                "lone calls adopted half answered" if lone.answered else "lone calls adopted"
+            ] += 1
+            self.session.adopt_lone(self._lone_call)
+
+    def _tick(self, now_s):
+        if (lone := self.session.lone) and now_s < (due_s := lone.started_s + lone.patience_s):
+            return due_s
+        self._adopt_lone()
+        return self.session.tick(now_s)
 
     def _collect(self):
         if (session := self.session) is None:
@@ -101,6 +135,7 @@ class Client(Process):
             self._control.send(*self._question)
 
     def _hear(self, kind, *args):
+        self._adopt_lone()
         if kind == "ended":
             self.session.end(session_ended(self.session.id))
             return

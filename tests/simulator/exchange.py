@@ -22,10 +22,12 @@ def lend(receive, message_type, world, header, payload):
 class Dialer:
     """Keeps a stream open to each server that an outbox has something for, and runs its timer."""
 
-    def __init__(self, process, outbox, tick):
+    def __init__(self, process, outbox, tick, port=None):
+        """`port` takes responses and new streams in the outbox's place."""
         self._process = process
         self._outbox = outbox
         self._tick = tick
+        self._port = port or outbox
         self._ends = {}
         self._wake_s = math.inf
 
@@ -47,12 +49,12 @@ class Dialer:
 
     def _dial(self, peer, server):
         world = self._process.world
-        receive = partial(lend, partial(self._outbox.receive, peer), pb.ExchangeResponse, world)
+        receive = partial(lend, partial(self._port.receive, peer), pb.ExchangeResponse, world)
         self._ends[peer] = self._process.dial(server, receive, partial(self._broke, peer))
-        self._outbox.connect(peer, sender(self._ends[peer]), world.now_s)
+        self._port.connect(peer, sender(self._ends[peer]), world.now_s)
 
     def _broke(self, peer):
-        self._outbox.connect(peer, None, self._process.world.now_s)
+        self._port.connect(peer, None, self._process.world.now_s)
         self._process.after(REDIAL_S, self._forget, peer, self._ends[peer])
 
     def _forget(self, peer, end):

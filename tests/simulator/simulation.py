@@ -1,7 +1,6 @@
 """One seed's run, from an empty cluster to the checks on what it left."""
 
 import random
-from collections import Counter
 from dataclasses import replace
 from functools import partial
 from unittest.mock import patch
@@ -56,7 +55,7 @@ class Simulation:
         self.plan = world.plan
         self.history = {}  # By table id: its spec, and its records in the order submitted.
         self.operator = Operator(world, self.history)
-        self.counts = Counter()
+        self.counts = world.counts
 
     @property
     def view(self):

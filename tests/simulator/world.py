@@ -2,6 +2,7 @@
 
 import heapq
 import itertools
+from collections import Counter
 
 
 class World:
@@ -15,6 +16,7 @@ class World:
         self.dropped_tables = set()
         self.is_work_done = False
         self.log = []
+        self.counts = Counter()
         self.dozing = []  # What to call just before the next fault or new shard map.
         self._events = []
         self._order = itertools.count()

@@ -128,3 +128,14 @@ def test_all_finite_sees_one_bad_number_anywhere(dtype):
         spoiled = values.copy()
         spoiled.flat[position] = (np.nan, np.inf, -np.inf)[position % 3]
         assert not k.all_finite(spoiled)
+
+
+@pytest.mark.parametrize("size", [2**14 - 1, 2**14, 2**14 + 63, 2**14 + 255, 2**18 + 1, 2**18 + 321])
+def test_long_copies_move_every_byte_and_no_other(size):
+    source, target = (
+        np.random.default_rng(size).integers(1, 256, (2, size), np.uint8),
+        np.zeros(size + 2, np.uint8),
+    )
+    assert (k.take_rows(source, np.array([1, 0])) == source[::-1]).all()
+    k.copy_into(target[1:-1], source[0])
+    assert target.tolist() == [0, *source[0], 0]
