@@ -196,10 +196,11 @@ class TensorPull(Pull):
         numbers, dim, size = flat(np.asarray(self.out)), self._spec.dim, self.out.size
         if positions is None:
             start, stop = cut.start * dim, min(cut.stop * dim, size)
+            rows = rows.reshape(-1)[: stop - start]
             if isinstance(numbers, np.ndarray):
-                copy_into(numbers[start:stop], rows.reshape(-1)[: stop - start])
-            else:
-                numbers[start:stop] = rows.reshape(-1)[: stop - start]
+                copy_into(numbers[start:stop], rows)
+            else:  # A slice of an iterator is a copy.
+                numbers[start:stop] = rows
             return
         for position, row in zip(positions.tolist(), rows, strict=True):  # Rows are wide, so they are few.
             start = (cut.start + position) * dim

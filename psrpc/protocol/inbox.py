@@ -3,14 +3,16 @@
 from collections.abc import Callable, Iterable
 from typing import Protocol
 
+import numpy as np
+
 from psrpc.protocol.failures import ProtocolError
 from psrpc.protocol.operation import MAX_KEPT_KEYS, NO_KEYS, Array, Operation, Send, append_padded, decode
 from psrpc.v1 import server_pb2 as pb
 
 MAX_UNANSWERED = 2**16
 MAX_UNANSWERED_BYTES = 2**30
-Room = Callable[[int], memoryview | None]
-"""May lend bytes from which the very next payload is sent without a copy."""
+Room = Callable[[tuple[int, int], np.dtype], Array | None]
+"""May lend an array of this shape and dtype, from which the very next payload is sent without a copy."""
 
 
 class Handler(Protocol):

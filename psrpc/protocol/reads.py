@@ -35,8 +35,7 @@ def _room_for_rows(wait: Wait, table: TableReplica, count: int) -> Array | None:
     reply = wait.reply
     if reply.holds > 1 or len(wait.reads) > 1 or not reply.inbox.room:
         return None
-    room = reply.inbox.room(count * table.spec.row_bytes)
-    return None if room is None else np.ndarray((count, table.spec.dim), table.dtype, room)
+    return reply.inbox.room((count, table.spec.dim), table.dtype)
 
 
 class Reads:

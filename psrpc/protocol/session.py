@@ -29,7 +29,8 @@ class Limits:
     """How long a call may go without progress."""
     chunk_bytes: int = 2**21
     """Per server."""
-    window_chunks: int = 3
+    window_chunks: int = 2
+    """Enough to keep both ends busy. More would only spill from the cache."""
     window_requests: int = 1024
 
 

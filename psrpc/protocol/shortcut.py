@@ -3,8 +3,6 @@
 It declines any other before changing anything, and leaves the rules and the errors to the node.
 """
 
-import numpy as np
-
 from psrpc import optim
 from psrpc.protocol.inbox import Room
 from psrpc.protocol.operation import MAX_BATCH_BYTES, PULL, PUSH, Array, Operation
@@ -57,9 +55,7 @@ class Shortcut:
             return False
         spec, store = table.spec, table.store
         if kind == PULL and values is None:
-            lent = room and room(len(keys) * spec.row_bytes)
-            out = None if lent is None else np.ndarray((len(keys), spec.dim), table.dtype, lent)
-            return store.pull(keys, out)
+            return store.pull(keys, room((len(keys), spec.dim), table.dtype) if room else None)
         if kind == PULL or values is None or values.shape[1] != spec.row_bytes:
             return False
         values = values.view(table.dtype)

@@ -108,7 +108,7 @@ def put_rows(out: Array, index: Array, rows: Array) -> None:
 
 
 def copy_into(target: Array, source: Array) -> None:
-    """`target[...] = source`, for arrays of one shape and dtype that are the same memory or share none."""
+    """`target[...] = source`, for arrays of one shape and dtype that share no memory."""
     if source.nbytes >= _LONG_BYTES and target.flags.c_contiguous and source.flags.c_contiguous:
         if target.nbytes != source.nbytes:
             raise ValueError(f"cannot copy {source.nbytes} bytes into {target.nbytes}")
@@ -305,5 +305,4 @@ def _same(keys: Array, others: Array) -> bool:
 
 @kernel(writes(np.uint8), reads(np.uint8))
 def _copy_bytes(target: Array, source: Array) -> None:
-    if address_of(target) != address_of(source):
-        copy(address_of(target), address_of(source), len(source))
+    copy(address_of(target), address_of(source), len(source))

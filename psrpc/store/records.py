@@ -7,12 +7,21 @@ from typing import Any
 import numba
 import numpy as np
 
-from psrpc.store.jit import INT, Array, Kernel, kernel, reads, writes
-from psrpc.store.memory import address_of, copy, prefetch_span, view
+from psrpc.store.jit import INT, Array, Kernel, helper, kernel, reads, writes
+from psrpc.store.memory import CACHE_LINE, address_of, copy, prefetch_span, view
 from psrpc.store.steps import Step
 
 AHEAD = 32  # Records between asking for one and using it.
 _PLACES = reads(np.int64)
+
+
+@helper
+def _gather(places: Array, blank: int, out: Array, size: int) -> None:
+    for i in range(len(out)):
+        if i + AHEAD < len(out) and places[np.uint64(i + AHEAD)]:
+            prefetch_span(places[np.uint64(i + AHEAD)], size)
+        place = places[np.uint64(i)]
+        copy(address_of(out) + i * size, place if place else blank, size)
 
 
 @cache
@@ -21,10 +30,10 @@ def gather(dtype: str) -> Kernel:
     def gather(places: Array, blank: Array, out: Array) -> None:
         """Fill each row of `out` from the start of its record, or of `blank` if it has no place."""
         size = out.shape[1] * out.itemsize
-        for i in range(len(out)):
-            if i + AHEAD < len(out) and places[i + AHEAD]:
-                prefetch_span(places[i + AHEAD], size)
-            copy(address_of(out) + i * size, places[i] if places[i] else address_of(blank), size)
+        if size == CACHE_LINE:  # A common size, and a known one needs no tests for each row.
+            _gather(places, address_of(blank), out, CACHE_LINE)
+        else:
+            _gather(places, address_of(blank), out, size)
 
     return gather
 

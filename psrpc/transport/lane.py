@@ -28,8 +28,8 @@ class Lane(Protocol):
     def send(self, header: bytes, payload: list[Array]) -> None:
         """Never blocks or fails. Any thread may call it, one at a time. It may keep the arrays."""
 
-    def room(self, size: int) -> memoryview | None:
-        """Memory, if there is any, from which the very next `send` takes its payload without a copy."""
+    def room(self, shape: tuple[int, int], dtype: Any) -> Array | None:
+        """An array, if there is one, from which the very next `send` takes its payload without a copy."""
 
     def detach(self) -> None:
         """Stop reading the arrays that `send` was given."""

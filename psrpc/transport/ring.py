@@ -46,24 +46,24 @@ class Ring:
         self._written = 0
         self._unread: deque[int] = deque()  # The starts of the last payloads written.
         self._end = _DATA_START
-        self._lent = 0, 0  # A size and its place.
+        self._lent: tuple[Array | None, int] = None, 0  # An array and its place.
 
-    def lend(self, size: int) -> memoryview | None:
-        """Where the next payload will lie, if it has this size."""
-        place = self._find_room(padded := size + -size % 8)
-        self._lent = padded, place
-        return self._memory[place : place + size] if place else None
+    def lend(self, shape: tuple[int, int], dtype: np.dtype) -> Array | None:
+        """An array that need not be copied, if it is all of the next payload but for padding."""
+        size = shape[0] * shape[1] * dtype.itemsize
+        place = self._find_room(size + -size % 8)
+        self._lent = np.ndarray(shape, dtype, self._memory, place) if place else None, place
+        return self._lent[0]
 
     def write(self, payload: list[Array], size: int) -> int:
         """Copy a payload in and return its place, or 0 if there is no room."""
-        (lent_size, place), self._lent = self._lent, (0, 0)
-        if lent_size != size or not place:
-            place = self._find_room(size)
-        if not place:
+        (lent, place), self._lent = self._lent, (None, 0)
+        if payload[0] is not lent and not (place := self._find_room(size)):
             return 0
         end = place
         for array in payload:
-            copy_into(np.ndarray(array.shape, array.dtype, self._memory, end), array)
+            if array is not lent:
+                copy_into(np.ndarray(array.shape, array.dtype, self._memory, end), array)
             end += array.nbytes
         self._end = end + -end % 64
         self._unread.append(place)

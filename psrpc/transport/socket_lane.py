@@ -81,8 +81,10 @@ class SocketLane:
         if was_idle:
             loop.call(self._watch_writable)
 
-    def room(self, size: int) -> memoryview | None:
-        return self._ring_out.lend(size) if self._ring_out and size > _INLINE_BYTES else None
+    def room(self, shape: tuple[int, int], dtype: Any) -> Array | None:
+        if self._ring_out and shape[0] * shape[1] * dtype.itemsize > _INLINE_BYTES:
+            return self._ring_out.lend(shape, dtype)
+        return None
 
     def detach(self) -> None:
         if self._unsent:
