@@ -9,9 +9,10 @@ from typing import NamedTuple
 
 from psrpc.protocol.call import OpenTable
 from psrpc.protocol.chunks import Pull, Write
-from psrpc.protocol.operation import Array, Operation, append_padded
+from psrpc.protocol.operation import NO_KEYS, Array, Operation, append_padded
 from psrpc.protocol.outbox import Link, Outbox
 from psrpc.protocol.shards import Shards, to_bitmap
+from psrpc.store.keys import same, take_rows
 from psrpc.v1 import server_pb2 as pb
 
 
@@ -25,6 +26,10 @@ class Head(NamedTuple):
     header: pb.Operation
 
 
+Share = tuple[Head, Array, Array | None]
+"""A head that has some of a call's keys, those keys, and their positions in the call (None: all)."""
+
+
 class Heads:
     """Where a session's lone calls go, under one view."""
 
@@ -33,25 +38,27 @@ class Heads:
         self._heads = []
         self._groups: tuple[Shards, ...] = tuple(outbox.routes.values())
         self._shard_count = shard_count
+        self._last: tuple[Array, list[Share]] = NO_KEYS, []
         for peer, shards in outbox.routes.items():
             batch = pb.Batch(session=session, version=outbox.version, shards=to_bitmap(shards))
             message = pb.ExchangeRequest(epoch=outbox.epoch, batch=batch)
             batch = message.batch
             self._heads.append(Head(peer, outbox.links[peer], message, batch, batch.operations.add()))
 
-    def share_out(
-        self, keys: Array, values: Array | None
-    ) -> list[tuple[Head, Array, Array | None, Array | None]]:
-        """Each head that has any of the keys, with those, their values, and their positions (None: all)."""
+    def share_out(self, keys: Array) -> list[Share]:
+        """A push usually has the keys of the pull before it, and comparing is cheaper than routing."""
         heads = self._heads
         if len(heads) == 1:
-            return [(heads[0], keys, values, None)]
-        parts = Operation(heads[0].header, keys, values).split(self._groups, self._shard_count)
-        return [
-            (head, part.keys, part.values, positions)
-            for head, (part, positions) in zip(heads, parts, strict=True)
-            if len(positions)
-        ]
+            return [(heads[0], keys, None)]
+        if not same(self._last[0], keys):
+            parts = zip(
+                heads, Operation(heads[0].header, keys).split(self._groups, self._shard_count), strict=True
+            )
+            self._last = (
+                keys.copy(),
+                [(head, part.keys, positions) for head, (part, positions) in parts if len(positions)],
+            )
+        return self._last[1]
 
 
 class LoneCall:
@@ -70,18 +77,20 @@ class LoneCall:
     def send(self, heads: Heads, sequence: int, now_s: float) -> bool:
         """Sends nothing unless every stream that it needs is open."""
         step = self.step
-        shares = heads.share_out(*step.whole())
+        all_keys, values = step.whole()
+        shares = heads.share_out(all_keys)
         for share in shares:
             if share[0].link.send is None:
                 return False
         self.started_s, self._epoch = now_s, heads.epoch
-        for (peer, link, message, batch, header), keys, values, positions in shares:
+        for (peer, link, message, batch, header), keys, positions in shares:
             batch.index = index = link.last_index + 1
             batch.sequence, batch.settled = sequence, sequence - 1
             batch.keep_keys, batch.keys_of = is_kept, keys_of = link.reuse_keys(step.kind, keys)
             payload = [] if keys_of else [keys]
             header.kind, header.table, header.count = step.kind, step.table, len(keys)
-            header.value_bytes = 0 if values is None else append_padded(payload, values)
+            rows = values if values is None or positions is None else take_rows(values, positions)
+            header.value_bytes = 0 if rows is None else append_padded(payload, rows)
             link.send(message.SerializeToString(), payload)  # type: ignore[misc]
             if is_kept:
                 link.kept = index, keys.copy()
