@@ -18,7 +18,6 @@ from benchmarks.contenders import CONTENDERS, LANES
 from benchmarks.environments import ROOT, SCRATCH
 from benchmarks.jobs import JobError
 from benchmarks.publish import publish
-from benchmarks.report import REPORTS
 from benchmarks.sections import SECTIONS, Settings
 from psrpc.bench.workloads import WORKLOADS
 
@@ -47,7 +46,7 @@ def run_section(name: str, settings: Settings) -> bool:
     print(f"Measuring {name}", file=sys.stderr)
     start = time.monotonic()
     try:
-        data = SECTIONS[name](settings)
+        data = SECTIONS[name].measure(settings)
     except JobError as error:
         print(f"FAILED {name}: {error}", file=sys.stderr)
         return False
@@ -56,7 +55,7 @@ def run_section(name: str, settings: Settings) -> bool:
     path = (RESULTS if is_complete(settings) else TRIALS) / f"{name}.json"
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(json.dumps({"version": 1, "command": command, "hardware": hardware(), "data": data}))
-    print(f"\n## {name}\n\n{REPORTS[name](data)}\n", flush=True)
+    print(f"\n## {name}\n\n{SECTIONS[name].report(data)}\n", flush=True)
     print(f"Saved {path.relative_to(ROOT)} after {time.monotonic() - start:.0f} s", file=sys.stderr)
     return True
 

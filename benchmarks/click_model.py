@@ -4,6 +4,7 @@ import math
 import sys
 from typing import Any
 
+from benchmarks.cells import at_least, rate, rate_and_spread, table
 from benchmarks.contenders import CONTENDERS
 from benchmarks.jobs import JobError
 
@@ -50,8 +51,6 @@ def check(timings: Timings) -> None:
 
 
 def report(timings: Timings) -> str:
-    from benchmarks.report import at_least, rate, rate_and_spread, table  # That module imports this one.
-
     def cells(name: str, layout: str) -> list[str]:
         rounds = timings[name][layout]
         peers = [rate(timings[peer][layout]) for peer in PEERS if peer in timings]

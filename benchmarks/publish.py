@@ -8,8 +8,9 @@ from typing import Any
 import matplotlib
 from matplotlib.figure import Figure
 
+from benchmarks.cells import Rounds, number, paragraphs, rate
 from benchmarks.contenders import CONTENDERS, LANES
-from benchmarks.report import REPORTS, Rounds, number, paragraphs, rate
+from benchmarks.sections import SECTIONS
 
 CHART = "performance.svg"
 LANE_COLOR, PEER_COLOR, FLOOR_COLOR = "#1f6fb2", "#d98e32", "#b0b0b0"
@@ -18,7 +19,7 @@ LANE_COLOR, PEER_COLOR, FLOOR_COLOR = "#1f6fb2", "#d98e32", "#b0b0b0"
 def publish(results: Path, page: Path) -> list[str]:
     """Refresh each section that has saved results, and return the names of those."""
     text, written = page.read_text(), []
-    for name, report in REPORTS.items():
+    for name, section in SECTIONS.items():
         if not (path := results / f"{name}.json").exists():
             continue
         saved: dict[str, Any] = json.loads(path.read_text())
@@ -27,7 +28,7 @@ def publish(results: Path, page: Path) -> list[str]:
             draw(saved["data"]["timings"], page.with_name(CHART))
             picture = f"![Steps per second of each contender on each workload]({CHART})"
         source = f"Measured with `{saved['command']}` on {saved['hardware']}."
-        text = replace_block(text, name, paragraphs(picture, report(saved["data"]), source))
+        text = replace_block(text, name, paragraphs(picture, section.report(saved["data"]), source))
         written.append(name)
     page.write_text(text)
     return written

@@ -1,10 +1,10 @@
 """The targets, and each section's results as Markdown, for the terminal and the docs alike."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from statistics import median
 from typing import Any
 
-from benchmarks.click_model import report as report_click_model
+from benchmarks.cells import Rounds, at_least, at_most, number, p99, paragraphs, rate, rate_and_spread, table
 from benchmarks.contenders import CONTENDERS, LANES
 
 # Steps per second over PyTorch RPC's.
@@ -30,47 +30,6 @@ MAX_PAUSES_S = {
     "add": ("A server joins", 0.5),
     "drain": ("A server drains (SIGTERM)", 0.5),
 }
-
-Rounds = list[dict[str, float]]
-
-
-def number(value: float) -> str:
-    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
-
-
-def rate(rounds: Rounds) -> float:
-    return median(timing["steps_per_s"] for timing in rounds)
-
-
-def rate_and_spread(rounds: Rounds) -> str:
-    rates = [timing["steps_per_s"] for timing in rounds]
-    spread = f" ±{(max(rates) - min(rates)) / 2 / rate(rounds):.0%}" if len(rates) > 1 else ""
-    return number(rate(rounds)) + spread
-
-
-def p99(rounds: Rounds) -> str:
-    return number(median(timing["p99_ms"] for timing in rounds))
-
-
-def at_least(value: float, target: float, unit: str = "") -> str:
-    return f"{number(value)}{unit} (≥ {target:g}: {'met' if value >= target else '**missed**'})"
-
-
-def at_most(value: float, target: float, unit: str = "") -> str:
-    return f"{number(value)}{unit} (≤ {target:g}: {'met' if value <= target else '**missed**'})"
-
-
-def table(header: list[str], rows: Iterable[list[str]]) -> str:
-    """Return a table padded to read well as plain text, or nothing if it has no rows."""
-    if not (body := list(rows)):
-        return ""
-    widths = [max(map(len, column)) for column in zip(header, *body, strict=True)]
-    lines = [header, ["-" * width for width in widths], *body]
-    return "\n".join("| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in lines)
-
-
-def paragraphs(*parts: str) -> str:
-    return "\n\n".join(filter(None, parts))
 
 
 def peer_wins(timings: dict[str, dict[str, Rounds]]) -> list[str]:
@@ -291,22 +250,3 @@ def metrics(data: dict[str, list[dict[str, float]]]) -> str:
             for name, runs in data.items()
         ),
     )
-
-
-REPORTS: dict[str, Callable[[Any], str]] = {
-    report.__name__: report
-    for report in (
-        peers,
-        memory,
-        growth,
-        store,
-        loss,
-        zipf,
-        scaling,
-        idle,
-        failover,
-        training,
-        codecs,
-        metrics,
-    )
-} | {"click_model": report_click_model}

@@ -4,9 +4,9 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from benchmarks.click_model import measure as measure_click_model
+from benchmarks import click_model, report
 from benchmarks.contenders import CONTENDERS, LANES
 from benchmarks.environments import peer_python
 from benchmarks.jobs import run_job
@@ -133,25 +133,23 @@ def metrics(settings: Settings) -> Any:
     return settings.job("metrics:measure", "transport", "rounds", "seconds")
 
 
-def click_model(settings: Settings) -> Any:
-    return measure_click_model(settings)
+class Section(NamedTuple):
+    measure: Callable[[Settings], Any]
+    report: Callable[[Any], str]
 
 
-SECTIONS: dict[str, Callable[[Settings], Any]] = {
-    section.__name__: section
-    for section in (
-        peers,
-        memory,
-        growth,
-        store,
-        loss,
-        zipf,
-        scaling,
-        idle,
-        failover,
-        training,
-        click_model,
-        codecs,
-        metrics,
-    )
+SECTIONS = {
+    "peers": Section(peers, report.peers),
+    "memory": Section(memory, report.memory),
+    "growth": Section(growth, report.growth),
+    "store": Section(store, report.store),
+    "loss": Section(loss, report.loss),
+    "zipf": Section(zipf, report.zipf),
+    "scaling": Section(scaling, report.scaling),
+    "idle": Section(idle, report.idle),
+    "failover": Section(failover, report.failover),
+    "training": Section(training, report.training),
+    "click_model": Section(click_model.measure, click_model.report),
+    "codecs": Section(codecs, report.codecs),
+    "metrics": Section(metrics, report.metrics),
 }
