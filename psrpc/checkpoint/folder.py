@@ -19,6 +19,8 @@ _FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 def absolute(location: str | os.PathLike[str]) -> str:
     """One spelling of a path or URL, which means the same in every process."""
+    if not isinstance(location, str | os.PathLike):
+        raise InvalidArgumentError(f"{location!r:.80} is not a path or URL")
     location = os.fspath(location).removeprefix("file://")
     if not location or "\0" in location:
         raise InvalidArgumentError(f"{location!r:.80} is not a path or URL")

@@ -67,7 +67,8 @@ class SessionRequest(Request):
             if not is_tick and not (len(operation.keys) and all_within(operation.keys, kept)):
                 error = DataLostError(
                     f"{last_holders(view, shards)} has gone, and with it the last copy of {shards.bit_count()} "
-                    "shards; restore a checkpoint or drop every table, and use --replicas 2 to survive this"
+                    "shards; restore a checkpoint or drop every table, "
+                    f"and raise --replicas (now {view.replicas}) to survive this"
                 )
                 error.applied = "unknown" if self.was_sent and self.write_number else "none"
                 self.call.fail(error)

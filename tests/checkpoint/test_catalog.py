@@ -30,6 +30,12 @@ def test_other_names_are_refused(name):
         catalog.check_name(name)
 
 
+@pytest.mark.parametrize("location", [None, 7, b"saved", ""])
+def test_what_is_no_path_is_named(location):
+    with pytest.raises(InvalidArgumentError, match="is not a path or URL"):
+        read_checkpoint(location)
+
+
 def test_a_path_cannot_leave_its_root(tmp_path):
     (root := tmp_path / "root").mkdir()
     (root / "link").symlink_to(tmp_path)
