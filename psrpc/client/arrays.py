@@ -70,6 +70,12 @@ def as_out(out: Any, shape: tuple[int, ...], spec: TableSpec) -> Array:
     return out
 
 
+def apart_from(out: Any, keys: Any) -> Any:
+    """Keys may be routed again after some rows have come, so those must not overwrite them."""
+    are_arrays = isinstance(out, np.ndarray) and isinstance(keys, np.ndarray)
+    return keys.copy() if are_arrays and np.may_share_memory(keys, out) else keys
+
+
 def as_array(given: Any, what: str) -> Array:
     try:
         return np.asarray(given)

@@ -114,8 +114,8 @@ class Tensor(handles.TensorHandle):
     """A dense array. Its calls are those of a `Table`, on all of it."""
 
     def pull(self, out: Array | None = None) -> Array:
-        values: Array = self._engine.run(self._pull(None, out))
-        return values
+        self._engine.run_step(self._table, step := self._pull_step(None, out))
+        return step.finish()
 
     def push(self, values: ArrayLike) -> None:
         self._push_now(values)

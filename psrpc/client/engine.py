@@ -11,12 +11,12 @@ from collections.abc import Callable
 from typing import Any
 
 from psrpc.client.gather import FULL_BYTES, FULL_COUNT, SmallPush, take_calls
+from psrpc.client.lone import AwaitedLoneCall
 from psrpc.client.meter import Meter, waiting
 from psrpc.client.outcome import Outcome
 from psrpc.errors import Error, UnavailableError
 from psrpc.protocol.call import Call, OpenTable
 from psrpc.protocol.chunks import Pull, Write
-from psrpc.protocol.lone_call import LoneCall
 from psrpc.protocol.operation import Array, Send
 from psrpc.protocol.session import Limits, Session
 from psrpc.spec import TableSpec
@@ -29,24 +29,9 @@ from psrpc.v1 import common_pb2, server_pb2
 MAX_QUEUED_BYTES = 2**25
 MAX_CALLS = 4096
 _MAX_UNSEEN = 1024
-_SIGNAL_DELAY_S = 0.05
 
 Meanwhile = Callable[[], object] | None
 """Work for the caller to do while the servers do theirs."""
-
-
-class _Lone(LoneCall):
-    """Its gate opens when it is answered, or has become an ordinary call."""
-
-    ordinary: tuple[Call, Outcome] | None = None
-
-    def __init__(self, table: OpenTable, step: Write | Pull) -> None:
-        LoneCall.__init__(self, table, step)
-        self.gate = threading.Lock()
-        self.gate.acquire()
-
-    def is_over(self) -> bool:
-        return not self.gate.locked()
 
 
 class Engine:
@@ -76,9 +61,9 @@ class Engine:
         if loop.is_forked:
             loop.check_not_forked()
         self._lock.acquire()
-        if self.session.lone:
+        if isinstance(lone := self.session.lone, AwaitedLoneCall):
             try:
-                self._adopt_lone()
+                lone.become_ordinary(self.session)
             except BaseException as error:
                 self.__exit__(None, error, None)
                 raise
@@ -129,7 +114,7 @@ class Engine:
     def run_step(self, table: OpenTable, step: Write | Pull, meanwhile: Meanwhile = None) -> None:
         """`run` for a call of one step, which goes as a lone call if it can."""
         if not (self.session.calls or loop.is_forked or loop.is_current()):
-            lone = _Lone(table, step)
+            lone = AwaitedLoneCall(table, step)
             try:
                 self._uninterrupted(self._send_and_await, lone, meanwhile)
                 if lone.ordinary:
@@ -138,7 +123,7 @@ class Engine:
                 if lone.ordinary and not lone.ordinary[1].done():
                     self.abandon(*lone.ordinary)
                 raise
-            if lone.answered or lone.ordinary:
+            if lone.was_sent:
                 return
         self.run(Call([table], [step]), meanwhile)
 
@@ -250,14 +235,15 @@ class Engine:
             session.outbox.connect(peer, send, time.monotonic())
 
     def on_response(self, peer: int, response: server_pb2.ExchangeResponse, payload: memoryview) -> None:
-        if self.session.lone:
-            with self._lock:
-                lone, now_s = self.session.lone, time.monotonic()
-                if isinstance(lone, _Lone) and self.session.receive_lone(peer, response, payload, now_s):
-                    if not lone.unanswered:
-                        lone.gate.release()
-                        self._meter.record_lone(lone, now_s)
-                    return
+        with self._lock:
+            lone, now_s = self.session.lone, time.monotonic()
+            if isinstance(lone, AwaitedLoneCall) and self.session.receive_lone(
+                peer, response, payload, now_s
+            ):
+                if not lone.unanswered:
+                    lone.wake()
+                    self._meter.record_lone(lone, now_s)
+                return
         with self as session:
             session.outbox.receive(peer, response, payload, time.monotonic())
 
@@ -281,53 +267,43 @@ class Engine:
             session.submit(call, time.monotonic())
 
     def _submit_and_read(self, call: Call, outcome: Outcome, meanwhile: Meanwhile) -> None:
-        turns = self.dialer.readers
+        readers = self.dialer.readers
         try:
-            is_reading = turns is not None and turns.take_turn(len(self.dialer.lanes))
+            turn = readers and readers.take_turn(len(self.dialer.lanes))
             self._submit(call, outcome)
             if meanwhile:
                 meanwhile()
-            if turns is not None and is_reading:
-                turns.read_until(outcome.done)
+            if turn:
+                turn.read_until(outcome.done)
         finally:
-            if turns is not None:
-                turns.end_turn()
+            if readers:
+                readers.end_turn()
 
-    def _send_and_await(self, lone: _Lone, meanwhile: Meanwhile) -> None:
+    def _send_and_await(self, lone: AwaitedLoneCall, meanwhile: Meanwhile) -> None:
         """Afterwards it is unsent, answered, or an ordinary call."""
-        self._lock.acquire()
+        readers = self.dialer.readers
         try:
-            was_sent = not self._gathered and self.session.send_lone(lone, time.monotonic())
-        except BaseException as error:
-            self.__exit__(None, error, None)
-            raise
-        self._lock.release()
-        if not was_sent:
-            return
-        turns = self.dialer.readers
-        try:
-            is_reading = turns is not None and turns.take_turn(len(self.dialer.lanes))
-            if meanwhile:
-                meanwhile()
-            end_s = lone.started_s + min(lone.patience_s, _SIGNAL_DELAY_S)
-            if turns is not None and is_reading:
-                turns.read_until(lone.is_over, end_s)
-            else:
-                lone.gate.acquire(timeout=max(end_s - time.monotonic(), 0))
+            turn = readers and readers.take_turn(len(self.dialer.lanes))
+            self._send_lone(lone)
+            if lone.was_sent:
+                if meanwhile:
+                    meanwhile()
+                lone.wait(turn)
         finally:
-            if turns is not None:
-                turns.end_turn()
+            if readers:
+                readers.end_turn()
             if lone.unanswered:
                 with self:
                     pass
 
-    def _adopt_lone(self) -> None:
-        lone = self.session.lone
-        assert isinstance(lone, _Lone)
-        lone.ordinary = call, outcome = Call([lone.table], [lone.step]), Outcome()
-        call.waiters.append(outcome)
-        self.session.adopt_lone(call)
-        lone.gate.release()
+    def _send_lone(self, lone: AwaitedLoneCall) -> None:
+        self._lock.acquire()
+        try:
+            lone.was_sent = not self._gathered and self.session.send_lone(lone, time.monotonic())
+        except BaseException as error:
+            self.__exit__(None, error, None)
+            raise
+        self._lock.release()
 
     def _abandon(self, call: Call | None, outcome: Outcome) -> None:
         with self as session:
@@ -344,7 +320,7 @@ class Engine:
                 raise type(cause)(f"nothing was sent, since earlier calls are stuck: {cause}")
             self._crowded += 1
             try:
-                self._room.wait_for(lambda: not self.is_crowded(is_urgent), _SIGNAL_DELAY_S)
+                self._room.wait_for(lambda: not self.is_crowded(is_urgent), signals.LONGEST_DELAY_S)
             finally:
                 self._crowded -= 1
 

@@ -108,7 +108,7 @@ class TableHandle(Handle):
         return len(keys) * (8 + self._spec.row_bytes) <= SLAB_BYTES
 
     def _pull_step(self, keys: Any, out: Any, seeks_repeats: bool = True) -> Pull:
-        keys = arrays.as_keys(keys)
+        keys = arrays.apart_from(out, arrays.as_keys(keys))
         out = arrays.as_out(out, (len(keys), self._spec.dim), self._spec)
         distinct = self._distinct(keys) if seeks_repeats and self._fits_slab(keys) else Distinct(keys, None)
         return Pull(self._table.id, self._spec, distinct, out)
@@ -118,8 +118,12 @@ class TableHandle(Handle):
         keys, last = arrays.as_keys(keys), self._last
         later = last and last[1].inverse is None and len(keys) in _REMEMBERED_KEYS and self._fits_slab(keys)
         step = self._pull_step(keys, out, not later)
-        self._engine.run_step(self._table, step, partial(self._distinct, keys) if later else None)
+        self._engine.run_step(self._table, step, partial(self._distinct, step.keys) if later else None)
         return step.finish()
+
+    def _push_pull(self, given: Any, keys: Any, out: Any) -> Call:
+        keys = arrays.apart_from(out, keys)
+        return super()._push_pull((keys, given[1]), keys, out)
 
     def _push_step(self, given: Any) -> Write:
         if not isinstance(given, tuple | list) or len(given) != 2:

@@ -63,7 +63,7 @@ class Write(Step):
         values: Array | None,
         dtype: np.dtype,
     ) -> None:
-        self.table, self.kind = table, kind
+        super().__init__(table, kind)
         self.keys, self.values, self.dtype = keys, values, dtype
         self.entry_bytes = 8 + (0 if values is None else values.shape[1] * dtype.itemsize)
         self.nbytes = len(keys) * self.entry_bytes
@@ -127,7 +127,7 @@ class Pull(Step):
     """Rows for `keys`, in `out`."""
 
     def __init__(self, table: int, spec: TableSpec, distinct: Distinct, out: Array) -> None:
-        self.table, self.kind = table, PULL
+        super().__init__(table, PULL)
         self.keys, self._inverse = distinct
         self.nbytes = self.keys.nbytes
         self.out = out

@@ -222,7 +222,7 @@ class Node:
         return self._refusals
 
     def _decide(self, writes: list[tuple[int, Operation]]) -> list[Operation]:
-        """Replace each write that must be refused by a record of that."""
+        """Replace each write that must be refused by a record of that. `Shortcut` must decline those too."""
         decided, growth_bytes = [], 0
         for index, (_, operation) in enumerate(writes):
             header = operation.header

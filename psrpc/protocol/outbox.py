@@ -262,6 +262,7 @@ class Outbox:
             if part and (not report.probe or part.probes_before < report.probe):
                 link.timer.saw_loss()
                 self.resends += 1
+                link.kept = 0, NO_KEYS  # The server may lack them, and a resend does not ask it again.
                 self._transmit(link, index, part, now_s)
 
     def _finish(self, request: Request, now_s: float) -> None:

@@ -127,6 +127,8 @@ class Session:
         assert lone is not None
         with self.outbox.muted():
             self.submit(call, lone.started_s)
+        for link, count, _ in lone.unanswered.values():
+            assert len(link.parts[link.last_index].operations[0].keys) == count, "keys changed during a call"
         for link in lone.answered:
             call.some_applied = call.writes
             self.outbox.acknowledge(link, link.last_index, lone.started_s)

@@ -43,13 +43,13 @@ class Readers:
             if not self._reads:
                 self._loop.remove_reader(self._gate.fileno())
 
-    def take_turn(self, lanes: int) -> bool:
+    def take_turn(self, lanes: int) -> "Readers | None":
         """Keep the loop from reading until `end_turn`, unless somebody is reading or a lane is not direct."""
         me = threading.get_ident()
         if not 0 < lanes == len(self._reads) or self._turn.setdefault(None, me) != me:
-            return False
+            return None
         self._gate.modify(self._sockets, 0)
-        return True
+        return self
 
     def read_until(self, is_done: Callable[[], bool], end_s: float = math.inf) -> None:
         """It also returns when the lanes fall silent, or a signal's handler is waiting."""

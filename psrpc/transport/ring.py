@@ -58,7 +58,9 @@ class Ring:
     def write(self, payload: list[Array], size: int) -> int:
         """Copy a payload in and return its place, or 0 if there is no room."""
         (lent, place), self._lent = self._lent, (None, 0)
-        if payload[0] is not lent and not (place := self._find_room(size)):
+        if payload[0] is lent:
+            assert size - payload[0].nbytes < 8, "only padding may follow a lent array"
+        elif not (place := self._find_room(size)):
             return 0
         end = place
         for array in payload:

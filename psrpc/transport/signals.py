@@ -18,6 +18,8 @@ _NUMBERS = tuple(
 _raw = sys.modules.get("_signal", signal)
 _get_handler, _set_handler = _raw.getsignal, _raw.signal
 
+LONGEST_DELAY_S = 0.05
+"""How long a thread may sleep while it holds the handlers."""
 arrived: list[int] = []
 """Signals whose handlers are waiting."""
 _handlers: dict[int, Any] = {}

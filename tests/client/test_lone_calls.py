@@ -96,3 +96,35 @@ def test_a_refusal_is_raised(cluster, name, lane):
         for call in (lambda: table.push([1], [1.0]), lambda: table.pull([1])):
             with pytest.raises(psrpc.InvalidArgumentError, match="dropped"):
                 call()
+
+
+def test_rows_may_replace_their_keys_though_one_server_is_slow(cluster, name, request, monkeypatch):
+    with psrpc.connect(cluster.address) as ps:
+        table, ids = ps.table(name, dtype="int64"), KEYS.astype(np.int64)
+        table.assign(ids, ids + 1)
+        thaw, adopt = request.getfixturevalue("frozen"), Session.adopt_lone
+        monkeypatch.setattr(Session, "adopt_lone", lambda *given: (thaw(), adopt(*given)))
+        table.pull(ids, out=ids[:, None])
+        assert (ids == KEYS + 1).all()
+
+
+def test_a_caller_that_wakes_while_its_answer_is_being_taken_sends_nothing_again(cluster, name, monkeypatch):
+    send, taking, returned = LoneCall.send, threading.Event(), threading.Event()
+
+    class Slow(list):
+        def append(self, link):
+            taking.set()
+            returned.wait(0.3)
+            super().append(link)
+
+    def sending(lone, *given):
+        lone.answered = list(lone.answered) if taking.is_set() else Slow()
+        return send(lone, *given)
+
+    with psrpc.connect(cluster.address, transport="grpc") as ps:
+        table = ps.table(name)
+        assert table.size() == 0
+        monkeypatch.setattr(LoneCall, "send", sending)
+        table.push([1], [1.0])
+        returned.set()
+        assert table.pull([1]).item() == 1

@@ -99,3 +99,13 @@ def test_a_push_whose_kept_keys_were_replaced_is_sent_again_with_them(rig, clien
     rig.deliver()
     assert session.outbox.resends == 1
     assert rig.rows(session, table, [0, 1, 2000]) == [1, 1, 0]
+
+
+def test_keys_whose_pull_was_lost_are_not_taken_for_kept(rig, client):
+    session, table = client
+    rig.submit(session, pull(table, MANY))
+    rig.wire.clear()
+    session.tick(QUIET_FLOOR_S)
+    rig.deliver()
+    call = rig.call(session, push(table, MANY))
+    assert call in session.finished and session.outbox.resends == 1
