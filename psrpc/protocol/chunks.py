@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from psrpc.protocol.operation import PULL, PUSH, Array, Operation
+from psrpc.protocol.operation import NO_KEYS, PULL, PUSH, Array, Operation
 from psrpc.spec import TableSpec
 from psrpc.store.keys import add_rows, copy_into, partition, put_rows, take_rows, unique
 from psrpc.v1 import server_pb2 as pb
@@ -40,14 +40,13 @@ class Step:
         self._fields = fields
 
     def chunks(self, chunk_bytes: int) -> Iterator[Chunk]:
-        header = pb.Operation(kind=self.kind, table=self.table, **self._fields)  # type: ignore[arg-type]
-        yield Operation(header), lambda result, data, _: self.results.append((result, bytes(data)))
+        yield self._operation(), lambda result, data, _: self.results.append((result, bytes(data)))
 
     def detach(self) -> None:
         """Stop using the caller's arrays."""
 
-    def _operation(self, keys: Array, values: Array | None = None) -> Operation:
-        header = pb.Operation()
+    def _operation(self, keys: Array = NO_KEYS, values: Array | None = None) -> Operation:
+        header = pb.Operation(**self._fields)  # type: ignore[arg-type]
         header.kind, header.table = self.kind, self.table
         return Operation(header, keys, values)
 

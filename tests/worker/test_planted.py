@@ -9,12 +9,12 @@ from psrpc.training.clicklog import write_click_log
 PLUGIN = """
 import time
 import psrpc
-from psrpc.protocol.replica import Replica
+from psrpc.store.table import TableStore
 from psrpc.training.scoring import Scoring
 
 @psrpc.commands.handler("slow")
 def slow(node, body):
-    owner, name = {"worker": (Scoring, "weight_gradients"), "server": (Replica, "apply")}[node.role]
+    owner, name = {"worker": (Scoring, "weight_gradients"), "server": (TableStore, "push")}[node.role]
     plain = getattr(getattr(owner, name), "plain", getattr(owner, name))
 
     def slowed(*arguments, **options):
