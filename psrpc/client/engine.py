@@ -113,7 +113,7 @@ class Engine:
 
     def run_step(self, table: OpenTable, step: Write | Pull, meanwhile: Meanwhile = None) -> None:
         """`run` for a call of one step, which goes as a lone call if it can."""
-        if not (self.session.calls or loop.is_forked or loop.is_current()):
+        if self.session.may_go_alone(table, step) and not (loop.is_forked or loop.is_current()):
             lone = AwaitedLoneCall(table, step)
             try:
                 self._uninterrupted(self._send_and_await, lone, meanwhile)

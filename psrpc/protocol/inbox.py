@@ -84,8 +84,7 @@ class Inbox:
         if self.broken:
             return
         epoch = request.epoch
-        if epoch > self._epoch:
-            self.restart(epoch)
+        self.drop_older_than(epoch)
         try:
             if epoch < self._epoch or epoch < self._handler.epoch:
                 newest = max(self._epoch, self._handler.epoch)

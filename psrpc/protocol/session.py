@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from psrpc.errors import Error
 from psrpc.protocol import clocks
 from psrpc.protocol.call import Call, OpenTable
-from psrpc.protocol.chunks import Chunk, Step
+from psrpc.protocol.chunks import Chunk, Pull, Step, Write
 from psrpc.protocol.delays import explain_wait
 from psrpc.protocol.flight import SessionRequest, Window
 from psrpc.protocol.lone_call import Heads, LoneCall
@@ -92,12 +92,14 @@ class Session:
             self._busy_tables[table] = None
         self._issue(now_s)
 
-    def send_lone(self, lone: LoneCall, now_s: float) -> bool:
-        """Take the shortcut, if this call can."""
-        table = lone.table
+    def may_go_alone(self, table: OpenTable, step: Write | Pull) -> bool:
         if self.calls or self.lone or self.ended or table.clock or table.encoder:
             return False
-        if not 0 < len(lone.step.keys) * (8 + table.spec.row_bytes) <= self._chunk_bytes:
+        return 0 < len(step.keys) * (8 + table.spec.row_bytes) <= self._chunk_bytes
+
+    def send_lone(self, lone: LoneCall, now_s: float) -> bool:
+        """Take the shortcut, if this call can."""
+        if not self.may_go_alone(lone.table, lone.step):
             return False
         if self._heads is None:
             if not self.outbox.routes or sum(self.outbox.routes.values()) != every_shard(self.view.shards):
