@@ -116,7 +116,6 @@ class LoneCall:
         elif results:
             return False
         link.last_number = max(response.number, link.last_number)
-        link.heard_s = now_s
         link.timer.measured(now_s - self.started_s)
         del self.unanswered[peer]
         self.answered.append(link)

@@ -71,7 +71,6 @@ class Link:
         self.last_number = 0
         self.probes = 0
         self.probed_s = 0.0
-        self.heard_s = -math.inf
         self.awaited_ranks: list[int] = []
         self.kept = 0, NO_KEYS  # The last pull whose keys the server was asked to keep: its index, and those.
         self._may_resend = policy.enabled
@@ -135,7 +134,6 @@ class Outbox:
             return
         skipped = number > link.last_number + 1
         link.last_number = max(number, link.last_number)
-        link.heard_s = now_s
         if response.HasField("ack"):
             self._take_ack(link, response.ack, payload, now_s)
         elif self._policy.enabled:

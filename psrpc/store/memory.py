@@ -19,9 +19,8 @@ from psrpc.store.jit import Array, helper
 
 CACHE_LINE = 64
 HUGE_PAGE = 2**21
-_STRANDS_BYTES = (
-    2**14
-)  # From here a copy goes in four strands, since the processor prefetches each by itself.
+# From here a copy goes in four strands, since the processor prefetches each by itself.
+_STRANDS_BYTES = 2**14
 
 _intrinsic: Callable[[Callable[..., Any]], Callable[..., Any]] = _numba_intrinsic
 _BYTES = ir.IntType(8).as_pointer()
