@@ -13,8 +13,8 @@ from psrpc.client.outcome import Outcome, finished
 from psrpc.errors import Error, ResourceExhaustedError
 from psrpc.init import Initializer
 from psrpc.optim import Optimizer
-from psrpc.protocol.call import Call
-from psrpc.protocol.operation import Array
+from psrpc.protocol.client.call import Call
+from psrpc.protocol.wire.operation import Array
 from psrpc.transport import loop
 from psrpc.transport.security import Security
 

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from psrpc.client.control import ask, check_timeout
 from psrpc.errors import Error, InvalidArgumentError
-from psrpc.protocol import failures
+from psrpc.protocol.wire import failures
 from psrpc.spec import check_name
 from psrpc.transport import handlers
 from psrpc.v1 import command_pb2 as pb

@@ -9,7 +9,7 @@ import numpy as np
 
 from psrpc.client.blocking import Client, Table, connect
 from psrpc.errors import Error
-from psrpc.protocol.operation import Array
+from psrpc.protocol.wire.operation import Array
 from psrpc.transport.security import Security
 
 MODES = ("async", "bounded", "sync")

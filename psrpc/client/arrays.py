@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from psrpc.errors import InvalidArgumentError
-from psrpc.protocol.checks import check_finite
-from psrpc.protocol.chunks import flat
-from psrpc.protocol.operation import Array
+from psrpc.protocol.client.chunks import flat
+from psrpc.protocol.server.checks import check_finite
+from psrpc.protocol.wire.operation import Array
 from psrpc.spec import DTYPES, TableSpec
 
 MAX_KEYS = 2**31

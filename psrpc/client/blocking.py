@@ -13,8 +13,8 @@ from psrpc.client.engine import MAX_QUEUED_BYTES, Engine
 from psrpc.client.outcome import Outcome, finished
 from psrpc.init import Initializer
 from psrpc.optim import Optimizer
-from psrpc.protocol.call import Call
-from psrpc.protocol.operation import READS, Array
+from psrpc.protocol.client.call import Call
+from psrpc.protocol.wire.operation import READS, Array
 from psrpc.transport import loop
 from psrpc.transport.security import Security
 

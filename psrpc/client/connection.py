@@ -21,14 +21,14 @@ from psrpc.client.outcome import Outcome
 from psrpc.codecs import check_known
 from psrpc.errors import DeadlineError, Error, InvalidArgumentError, UnavailableError
 from psrpc.observe import logs
-from psrpc.protocol import clocks
-from psrpc.protocol.call import Call, OpenTable
-from psrpc.protocol.chunks import Step
-from psrpc.protocol.delays import describe_ranks
-from psrpc.protocol.failures import SessionEndedError
-from psrpc.protocol.operation import ENTER
-from psrpc.protocol.roster import MAX_SESSIONS
-from psrpc.protocol.session import tick_call
+from psrpc.protocol.client.call import Call, OpenTable
+from psrpc.protocol.client.chunks import Step
+from psrpc.protocol.client.delays import describe_ranks
+from psrpc.protocol.client.session import tick_call
+from psrpc.protocol.cluster.sessions import MAX_SESSIONS
+from psrpc.protocol.wire import clocks
+from psrpc.protocol.wire.failures import SessionEndedError
+from psrpc.protocol.wire.operation import ENTER
 from psrpc.spec import check_choice, check_count, check_name, options_to_proto
 from psrpc.store import keys
 from psrpc.transport import direct, loop

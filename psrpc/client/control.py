@@ -10,7 +10,7 @@ from typing import Any
 import grpc
 
 from psrpc.errors import Error, InvalidArgumentError, UnavailableError
-from psrpc.protocol.failures import SessionEndedError
+from psrpc.protocol.wire.failures import SessionEndedError
 from psrpc.transport import addresses, loop
 from psrpc.transport.refusals import diagnose
 from psrpc.transport.rpc import open_channel

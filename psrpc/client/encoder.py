@@ -4,7 +4,7 @@ import numpy as np
 
 from psrpc.codecs import RowCodec
 from psrpc.errors import InvalidArgumentError
-from psrpc.protocol.operation import PUSH, Array, Operation
+from psrpc.protocol.wire.operation import PUSH, Array, Operation
 from psrpc.spec import TableSpec
 from psrpc.store.table import TableStore, prepare
 

@@ -15,10 +15,10 @@ from psrpc.client.lone import AwaitedLoneCall
 from psrpc.client.meter import Meter, waiting
 from psrpc.client.outcome import Outcome
 from psrpc.errors import Error, UnavailableError
-from psrpc.protocol.call import Call, OpenTable
-from psrpc.protocol.chunks import Pull, Write
-from psrpc.protocol.operation import Array, Send
-from psrpc.protocol.session import Limits, Session
+from psrpc.protocol.client.call import Call, OpenTable
+from psrpc.protocol.client.chunks import Pull, Write
+from psrpc.protocol.client.session import Limits, Session
+from psrpc.protocol.wire.operation import Array, Send
 from psrpc.spec import TableSpec
 from psrpc.transport import loop, readers, signals
 from psrpc.transport.dialer import Dialer

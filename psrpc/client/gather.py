@@ -5,9 +5,9 @@ from collections import deque
 import numpy as np
 
 from psrpc.client.outcome import Outcome
-from psrpc.protocol.call import Call, OpenTable
-from psrpc.protocol.chunks import Write
-from psrpc.protocol.operation import PUSH
+from psrpc.protocol.client.call import Call, OpenTable
+from psrpc.protocol.client.chunks import Write
+from psrpc.protocol.wire.operation import PUSH
 
 SMALL_BYTES = 2**12
 FULL_BYTES = 2**18

@@ -13,9 +13,8 @@ from psrpc.client.engine import Engine
 from psrpc.client.gather import SMALL_BYTES
 from psrpc.client.outcome import Outcome
 from psrpc.errors import InvalidArgumentError
-from psrpc.protocol import checks
-from psrpc.protocol.call import Call, OpenTable
-from psrpc.protocol.chunks import (
+from psrpc.protocol.client.call import Call, OpenTable
+from psrpc.protocol.client.chunks import (
     SLAB_BYTES,
     Distinct,
     Pull,
@@ -26,8 +25,9 @@ from psrpc.protocol.chunks import (
     Write,
     cuts,
 )
-from psrpc.protocol.operation import ASSIGN, COUNT, DELETE, PUSH, SCAN, SET_LR, Array
-from psrpc.protocol.session import tick_call
+from psrpc.protocol.client.session import tick_call
+from psrpc.protocol.server import checks
+from psrpc.protocol.wire.operation import ASSIGN, COUNT, DELETE, PUSH, SCAN, SET_LR, Array
 from psrpc.spec import check_count
 from psrpc.store.keys import same, unique
 

@@ -4,10 +4,10 @@ import threading
 import time
 
 from psrpc.client.outcome import Outcome
-from psrpc.protocol.call import Call, OpenTable
-from psrpc.protocol.chunks import Pull, Write
-from psrpc.protocol.lone_call import LoneCall
-from psrpc.protocol.session import Session
+from psrpc.protocol.client.call import Call, OpenTable
+from psrpc.protocol.client.chunks import Pull, Write
+from psrpc.protocol.client.lone_call import LoneCall
+from psrpc.protocol.client.session import Session
 from psrpc.transport import signals
 from psrpc.transport.readers import Readers
 

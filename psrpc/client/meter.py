@@ -7,10 +7,10 @@ from collections.abc import Iterator
 
 from psrpc.observe import metrics, trace
 from psrpc.observe.metrics import Histogram, Metric
-from psrpc.protocol.call import Call, OpenTable
-from psrpc.protocol.lone_call import LoneCall
-from psrpc.protocol.operation import PULL, PUSH
-from psrpc.protocol.outbox import Outbox
+from psrpc.protocol.client.call import Call, OpenTable
+from psrpc.protocol.client.lone_call import LoneCall
+from psrpc.protocol.wire.operation import PULL, PUSH
+from psrpc.protocol.wire.outbox import Outbox
 
 _KINDS = {(PUSH, PUSH): "push", (PULL, PULL): "pull", (PUSH, PULL): "push_pull"}
 

@@ -13,9 +13,9 @@ from psrpc.client import arrays
 from psrpc.client.engine import Engine
 from psrpc.client.handles import TableHandle, pushing
 from psrpc.errors import InvalidArgumentError
-from psrpc.protocol.call import Call, OpenTable
-from psrpc.protocol.chunks import Pull, Step
-from psrpc.protocol.operation import Array
+from psrpc.protocol.client.call import Call, OpenTable
+from psrpc.protocol.client.chunks import Pull, Step
+from psrpc.protocol.wire.operation import Array
 from psrpc.spec import MAX_DIM, check_count, options_to_proto, segment_name
 
 _FIRST_WIDTH = 8

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from psrpc.checkpoint import catalog, manifest
 from psrpc.checkpoint.folder import NAME, Folder, absolute
 from psrpc.errors import Error, InvalidArgumentError, ResourceExhaustedError, UnavailableError
-from psrpc.protocol.membership import LIVE
-from psrpc.protocol.shard_map import head_routes
+from psrpc.protocol.cluster.membership import LIVE
+from psrpc.protocol.wire.shard_map import head_routes
 from psrpc.scheduler.errands import Errands
 from psrpc.scheduler.restore import Restore, clear
 from psrpc.scheduler.save import Save, lost_shards, set_ceilings

@@ -8,11 +8,11 @@ from collections.abc import AsyncIterator
 import grpc
 
 from psrpc.errors import InvalidArgumentError
-from psrpc.protocol.cluster import for_clients
-from psrpc.protocol.failures import session_ended
-from psrpc.protocol.membership import LIVE
-from psrpc.protocol.roster import MAX_SESSIONS
-from psrpc.protocol.shard_map import describe
+from psrpc.protocol.cluster.membership import LIVE
+from psrpc.protocol.cluster.sessions import MAX_SESSIONS
+from psrpc.protocol.cluster.state import for_clients
+from psrpc.protocol.wire.failures import session_ended
+from psrpc.protocol.wire.shard_map import describe
 from psrpc.scheduler.checkpoints import Checkpoints
 from psrpc.scheduler.state import State
 from psrpc.spec import TableSpec, segment_name

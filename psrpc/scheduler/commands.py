@@ -7,8 +7,8 @@ from functools import partial
 import grpc
 
 from psrpc.errors import DeadlineError, Error, InvalidArgumentError, ResourceExhaustedError
-from psrpc.protocol import failures
-from psrpc.protocol.membership import LIVE
+from psrpc.protocol.cluster.membership import LIVE
+from psrpc.protocol.wire import failures
 from psrpc.scheduler.jobs import Jobs
 from psrpc.scheduler.state import State
 from psrpc.transport import handlers

@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 import grpc
 
 from psrpc.errors import Error, UnavailableError
-from psrpc.protocol.membership import LIVE
-from psrpc.protocol.shard_map import describe
+from psrpc.protocol.cluster.membership import LIVE
+from psrpc.protocol.wire.shard_map import describe
 from psrpc.scheduler.state import State
 from psrpc.transport.rpc import translate
 from psrpc.v1 import common_pb2 as pb

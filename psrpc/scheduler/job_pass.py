@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import grpc
 
 from psrpc import errors
-from psrpc.protocol.job import MAX_LOSSES, Dealer, from_failure, to_failure
+from psrpc.protocol.cluster.job import MAX_LOSSES, Dealer, from_failure, to_failure
 from psrpc.v1 import job_pb2 as pb
 from psrpc.v1 import worker_pb2, worker_pb2_grpc
 

@@ -6,8 +6,8 @@ import time
 from collections.abc import Iterator
 
 from psrpc.observe.metrics import Stopwatch
-from psrpc.protocol.membership import LIVE
-from psrpc.protocol.shards import from_bitmap
+from psrpc.protocol.cluster.membership import LIVE
+from psrpc.protocol.wire.shards import from_bitmap
 from psrpc.scheduler.state import State
 from psrpc.v1 import common_pb2, load_pb2
 

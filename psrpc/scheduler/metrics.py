@@ -10,8 +10,8 @@ from psrpc.checkpoint.folder import Folder
 from psrpc.errors import Error
 from psrpc.observe import metrics
 from psrpc.observe.metrics import Metric
-from psrpc.protocol.membership import GONE, LIVE, SILENT
-from psrpc.protocol.shards import from_bitmap
+from psrpc.protocol.cluster.membership import GONE, LIVE, SILENT
+from psrpc.protocol.wire.shards import from_bitmap
 from psrpc.scheduler.checkpoints import Checkpoints, CheckpointSettings
 from psrpc.scheduler.jobs import Jobs
 from psrpc.scheduler.meter import Meter

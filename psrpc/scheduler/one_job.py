@@ -5,7 +5,7 @@ import contextlib
 
 import grpc
 
-from psrpc.protocol.membership import GONE
+from psrpc.protocol.cluster.membership import GONE
 from psrpc.scheduler.checkpoints import Checkpoints
 from psrpc.scheduler.state import State
 from psrpc.transport import parent

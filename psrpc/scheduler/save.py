@@ -8,10 +8,10 @@ from collections.abc import Awaitable, Callable, Iterable
 from psrpc.checkpoint import manifest
 from psrpc.checkpoint.folder import Folder
 from psrpc.errors import DataLostError, DeadlineError, Error, InvalidArgumentError, UnavailableError
-from psrpc.protocol import clocks
-from psrpc.protocol.clocks import Clock
-from psrpc.protocol.shard_map import head_routes, last_holders
-from psrpc.protocol.shards import Shards, every_shard, from_bitmap, to_bitmap
+from psrpc.protocol.wire import clocks
+from psrpc.protocol.wire.clocks import Clock
+from psrpc.protocol.wire.shard_map import head_routes, last_holders
+from psrpc.protocol.wire.shards import Shards, every_shard, from_bitmap, to_bitmap
 from psrpc.scheduler.errands import Errands, share_out
 from psrpc.scheduler.state import State
 from psrpc.v1 import checkpoint_pb2 as pb

@@ -6,9 +6,9 @@ import time
 from collections.abc import AsyncIterator
 
 from psrpc.errors import DataLostError, Error, InvalidArgumentError
-from psrpc.protocol.failures import SessionEndedError
-from psrpc.protocol.membership import LIVE
-from psrpc.protocol.shard_map import describe
+from psrpc.protocol.cluster.membership import LIVE
+from psrpc.protocol.wire.failures import SessionEndedError
+from psrpc.protocol.wire.shard_map import describe
 from psrpc.scheduler.checkpoints import Checkpoints
 from psrpc.scheduler.state import State
 from psrpc.transport import addresses

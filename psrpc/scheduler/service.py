@@ -10,7 +10,7 @@ from pathlib import Path
 
 from psrpc.errors import InvalidArgumentError
 from psrpc.observe import logs
-from psrpc.protocol.cluster import Cluster
+from psrpc.protocol.cluster.state import Cluster
 from psrpc.scheduler.checkpoints import Checkpoints, CheckpointSettings
 from psrpc.scheduler.clients import Clients
 from psrpc.scheduler.commands import Commands

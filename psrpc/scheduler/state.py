@@ -11,8 +11,8 @@ from typing import Any, NoReturn
 import grpc
 
 from psrpc.errors import Error, UnavailableError
-from psrpc.protocol.cluster import Cluster
-from psrpc.protocol.shard_map import describe
+from psrpc.protocol.cluster.state import Cluster
+from psrpc.protocol.wire.shard_map import describe
 from psrpc.scheduler.state_file import StateFile
 from psrpc.transport import addresses, loop
 from psrpc.transport.rpc import open_channel

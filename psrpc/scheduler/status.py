@@ -6,8 +6,8 @@ import copy
 
 import grpc
 
-from psrpc.protocol.membership import LIVE
-from psrpc.protocol.shard_map import Duties
+from psrpc.protocol.cluster.membership import LIVE
+from psrpc.protocol.wire.shard_map import Duties
 from psrpc.scheduler.meter import Meter
 from psrpc.scheduler.state import State
 from psrpc.v1 import common_pb2, server_pb2

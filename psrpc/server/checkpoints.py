@@ -8,14 +8,14 @@ import numpy as np
 from psrpc.checkpoint import parts
 from psrpc.checkpoint.folder import Folder
 from psrpc.errors import DeadlineError, UnavailableError
-from psrpc.protocol import clocks
-from psrpc.protocol.call import Call
-from psrpc.protocol.chunks import Step, Write
-from psrpc.protocol.delays import describe_ranks
-from psrpc.protocol.operation import LOAD, SET_LR, Array
-from psrpc.protocol.reads import dropped_error
-from psrpc.protocol.shards import Shards, each_shard, from_bitmap, to_bitmap
-from psrpc.protocol.table_replica import TableReplica
+from psrpc.protocol.client.call import Call
+from psrpc.protocol.client.chunks import Step, Write
+from psrpc.protocol.client.delays import describe_ranks
+from psrpc.protocol.server.reads import dropped_error
+from psrpc.protocol.server.table_replica import TableReplica
+from psrpc.protocol.wire import clocks
+from psrpc.protocol.wire.operation import LOAD, SET_LR, Array
+from psrpc.protocol.wire.shards import Shards, each_shard, from_bitmap, to_bitmap
 from psrpc.server.host import Host
 from psrpc.spec import TableSpec
 from psrpc.store.table import TableStore

@@ -8,7 +8,7 @@ import grpc
 
 from psrpc.client.control import Control
 from psrpc.errors import DeadlineError, Error, InvalidArgumentError, UnavailableError
-from psrpc.protocol.failures import SessionEndedError
+from psrpc.protocol.wire.failures import SessionEndedError
 from psrpc.server.heartbeat import Heartbeat
 from psrpc.server.host import Host, prepare
 from psrpc.transport import parent

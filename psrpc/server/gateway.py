@@ -7,10 +7,11 @@ import numpy as np
 
 from psrpc.client.engine import Engine
 from psrpc.errors import InvalidArgumentError, UnavailableError
-from psrpc.protocol import checks, clocks, failures
-from psrpc.protocol.call import Call, OpenTable
-from psrpc.protocol.chunks import SLAB_BYTES, Distinct, Pull, SummedPush
-from psrpc.protocol.session import tick_call
+from psrpc.protocol.client.call import Call, OpenTable
+from psrpc.protocol.client.chunks import SLAB_BYTES, Distinct, Pull, SummedPush
+from psrpc.protocol.client.session import tick_call
+from psrpc.protocol.server import checks
+from psrpc.protocol.wire import clocks, failures
 from psrpc.server.host import Host
 from psrpc.spec import check_name
 from psrpc.store.keys import unique

@@ -12,9 +12,9 @@ from psrpc.client.connection import Connection, Options
 from psrpc.client.engine import Engine
 from psrpc.codecs import RowCodec
 from psrpc.errors import Error
-from psrpc.protocol.inbox import Inbox
-from psrpc.protocol.node import Node
-from psrpc.protocol.operation import Send
+from psrpc.protocol.server.node import Node
+from psrpc.protocol.wire.inbox import Inbox
+from psrpc.protocol.wire.operation import Send
 from psrpc.server.meter import Meter
 from psrpc.spec import TableSpec
 from psrpc.store import keys, limited

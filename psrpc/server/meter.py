@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 
 from psrpc.observe import trace
 from psrpc.observe.metrics import Histogram, Stopwatch
-from psrpc.protocol.operation import PULL, PUSH, READS, WRITES, Operation
-from psrpc.protocol.witness import Witness
+from psrpc.protocol.server.observer import Witness
+from psrpc.protocol.wire.operation import PULL, PUSH, READS, WRITES, Operation
 from psrpc.spec import TableSpec
 from psrpc.v1 import common_pb2, load_pb2, server_pb2
 

@@ -4,10 +4,10 @@ import time
 from collections.abc import Callable, Iterator
 
 from psrpc.observe.metrics import Metric, Value
-from psrpc.protocol import clocks
-from psrpc.protocol.node import Node
-from psrpc.protocol.shards import Shards
-from psrpc.protocol.table_replica import TableReplica
+from psrpc.protocol.server.node import Node
+from psrpc.protocol.server.table_replica import TableReplica
+from psrpc.protocol.wire import clocks
+from psrpc.protocol.wire.shards import Shards
 from psrpc.server.host import Host
 from psrpc.server.meter import Meter
 from psrpc.v1 import server_pb2

@@ -1,7 +1,7 @@
 """The store of a table with `admit_after`, `expire_after_s` or `max_rows`.
 
 A key is absent, a candidate or a row, and only operations on that key change which. So a server that has
-half of a shard's copy can repeat them. Which keys must go is for the head to say: see protocol/upkeep.py.
+half of a shard's copy can repeat them. Which keys must go is for the head to say: see protocol/server/eviction.py.
 """
 
 import numpy as np

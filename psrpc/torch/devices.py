@@ -10,7 +10,7 @@ import torch
 
 from psrpc.client.blocking import Table
 from psrpc.errors import InvalidArgumentError
-from psrpc.protocol.operation import Array
+from psrpc.protocol.wire.operation import Array
 
 _DTYPES = {"f": torch.float32, "d": torch.float64}
 

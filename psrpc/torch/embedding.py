@@ -12,7 +12,7 @@ from torch.nn import functional
 from psrpc.client.arrays import as_keys
 from psrpc.client.blocking import Client
 from psrpc.errors import InvalidArgumentError
-from psrpc.protocol.operation import Array
+from psrpc.protocol.wire.operation import Array
 from psrpc.spec import check_choice
 from psrpc.store.keys import unique
 from psrpc.torch.devices import Download, dtype_of, upload

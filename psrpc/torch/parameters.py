@@ -18,7 +18,7 @@ from torch import nn
 from psrpc.client.blocking import Client
 from psrpc.errors import DeadlineError, InvalidArgumentError
 from psrpc.optim import Optimizer
-from psrpc.protocol.operation import Array
+from psrpc.protocol.wire.operation import Array
 from psrpc.torch.devices import Download, dtype_of, upload
 from psrpc.torch.updates import updater_of
 

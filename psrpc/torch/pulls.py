@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from psrpc.client.blocking import Client, Table
-from psrpc.protocol.operation import Array
+from psrpc.protocol.wire.operation import Array
 
 MAX_AHEAD = 16  # Per table. Past it, the oldest is forgotten.
 

@@ -14,7 +14,7 @@ import torch
 
 from psrpc.client.blocking import Client, Table
 from psrpc.errors import InvalidArgumentError
-from psrpc.protocol.operation import NO_KEYS, Array
+from psrpc.protocol.wire.operation import NO_KEYS, Array
 from psrpc.torch.devices import Download
 from psrpc.torch.pulls import Pulls
 

@@ -7,7 +7,7 @@ from typing import Any
 import grpc
 
 from psrpc.errors import DeadlineError, UnavailableError
-from psrpc.protocol.job import from_failure
+from psrpc.protocol.cluster.job import from_failure
 from psrpc.training.plan import Plan
 from psrpc.transport.loop import run
 from psrpc.transport.rpc import open_channel, translate

@@ -10,8 +10,8 @@ from typing import Protocol
 import grpc
 
 from psrpc.errors import DeadlineError, Error, ResourceExhaustedError, UnavailableError
-from psrpc.protocol.operation import Send
-from psrpc.protocol.shard_map import describe
+from psrpc.protocol.wire.operation import Send
+from psrpc.protocol.wire.shard_map import describe
 from psrpc.transport import addresses, direct, loop
 from psrpc.transport.grpc_lane import EXCHANGE, INCARNATION_KEY, GrpcLane
 from psrpc.transport.lane import Lane, LaneRefusedError, tapped

@@ -9,7 +9,7 @@ from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 
 from psrpc.errors import Error
-from psrpc.protocol.failures import ProtocolError
+from psrpc.protocol.wire.failures import ProtocolError
 
 Array = NDArray[Any]
 Receive = Callable[[Any, memoryview], None]

@@ -10,7 +10,7 @@ from collections import deque
 
 import numpy as np
 
-from psrpc.protocol.failures import ProtocolError
+from psrpc.protocol.wire.failures import ProtocolError
 from psrpc.store.keys import copy_into
 from psrpc.transport.lane import Array
 

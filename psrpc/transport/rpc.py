@@ -14,7 +14,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from psrpc.errors import Error, InvalidArgumentError, PermissionDeniedError, UnavailableError
-from psrpc.protocol import failures
+from psrpc.protocol.wire import failures
 from psrpc.transport import addresses
 from psrpc.transport.security import Metadata, Security
 

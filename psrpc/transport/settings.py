@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass, field
 
 from psrpc.errors import InvalidArgumentError
-from psrpc.protocol.resend import ResendPolicy
+from psrpc.protocol.wire.resend import ResendPolicy
 
 
 def number(variable: str, default: float, low: float, high: float) -> float:

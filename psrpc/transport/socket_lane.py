@@ -16,8 +16,8 @@ from typing import Any
 import numpy as np
 
 from psrpc.errors import Error
-from psrpc.protocol import failures
-from psrpc.protocol.failures import ProtocolError
+from psrpc.protocol.wire import failures
+from psrpc.protocol.wire.failures import ProtocolError
 from psrpc.transport import loop
 from psrpc.transport.lane import MAX_UNSENT_BYTES, Array, Receive, parse
 from psrpc.transport.readers import Readers

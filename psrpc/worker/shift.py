@@ -18,7 +18,7 @@ from psrpc.errors import (
     PermissionDeniedError,
     ResourceExhaustedError,
 )
-from psrpc.protocol.job import to_failure
+from psrpc.protocol.cluster.job import to_failure
 from psrpc.training.feed import Cancelled
 from psrpc.training.plan import Plan
 from psrpc.training.steps import work

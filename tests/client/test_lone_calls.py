@@ -10,8 +10,8 @@ import pytest
 
 import psrpc
 from psrpc.client.engine import Engine
-from psrpc.protocol.lone_call import LoneCall
-from psrpc.protocol.session import Session
+from psrpc.protocol.client.lone_call import LoneCall
+from psrpc.protocol.client.session import Session
 from psrpc.transport import loop
 
 KEYS = np.arange(3000, dtype=np.uint64) * 7919

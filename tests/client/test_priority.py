@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from psrpc.protocol.call import Call, OpenTable
-from psrpc.protocol.chunks import Write
-from psrpc.protocol.operation import PUSH
-from psrpc.protocol.resend import ResendPolicy
-from psrpc.protocol.session import Limits, Session
+from psrpc.protocol.client.call import Call, OpenTable
+from psrpc.protocol.client.chunks import Write
+from psrpc.protocol.client.session import Limits, Session
+from psrpc.protocol.wire.operation import PUSH
+from psrpc.protocol.wire.resend import ResendPolicy
 from psrpc.spec import TableSpec
 from psrpc.v1 import common_pb2, server_pb2
 

@@ -9,8 +9,8 @@ import pytest
 
 import psrpc
 from psrpc.client.outcome import Outcome
-from psrpc.protocol.lone_call import LoneCall
-from psrpc.protocol.outbox import Outbox
+from psrpc.protocol.client.lone_call import LoneCall
+from psrpc.protocol.wire.outbox import Outbox
 from psrpc.transport import loop, signals
 from psrpc.transport.socket_lane import SocketLane
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from psrpc.codecs import RowCodec
-from psrpc.protocol.operation import PUSH, Operation, encode
+from psrpc.protocol.wire.operation import PUSH, Operation, encode
 from psrpc.store.keys import mix64, route
 from psrpc.v1 import server_pb2
 

@@ -2,7 +2,7 @@ import pytest
 
 import psrpc
 from psrpc.chaos.load import Load
-from psrpc.protocol.shard_map import Duties
+from psrpc.protocol.wire.shard_map import Duties
 from tests.failure.tools import (
     KEYS,
     ONES,

@@ -2,8 +2,8 @@
 
 import pytest
 
-from psrpc.protocol.membership import RESTART_GRACE_S
-from psrpc.protocol.placement import layout_of
+from psrpc.protocol.cluster.membership import RESTART_GRACE_S
+from psrpc.protocol.cluster.placement import layout_of
 from tests.protocol.test_membership import chains, run, with_table
 
 

@@ -1,4 +1,4 @@
-from psrpc.protocol.membership import LIVE, SILENT
+from psrpc.protocol.cluster.membership import LIVE, SILENT
 from psrpc.scheduler.meter import Meter
 from psrpc.v1 import common_pb2 as pb
 

@@ -4,13 +4,13 @@ from collections import deque
 
 import numpy as np
 
-from psrpc.protocol.call import Call, OpenTable
-from psrpc.protocol.chunks import Distinct, Pull, Write
-from psrpc.protocol.cluster import Cluster
-from psrpc.protocol.node import Node
-from psrpc.protocol.operation import PUSH
-from psrpc.protocol.resend import ResendPolicy
-from psrpc.protocol.session import Limits, Session
+from psrpc.protocol.client.call import Call, OpenTable
+from psrpc.protocol.client.chunks import Distinct, Pull, Write
+from psrpc.protocol.client.session import Limits, Session
+from psrpc.protocol.cluster.state import Cluster
+from psrpc.protocol.server.node import Node
+from psrpc.protocol.wire.operation import PUSH
+from psrpc.protocol.wire.resend import ResendPolicy
 from psrpc.v1 import common_pb2, scheduler_pb2, server_pb2
 
 TIMEOUT_S = 3.0

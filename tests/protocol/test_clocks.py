@@ -1,5 +1,5 @@
-from psrpc.protocol.clocks import Clocks
-from psrpc.protocol.roster import ACTIVE, AWAITED, IN_BARRIER, LEFT
+from psrpc.protocol.cluster.sessions import ACTIVE, AWAITED, IN_BARRIER, LEFT
+from psrpc.protocol.wire.clocks import Clocks
 from psrpc.v1 import common_pb2 as pb
 
 

@@ -5,12 +5,12 @@ import pytest
 
 from psrpc import init, optim
 from psrpc.errors import InvalidArgumentError
-from psrpc.protocol import moves, upkeep
-from psrpc.protocol.chunks import Write
-from psrpc.protocol.node import Node
-from psrpc.protocol.operation import ASSIGN, DELETE
-from psrpc.protocol.resend import ResendPolicy
-from psrpc.protocol.shards import to_bitmap
+from psrpc.protocol.client.chunks import Write
+from psrpc.protocol.server import eviction, migration
+from psrpc.protocol.server.node import Node
+from psrpc.protocol.wire.operation import ASSIGN, DELETE
+from psrpc.protocol.wire.resend import ResendPolicy
+from psrpc.protocol.wire.shards import to_bitmap
 from psrpc.spec import TableSpec
 from psrpc.store import ages
 from psrpc.store.keys import mix64
@@ -84,7 +84,7 @@ def test_a_sync_round_counts_as_one_push():
 
 
 def test_the_candidates_are_bounded_and_the_coldest_is_forgotten(monkeypatch):
-    monkeypatch.setattr(upkeep, "LEAST_CANDIDATES", 10)
+    monkeypatch.setattr(eviction, "LEAST_CANDIDATES", 10)
     rig = Rig()
     session, table = rig.connect(TableSpec("t", admit_after=2))
     for key in KEYS:
@@ -204,7 +204,7 @@ def test_shards_that_pause_lose_no_rows_and_still_count_toward_the_limit():
 
 
 def test_a_copy_made_amid_admissions_and_evictions_equals_its_source(monkeypatch):
-    monkeypatch.setattr(moves, "PIECE_BYTES", 100)
+    monkeypatch.setattr(migration, "PIECE_BYTES", 100)
     rig, rng = Rig("a", replicas=2), np.random.default_rng(0)
     session, table = rig.connect(TableSpec("t", admit_after=3, max_rows=150))
     for _ in range(20):

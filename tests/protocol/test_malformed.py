@@ -9,11 +9,11 @@ from google.protobuf.descriptor import FieldDescriptor
 from google.protobuf.message import DecodeError
 
 from psrpc import optim
-from psrpc.protocol import operation as kinds
-from psrpc.protocol.failures import ProtocolError
-from psrpc.protocol.operation import Operation, decode, encode
-from psrpc.protocol.shards import each_shard, to_bitmap
-from psrpc.protocol.shortcut import Shortcut
+from psrpc.protocol.server.shortcut import Shortcut
+from psrpc.protocol.wire import operation as kinds
+from psrpc.protocol.wire.failures import ProtocolError
+from psrpc.protocol.wire.operation import Operation, decode, encode
+from psrpc.protocol.wire.shards import each_shard, to_bitmap
 from psrpc.spec import TableSpec
 from psrpc.store.keys import mix64
 from psrpc.v1 import server_pb2 as pb

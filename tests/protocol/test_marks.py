@@ -1,7 +1,7 @@
 import random
 
-from psrpc.protocol.marks import Marks
-from psrpc.protocol.shards import each_shard
+from psrpc.protocol.server.dedup import Marks
+from psrpc.protocol.wire.shards import each_shard
 from psrpc.v1 import server_pb2 as pb
 
 

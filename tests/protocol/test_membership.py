@@ -1,9 +1,9 @@
 import pytest
 
 from psrpc.errors import InvalidArgumentError, UnavailableError
-from psrpc.protocol.cluster import Cluster
-from psrpc.protocol.membership import LIVE
-from psrpc.protocol.shard_map import head_routes
+from psrpc.protocol.cluster.membership import LIVE
+from psrpc.protocol.cluster.state import Cluster
+from psrpc.protocol.wire.shard_map import head_routes
 from psrpc.v1 import common_pb2 as pb
 from tests.protocol.rig import TIMEOUT_S, make_cluster, member
 

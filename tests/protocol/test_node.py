@@ -4,10 +4,10 @@ import pytest
 from psrpc import optim
 from psrpc.codecs import RowCodec
 from psrpc.errors import Error, InvalidArgumentError
-from psrpc.protocol import clocks
-from psrpc.protocol.chunks import Step
-from psrpc.protocol.operation import COUNT, SCAN
-from psrpc.protocol.session import Limits
+from psrpc.protocol.client.chunks import Step
+from psrpc.protocol.client.session import Limits
+from psrpc.protocol.wire import clocks
+from psrpc.protocol.wire.operation import COUNT, SCAN
 from psrpc.spec import TableSpec
 from psrpc.store.table import TableStore
 from tests.protocol.rig import Rig, pull, push
@@ -137,7 +137,7 @@ def test_an_encoded_push_to_a_table_with_no_codec_is_refused():
 
 
 def test_the_limit_on_a_batch_counts_decoded_bytes(monkeypatch):
-    monkeypatch.setattr("psrpc.protocol.node.MAX_BATCH_BYTES", 300)
+    monkeypatch.setattr("psrpc.protocol.server.node.MAX_BATCH_BYTES", 300)
     rig = Rig()
     session, table = rig.connect(TableSpec("t", dim=100, codec="fp16"))
     encode_as_fp16(table)

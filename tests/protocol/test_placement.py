@@ -1,8 +1,8 @@
 import pytest
 
-from psrpc.protocol import placement
-from psrpc.protocol.placement import Chain
-from psrpc.protocol.shards import every_shard
+from psrpc.protocol.cluster import placement
+from psrpc.protocol.cluster.placement import Chain
+from psrpc.protocol.wire.shards import every_shard
 
 SHARDS = 256
 

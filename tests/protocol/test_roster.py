@@ -1,8 +1,8 @@
 import pytest
 
 from psrpc.errors import InvalidArgumentError
-from psrpc.protocol.cluster import Cluster
-from psrpc.protocol.failures import SessionEndedError
+from psrpc.protocol.cluster.state import Cluster
+from psrpc.protocol.wire.failures import SessionEndedError
 from psrpc.v1 import common_pb2 as pb
 from tests.protocol.rig import TIMEOUT_S, make_cluster, open_session
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from psrpc.protocol.inbox import MAX_UNANSWERED
-from psrpc.protocol.resend import QUIET_FLOOR_S
+from psrpc.protocol.wire.inbox import MAX_UNANSWERED
+from psrpc.protocol.wire.resend import QUIET_FLOOR_S
 from psrpc.spec import TableSpec
 from psrpc.v1 import server_pb2 as pb
 from tests.protocol.rig import Rig, pull, push

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 import psrpc
-from psrpc.protocol.failures import ProtocolError
+from psrpc.protocol.wire.failures import ProtocolError
 from psrpc.transport import grpc_lane
 from psrpc.transport.rpc import MAX_MESSAGE_BYTES
 from psrpc.transport.socket_lane import MESSAGE, PREFIX, SocketLane

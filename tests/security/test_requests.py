@@ -5,7 +5,7 @@ import numpy as np
 import psutil
 import pytest
 
-from psrpc.protocol.shards import from_bitmap
+from psrpc.protocol.wire.shards import from_bitmap
 from psrpc.store.keys import mix64
 from psrpc.transport.rpc import MAX_MESSAGE_BYTES
 from psrpc.v1 import server_pb2 as pb

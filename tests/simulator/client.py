@@ -4,10 +4,10 @@ import math
 from functools import partial
 
 from psrpc.errors import Error
-from psrpc.protocol.chunks import Pull, Write
-from psrpc.protocol.failures import SessionEndedError, session_ended
-from psrpc.protocol.lone_call import LoneCall
-from psrpc.protocol.session import Session
+from psrpc.protocol.client.chunks import Pull, Write
+from psrpc.protocol.client.lone_call import LoneCall
+from psrpc.protocol.client.session import Session
+from psrpc.protocol.wire.failures import SessionEndedError, session_ended
 from psrpc.v1 import common_pb2, scheduler_pb2
 from tests.simulator.exchange import REDIAL_S, Dialer
 from tests.simulator.world import Process

@@ -4,7 +4,7 @@ from collections import defaultdict
 
 import numpy as np
 
-from psrpc.protocol.operation import DELETE, PULL, PUSH
+from psrpc.protocol.wire.operation import DELETE, PULL, PUSH
 
 
 def check_ledger(spec, records, audit):

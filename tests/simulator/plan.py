@@ -3,8 +3,8 @@
 from dataclasses import dataclass, replace
 
 from psrpc import optim
-from psrpc.protocol.resend import ResendPolicy
-from psrpc.protocol.session import Limits
+from psrpc.protocol.client.session import Limits
+from psrpc.protocol.wire.resend import ResendPolicy
 from psrpc.spec import TableSpec
 
 FAULTS = (

@@ -4,14 +4,16 @@ from typing import NamedTuple
 from unittest.mock import patch
 
 from psrpc import optim
-from psrpc.protocol import clocks, placement, session
-from psrpc.protocol.inbox import Inbox
-from psrpc.protocol.marks import Marks
-from psrpc.protocol.node import Node
-from psrpc.protocol.resend import ResendPolicy
-from psrpc.protocol.session import Session
-from psrpc.protocol.table_replica import TableReplica
-from psrpc.protocol.upkeep import Upkeep
+from psrpc.protocol.client import session
+from psrpc.protocol.client.session import Session
+from psrpc.protocol.cluster import placement
+from psrpc.protocol.server.dedup import Marks
+from psrpc.protocol.server.eviction import Upkeep
+from psrpc.protocol.server.node import Node
+from psrpc.protocol.server.table_replica import TableReplica
+from psrpc.protocol.wire import clocks
+from psrpc.protocol.wire.inbox import Inbox
+from psrpc.protocol.wire.resend import ResendPolicy
 from psrpc.spec import TableSpec
 from psrpc.store.limited import LimitedStore, ShardTimes
 from tests.simulator.plan import LEDGER_COLUMNS, MODEL

@@ -5,7 +5,7 @@ from itertools import groupby
 
 import numpy as np
 
-from psrpc.protocol.operation import ASSIGN, DELETE, PULL, PUSH, SET_LR
+from psrpc.protocol.wire.operation import ASSIGN, DELETE, PULL, PUSH, SET_LR
 
 
 def check_model(spec, workers, records, audit):

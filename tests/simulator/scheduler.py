@@ -3,8 +3,8 @@
 from functools import partial
 
 from psrpc.errors import Error
-from psrpc.protocol.cluster import Cluster, for_clients
-from psrpc.protocol.roster import AWAITED
+from psrpc.protocol.cluster.sessions import AWAITED
+from psrpc.protocol.cluster.state import Cluster, for_clients
 from psrpc.v1 import common_pb2 as pb
 from tests.simulator.world import Process
 

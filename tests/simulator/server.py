@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from psrpc.protocol.node import Node
+from psrpc.protocol.server.node import Node
 from psrpc.v1 import common_pb2, server_pb2
 from tests.simulator.exchange import REDIAL_S, Dialer, lend, sender
 from tests.simulator.world import Process

@@ -8,11 +8,12 @@ from unittest.mock import patch
 import numpy as np
 
 from psrpc.errors import DataLostError, Error, InvalidArgumentError, ResourceExhaustedError
-from psrpc.protocol import moves, node, outbox, upkeep
-from psrpc.protocol.failures import SessionEndedError
-from psrpc.protocol.membership import GONE
-from psrpc.protocol.operation import PUSH
-from psrpc.protocol.shards import each_shard, every_shard, from_bitmap
+from psrpc.protocol.cluster.membership import GONE
+from psrpc.protocol.server import eviction, migration, node
+from psrpc.protocol.wire import outbox
+from psrpc.protocol.wire.failures import SessionEndedError
+from psrpc.protocol.wire.operation import PUSH
+from psrpc.protocol.wire.shards import each_shard, every_shard, from_bitmap
 from psrpc.store import index
 from psrpc.store.keys import mix64
 from psrpc.v1 import server_pb2
@@ -38,8 +39,8 @@ def simulate(seed, **overrides):
         with (
             patch.object(node, "HELD_BUDGET_BYTES", plan.held_budget_bytes),
             patch.object(outbox, "LEAST_KEPT_KEYS", 1),
-            patch.object(moves, "PIECE_BYTES", plan.piece_bytes),
-            patch.object(upkeep, "LEAST_CANDIDATES", LEAST_CANDIDATES),
+            patch.object(migration, "PIECE_BYTES", plan.piece_bytes),
+            patch.object(eviction, "LEAST_CANDIDATES", LEAST_CANDIDATES),
             # The index's salt decides between rows that are equally cold.
             patch.object(index.secrets, "randbits", random.Random(seed).getrandbits),
         ):
@@ -172,7 +173,7 @@ class Simulation:
             each.tick(self.world.now_s)  # For a head that took over when the timers had stopped.
             for table in each.replica.tables.values():
                 if limit := table.spec.max_rows:
-                    share = upkeep.share(limit, each.duties.headed, self.plan.shards)
+                    share = eviction.share(limit, each.duties.headed, self.plan.shards)
                     assert table.store.size(table.flags(each.duties.headed)) <= share, "too many rows"
 
     def _check_nothing_is_left(self):

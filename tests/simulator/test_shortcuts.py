@@ -3,8 +3,8 @@
 from collections import Counter
 from unittest.mock import patch
 
-from psrpc.protocol.session import Session
-from psrpc.protocol.shortcut import Shortcut
+from psrpc.protocol.client.session import Session
+from psrpc.protocol.server.shortcut import Shortcut
 from psrpc.spec import TableSpec
 from tests.simulator.plan import LEDGER_COLUMNS
 from tests.simulator.simulation import simulate

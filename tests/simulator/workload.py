@@ -4,11 +4,11 @@ from functools import partial
 
 import numpy as np
 
-from psrpc.protocol import clocks
-from psrpc.protocol.call import Call, OpenTable
-from psrpc.protocol.chunks import Distinct, Pull, Step, SummedPush, Write
-from psrpc.protocol.operation import ASSIGN, DELETE, ENTER, PULL, PUSH, SET_LR
-from psrpc.protocol.session import tick_call
+from psrpc.protocol.client.call import Call, OpenTable
+from psrpc.protocol.client.chunks import Distinct, Pull, Step, SummedPush, Write
+from psrpc.protocol.client.session import tick_call
+from psrpc.protocol.wire import clocks
+from psrpc.protocol.wire.operation import ASSIGN, DELETE, ENTER, PULL, PUSH, SET_LR
 from psrpc.store.keys import unique
 from tests.simulator.history import Record
 from tests.simulator.plan import DOOMED, MODEL

@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from psrpc.protocol.job import MAX_LOSSES, Dealer
+from psrpc.protocol.cluster.job import MAX_LOSSES, Dealer
 
 
 @pytest.mark.parametrize("by_turns", [False, True])

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import psrpc
-from psrpc.protocol.failures import ProtocolError
+from psrpc.protocol.wire.failures import ProtocolError
 from psrpc.transport import grpc_lane, ring
 from psrpc.transport.socket_lane import MESSAGE, PREFIX, SocketLane
 from psrpc.v1 import server_pb2 as pb

@@ -4,7 +4,7 @@ import math
 from collections import OrderedDict
 
 from psrpc.errors import InvalidArgumentError, ResourceExhaustedError
-from psrpc.protocol.failures import session_ended
+from psrpc.protocol.wire.failures import session_ended
 from psrpc.spec import check_count, check_name
 from psrpc.v1 import common_pb2 as pb
 from psrpc.v1 import scheduler_pb2

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from psrpc.errors import Applied, Error, InvalidArgumentError
-from psrpc.protocol.chunks import Chunk, Pull, Step
-from psrpc.protocol.clocks import Clock
-from psrpc.protocol.operation import WRITES
-from psrpc.protocol.shards import Shards
+from psrpc.protocol.client.chunks import Chunk, Pull, Step
+from psrpc.protocol.wire.clocks import Clock
+from psrpc.protocol.wire.operation import WRITES
+from psrpc.protocol.wire.shards import Shards
 from psrpc.spec import TableSpec
 
 

@@ -1,6 +1,6 @@
 """What a node tells whoever measures it. No decision depends on this."""
 
-from psrpc.protocol.operation import Operation
+from psrpc.protocol.wire.operation import Operation
 
 
 class Witness:

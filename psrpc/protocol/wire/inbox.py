@@ -5,8 +5,16 @@ from typing import Protocol
 
 import numpy as np
 
-from psrpc.protocol.failures import ProtocolError
-from psrpc.protocol.operation import MAX_KEPT_KEYS, NO_KEYS, Array, Operation, Send, append_padded, decode
+from psrpc.protocol.wire.failures import ProtocolError
+from psrpc.protocol.wire.operation import (
+    MAX_KEPT_KEYS,
+    NO_KEYS,
+    Array,
+    Operation,
+    Send,
+    append_padded,
+    decode,
+)
 from psrpc.v1 import server_pb2 as pb
 
 MAX_UNANSWERED = 2**16

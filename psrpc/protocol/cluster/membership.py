@@ -4,10 +4,10 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from psrpc.errors import InvalidArgumentError, ResourceExhaustedError, UnavailableError
-from psrpc.protocol import placement
-from psrpc.protocol.placement import Chain, Layout
-from psrpc.protocol.shard_map import describe, holders
-from psrpc.protocol.shards import every_shard, from_bitmap
+from psrpc.protocol.cluster import placement
+from psrpc.protocol.cluster.placement import Chain, Layout
+from psrpc.protocol.wire.shard_map import describe, holders
+from psrpc.protocol.wire.shards import every_shard, from_bitmap
 from psrpc.spec import check_name
 from psrpc.v1 import common_pb2 as pb
 

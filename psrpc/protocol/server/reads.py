@@ -5,13 +5,13 @@ from typing import NamedTuple
 import numpy as np
 
 from psrpc.errors import InvalidArgumentError
-from psrpc.protocol import clocks, failures
-from psrpc.protocol.inbox import Inbox, Reply
-from psrpc.protocol.operation import COUNT, PULL, SCAN, Array, Operation, append_padded
-from psrpc.protocol.replica import Replica
-from psrpc.protocol.shards import Shards
-from psrpc.protocol.table_replica import TableReplica
-from psrpc.protocol.witness import Witness
+from psrpc.protocol.server.observer import Witness
+from psrpc.protocol.server.replica import Replica
+from psrpc.protocol.server.table_replica import TableReplica
+from psrpc.protocol.wire import clocks, failures
+from psrpc.protocol.wire.inbox import Inbox, Reply
+from psrpc.protocol.wire.operation import COUNT, PULL, SCAN, Array, Operation, append_padded
+from psrpc.protocol.wire.shards import Shards
 
 SCAN_KEYS = 2**20
 

@@ -6,18 +6,18 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from psrpc.errors import Error
-from psrpc.protocol import clocks
-from psrpc.protocol.call import Call, OpenTable
-from psrpc.protocol.chunks import Chunk, Pull, Step, Write
-from psrpc.protocol.delays import explain_wait
-from psrpc.protocol.flight import SessionRequest, Window
-from psrpc.protocol.lone_call import Heads, LoneCall
-from psrpc.protocol.marks import MAX_UNSETTLED
-from psrpc.protocol.operation import MAX_OPERATIONS, PULL, PUSH, WRITES, Operation
-from psrpc.protocol.outbox import Outbox
-from psrpc.protocol.resend import ResendPolicy
-from psrpc.protocol.shard_map import head_routes
-from psrpc.protocol.shards import every_shard
+from psrpc.protocol.client.call import Call, OpenTable
+from psrpc.protocol.client.chunks import Chunk, Pull, Step, Write
+from psrpc.protocol.client.delays import explain_wait
+from psrpc.protocol.client.flight import SessionRequest, Window
+from psrpc.protocol.client.lone_call import Heads, LoneCall
+from psrpc.protocol.server.dedup import MAX_UNSETTLED
+from psrpc.protocol.wire import clocks
+from psrpc.protocol.wire.operation import MAX_OPERATIONS, PULL, PUSH, WRITES, Operation
+from psrpc.protocol.wire.outbox import Outbox
+from psrpc.protocol.wire.resend import ResendPolicy
+from psrpc.protocol.wire.shard_map import head_routes
+from psrpc.protocol.wire.shards import every_shard
 from psrpc.v1 import common_pb2, server_pb2
 
 _MAX_CHUNK_SERVERS = 4

@@ -1,11 +1,17 @@
 """A server's decisions: order clients' batches as a head, and repeat other heads' entries as a replica."""
 
 from psrpc.errors import Error, ResourceExhaustedError
-from psrpc.protocol import checks, clocks, failures
-from psrpc.protocol.failures import ProtocolError
-from psrpc.protocol.inbox import Inbox, Reply, Room
-from psrpc.protocol.moves import Move
-from psrpc.protocol.operation import (
+from psrpc.protocol.server import checks
+from psrpc.protocol.server.eviction import Upkeep
+from psrpc.protocol.server.migration import Move
+from psrpc.protocol.server.observer import Witness
+from psrpc.protocol.server.reads import SCAN_KEYS, Reads, Wait, dropped_error
+from psrpc.protocol.server.replica import Entry, Replica
+from psrpc.protocol.server.shortcut import Shortcut
+from psrpc.protocol.wire import clocks, failures
+from psrpc.protocol.wire.failures import ProtocolError
+from psrpc.protocol.wire.inbox import Inbox, Reply, Room
+from psrpc.protocol.wire.operation import (
     ASSIGN,
     CLOSE,
     COUNT,
@@ -20,15 +26,10 @@ from psrpc.protocol.operation import (
     Operation,
     Send,
 )
-from psrpc.protocol.outbox import Outbox
-from psrpc.protocol.reads import SCAN_KEYS, Reads, Wait, dropped_error
-from psrpc.protocol.replica import Entry, Replica
-from psrpc.protocol.resend import ResendPolicy
-from psrpc.protocol.shard_map import Duties
-from psrpc.protocol.shards import Shards, every_shard, from_bitmap, to_flags
-from psrpc.protocol.shortcut import Shortcut
-from psrpc.protocol.upkeep import Upkeep
-from psrpc.protocol.witness import Witness
+from psrpc.protocol.wire.outbox import Outbox
+from psrpc.protocol.wire.resend import ResendPolicy
+from psrpc.protocol.wire.shard_map import Duties
+from psrpc.protocol.wire.shards import Shards, every_shard, from_bitmap, to_flags
 from psrpc.v1 import common_pb2
 from psrpc.v1 import server_pb2 as pb
 

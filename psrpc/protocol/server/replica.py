@@ -3,12 +3,12 @@
 from collections.abc import Callable
 
 from psrpc.errors import Error
-from psrpc.protocol import failures
-from psrpc.protocol.marks import Marks
-from psrpc.protocol.operation import INSTALL, REFUSE, Operation
-from psrpc.protocol.outbox import Request
-from psrpc.protocol.shards import Shards, ShardValues
-from psrpc.protocol.table_replica import TableReplica
+from psrpc.protocol.server.dedup import Marks
+from psrpc.protocol.server.table_replica import TableReplica
+from psrpc.protocol.wire import failures
+from psrpc.protocol.wire.operation import INSTALL, REFUSE, Operation
+from psrpc.protocol.wire.outbox import Request
+from psrpc.protocol.wire.shards import Shards, ShardValues
 from psrpc.spec import TableSpec
 from psrpc.v1 import common_pb2, server_pb2
 

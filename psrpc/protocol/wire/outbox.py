@@ -7,10 +7,10 @@ import contextlib
 import math
 from collections.abc import Iterator
 
-from psrpc.protocol.operation import MAX_KEPT_KEYS, NO_KEYS, PULL, PUSH, Array, Operation, Send, encode
-from psrpc.protocol.resend import ProbeTimer, ResendPolicy
-from psrpc.protocol.shard_map import Routes
-from psrpc.protocol.shards import Shards, to_bitmap
+from psrpc.protocol.wire.operation import MAX_KEPT_KEYS, NO_KEYS, PULL, PUSH, Array, Operation, Send, encode
+from psrpc.protocol.wire.resend import ProbeTimer, ResendPolicy
+from psrpc.protocol.wire.shard_map import Routes
+from psrpc.protocol.wire.shards import Shards, to_bitmap
 from psrpc.store.keys import same
 from psrpc.v1 import server_pb2 as pb
 

@@ -5,8 +5,9 @@ import math
 import numpy as np
 
 from psrpc.errors import InvalidArgumentError
-from psrpc.protocol.failures import ProtocolError
-from psrpc.protocol.operation import (
+from psrpc.protocol.server.table_replica import TableReplica
+from psrpc.protocol.wire.failures import ProtocolError
+from psrpc.protocol.wire.operation import (
     ASSIGN,
     INSTALL,
     LOAD,
@@ -18,8 +19,7 @@ from psrpc.protocol.operation import (
     Array,
     Operation,
 )
-from psrpc.protocol.shards import Shards
-from psrpc.protocol.table_replica import TableReplica
+from psrpc.protocol.wire.shards import Shards
 from psrpc.store.keys import all_finite, all_within
 
 

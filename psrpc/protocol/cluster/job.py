@@ -4,7 +4,7 @@ from collections import Counter, deque
 from collections.abc import Iterable
 
 from psrpc.errors import Error
-from psrpc.protocol.failures import code_of, kind_of
+from psrpc.protocol.wire.failures import code_of, kind_of
 from psrpc.v1.job_pb2 import PassFailure
 
 # One task to compute and one to read meanwhile.

@@ -2,7 +2,7 @@
 
 from collections.abc import Container
 
-from psrpc.protocol.shards import Shards, ShardValues, from_bitmap, to_bitmap
+from psrpc.protocol.wire.shards import Shards, ShardValues, from_bitmap, to_bitmap
 from psrpc.v1 import server_pb2 as pb
 
 MAX_UNSETTLED = 2**16

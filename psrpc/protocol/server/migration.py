@@ -7,9 +7,9 @@ so each row is right from the moment that its copy arrives, and no write waits f
 from collections.abc import Callable, Iterator
 from itertools import product
 
-from psrpc.protocol.operation import LOAD, Operation
-from psrpc.protocol.replica import Entry, Replica
-from psrpc.protocol.shards import Shards, each_shard, from_bitmap
+from psrpc.protocol.server.replica import Entry, Replica
+from psrpc.protocol.wire.operation import LOAD, Operation
+from psrpc.protocol.wire.shards import Shards, each_shard, from_bitmap
 from psrpc.v1 import common_pb2, server_pb2
 
 PIECE_BYTES = 2**19

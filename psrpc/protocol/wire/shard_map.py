@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from psrpc.protocol.shards import Shards, from_bitmap
+from psrpc.protocol.wire.shards import Shards, from_bitmap
 from psrpc.v1 import common_pb2 as pb
 
 Routes = dict[int, Shards]

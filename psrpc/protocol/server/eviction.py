@@ -10,11 +10,11 @@ from functools import lru_cache
 
 import numpy as np
 
-from psrpc.protocol.operation import DELETE, NO_KEYS, Array, Operation
-from psrpc.protocol.replica import Entry, Replica
-from psrpc.protocol.shard_map import Duties
-from psrpc.protocol.shards import Shards, each_shard, to_flags
-from psrpc.protocol.table_replica import TableReplica
+from psrpc.protocol.server.replica import Entry, Replica
+from psrpc.protocol.server.table_replica import TableReplica
+from psrpc.protocol.wire.operation import DELETE, NO_KEYS, Array, Operation
+from psrpc.protocol.wire.shard_map import Duties
+from psrpc.protocol.wire.shards import Shards, each_shard, to_flags
 from psrpc.store.ages import AgedStore
 from psrpc.store.limited import LimitedStore
 from psrpc.v1 import server_pb2 as pb

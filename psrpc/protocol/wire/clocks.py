@@ -4,7 +4,7 @@ A clock is (generation, step). Each barrier starts a generation, which lifts eve
 however many pushes each has made.
 """
 
-from psrpc.protocol.shards import Shards, ShardValues, from_bitmap, to_bitmap
+from psrpc.protocol.wire.shards import Shards, ShardValues, from_bitmap, to_bitmap
 from psrpc.v1 import common_pb2, server_pb2
 
 Clock = tuple[int, int]

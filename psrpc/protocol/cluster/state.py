@@ -1,8 +1,8 @@
 """The scheduler's decisions as a whole. All that must survive a restart is in one `View`."""
 
 from psrpc.errors import ResourceExhaustedError
-from psrpc.protocol.membership import LIVE, RESTART_GRACE_S, SILENT, Membership
-from psrpc.protocol.roster import Roster
+from psrpc.protocol.cluster.membership import LIVE, RESTART_GRACE_S, SILENT, Membership
+from psrpc.protocol.cluster.sessions import Roster
 from psrpc.spec import TableSpec
 from psrpc.v1 import common_pb2 as pb
 

@@ -1,9 +1,9 @@
 """Naming what a call has waited too long for."""
 
 from psrpc.errors import DeadlineError, Error, UnavailableError
-from psrpc.protocol.call import Call
-from psrpc.protocol.outbox import Outbox
-from psrpc.protocol.shard_map import describe
+from psrpc.protocol.client.call import Call
+from psrpc.protocol.wire.outbox import Outbox
+from psrpc.protocol.wire.shard_map import describe
 from psrpc.v1 import common_pb2
 
 

@@ -4,7 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass, replace
 from itertools import islice
 
-from psrpc.protocol.shards import Shards, each_shard, from_bitmap, to_bitmap
+from psrpc.protocol.wire.shards import Shards, each_shard, from_bitmap, to_bitmap
 from psrpc.v1 import common_pb2 as pb
 
 Servers = tuple[int, ...]

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from psrpc.protocol.operation import NO_KEYS, PULL, PUSH, Array, Operation
+from psrpc.protocol.wire.operation import NO_KEYS, PULL, PUSH, Array, Operation
 from psrpc.spec import TableSpec
 from psrpc.store.keys import add_rows, copy_into, partition, put_rows, take_rows, unique
 from psrpc.v1 import server_pb2 as pb
