@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 
 from psrpc import optim
+from psrpc.kernels.keys import mix64
 from psrpc.spec import TableSpec
 from psrpc.store import limited
-from psrpc.store.keys import mix64
 from psrpc.store.limited import LimitedStore
 from psrpc.store.table import TableStore
 

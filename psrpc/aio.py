@@ -15,7 +15,7 @@ from psrpc.init import Initializer
 from psrpc.optim import Optimizer
 from psrpc.protocol.client.call import Call
 from psrpc.protocol.wire.operation import Array
-from psrpc.transport import loop
+from psrpc.runtime import loop
 from psrpc.transport.security import Security
 
 __all__ = ["Client", "RaggedTable", "Table", "Tensor", "connect"]

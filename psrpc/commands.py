@@ -7,8 +7,8 @@ from typing import TypeVar
 from psrpc.client.control import ask, check_timeout
 from psrpc.errors import Error, InvalidArgumentError
 from psrpc.protocol.wire import failures
+from psrpc.runtime import handlers
 from psrpc.spec import check_name
-from psrpc.transport import handlers
 from psrpc.v1 import command_pb2 as pb
 
 __all__ = ["Node", "handler", "send"]

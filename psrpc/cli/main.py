@@ -15,7 +15,7 @@ from psrpc import __version__
 from psrpc.cli.options import log_options
 from psrpc.errors import Error
 from psrpc.observe import logs
-from psrpc.transport.parent import follow_parent
+from psrpc.runtime.parent import follow_parent
 
 COMMANDS = (
     "demo",

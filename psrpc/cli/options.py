@@ -52,7 +52,14 @@ def metrics_options(command: Command) -> Command:
 
 
 def metrics_address(listen: str, host: str | None, port: int | None) -> tuple[str, int] | None:
-    return None if port is None else (host.strip("[]") if host else addresses.split(listen)[0], port)
+    if port is None:
+        return None
+    from psrpc.transport.rpc import check_address
+    from psrpc.transport.security import Security
+
+    host = host.strip("[]") if host else addresses.split(listen)[0]
+    check_address(host, port, Security.from_environment(), "--metrics-port and --metrics-host")
+    return host, port
 
 
 def log_options(command: Command) -> Command:

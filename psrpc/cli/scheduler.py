@@ -36,9 +36,9 @@ def command(
     metrics_host: str | None,
 ) -> None:
     """Run a cluster's scheduler."""
+    from psrpc.runtime.process import run_service
     from psrpc.scheduler.checkpoints import CheckpointSettings
     from psrpc.scheduler.service import SchedulerSettings, serve
-    from psrpc.transport.process import run_service
 
     checkpoints = CheckpointSettings(checkpoint_dir, checkpoint_every, checkpoint_keep, restore)
     settings = SchedulerSettings(listen, servers, replicas, shards, state_dir, checkpoints)

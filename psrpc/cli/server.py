@@ -41,8 +41,8 @@ def command(
 
     It may start before the scheduler. On SIGTERM or Ctrl-C it hands its shards to the others, then exits.
     """
+    from psrpc.runtime.process import run_service
     from psrpc.server.service import ServerSettings, serve
-    from psrpc.transport.process import run_service
 
     settings = ServerSettings(scheduler, listen, advertise, name, max_memory or 0, tcp_port)
     run_service(partial(serve, settings=settings), metrics_address(listen, metrics_host, metrics_port))

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from psrpc.errors import Error
 from psrpc.launch import dmlc
-from psrpc.transport.parent import GROUP_VARIABLE
+from psrpc.runtime.parent import GROUP_VARIABLE
 from psrpc.transport.security import Security
 from psrpc.transport.settings import flag
 

@@ -45,7 +45,7 @@ def command(
     """
     from psrpc.client import meter
     from psrpc.observe import logs, metrics
-    from psrpc.transport.process import run_service
+    from psrpc.runtime.process import run_service
     from psrpc.worker.service import serve
 
     logs.identify("worker", name)

@@ -20,6 +20,7 @@ from psrpc.client.meter import waiting
 from psrpc.client.outcome import Outcome
 from psrpc.codecs import check_known
 from psrpc.errors import DeadlineError, Error, InvalidArgumentError, UnavailableError
+from psrpc.kernels import keys
 from psrpc.observe import logs
 from psrpc.protocol.client.call import Call, OpenTable
 from psrpc.protocol.client.chunks import Step
@@ -29,9 +30,9 @@ from psrpc.protocol.cluster.sessions import MAX_SESSIONS
 from psrpc.protocol.wire import clocks
 from psrpc.protocol.wire.failures import SessionEndedError
 from psrpc.protocol.wire.operation import ENTER
+from psrpc.runtime import loop
 from psrpc.spec import check_choice, check_count, check_name, options_to_proto
-from psrpc.store import keys
-from psrpc.transport import direct, loop
+from psrpc.transport import direct
 from psrpc.transport.lane import LANES
 from psrpc.transport.rpc import translate
 from psrpc.transport.security import Security

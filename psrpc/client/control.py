@@ -11,7 +11,8 @@ import grpc
 
 from psrpc.errors import Error, InvalidArgumentError, UnavailableError
 from psrpc.protocol.wire.failures import SessionEndedError
-from psrpc.transport import addresses, loop
+from psrpc.runtime import loop
+from psrpc.transport import addresses
 from psrpc.transport.refusals import diagnose
 from psrpc.transport.rpc import open_channel
 from psrpc.transport.security import Security

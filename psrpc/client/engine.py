@@ -19,8 +19,9 @@ from psrpc.protocol.client.call import Call, OpenTable
 from psrpc.protocol.client.chunks import Pull, Write
 from psrpc.protocol.client.session import Limits, Session
 from psrpc.protocol.wire.operation import Array, Send
+from psrpc.runtime import loop, signals
 from psrpc.spec import TableSpec
-from psrpc.transport import loop, readers, signals
+from psrpc.transport import readers
 from psrpc.transport.dialer import Dialer
 from psrpc.transport.security import Security
 from psrpc.transport.settings import Settings

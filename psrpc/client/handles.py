@@ -13,6 +13,7 @@ from psrpc.client.engine import Engine
 from psrpc.client.gather import SMALL_BYTES
 from psrpc.client.outcome import Outcome
 from psrpc.errors import InvalidArgumentError
+from psrpc.kernels.keys import same, unique
 from psrpc.protocol.client.call import Call, OpenTable
 from psrpc.protocol.client.chunks import (
     SLAB_BYTES,
@@ -29,7 +30,6 @@ from psrpc.protocol.client.session import tick_call
 from psrpc.protocol.server import checks
 from psrpc.protocol.wire.operation import ASSIGN, COUNT, DELETE, PUSH, SCAN, SET_LR, Array
 from psrpc.spec import check_count
-from psrpc.store.keys import same, unique
 
 MAX_PRIORITY = 2**31
 _REMEMBERED_KEYS = range(256, 2**20)

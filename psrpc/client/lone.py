@@ -8,7 +8,7 @@ from psrpc.protocol.client.call import Call, OpenTable
 from psrpc.protocol.client.chunks import Pull, Write
 from psrpc.protocol.client.lone_call import LoneCall
 from psrpc.protocol.client.session import Session
-from psrpc.transport import signals
+from psrpc.runtime import signals
 from psrpc.transport.readers import Readers
 
 

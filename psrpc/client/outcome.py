@@ -6,7 +6,7 @@ from concurrent.futures import Future
 from functools import partial
 from typing import Any
 
-from psrpc.transport import loop
+from psrpc.runtime import loop
 
 
 class Outcome(Future[Any]):

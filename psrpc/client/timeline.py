@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from psrpc.client.control import REACH_S, ask
 from psrpc.errors import Error
 from psrpc.observe import trace
-from psrpc.transport.tracing import COMMAND
+from psrpc.runtime.tracing import COMMAND
 from psrpc.v1.command_pb2 import SendCommandRequest
 
 _POLL_S = 1.0

@@ -21,8 +21,8 @@ import psutil
 
 from psrpc import __version__
 from psrpc.launch import remote_trace
+from psrpc.runtime.parent import READY_VARIABLE
 from psrpc.transport.addresses import reserve_port
-from psrpc.transport.parent import READY_VARIABLE
 
 MARK = b"\x01psrpc"
 """Starts each report, since a login script may print too."""

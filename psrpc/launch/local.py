@@ -12,8 +12,8 @@ from collections.abc import Sequence
 
 from psrpc.client.ranks import RANK_VARIABLES
 from psrpc.errors import DeadlineError, InvalidArgumentError, UnavailableError
+from psrpc.runtime.parent import PARENT_VARIABLE, READY_VARIABLE
 from psrpc.transport.addresses import reserve_port
-from psrpc.transport.parent import PARENT_VARIABLE, READY_VARIABLE
 
 START_S = 300.0
 """A first start compiles kernels."""

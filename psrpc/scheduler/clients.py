@@ -13,10 +13,10 @@ from psrpc.protocol.cluster.sessions import MAX_SESSIONS
 from psrpc.protocol.cluster.state import for_clients
 from psrpc.protocol.wire.failures import session_ended
 from psrpc.protocol.wire.shard_map import describe
+from psrpc.runtime import loop
 from psrpc.scheduler.checkpoints import Checkpoints
 from psrpc.scheduler.state import State
 from psrpc.spec import TableSpec, segment_name
-from psrpc.transport import loop
 from psrpc.v1 import common_pb2, server_pb2
 from psrpc.v1 import scheduler_pb2 as pb
 

@@ -9,9 +9,9 @@ import grpc
 from psrpc.errors import DeadlineError, Error, InvalidArgumentError, ResourceExhaustedError
 from psrpc.protocol.cluster.membership import LIVE
 from psrpc.protocol.wire import failures
+from psrpc.runtime import handlers
 from psrpc.scheduler.jobs import Jobs
 from psrpc.scheduler.state import State
-from psrpc.transport import handlers
 from psrpc.transport.rpc import MAX_MESSAGE_BYTES, open_channel, translate
 from psrpc.transport.security import Security
 from psrpc.v1 import command_pb2 as pb

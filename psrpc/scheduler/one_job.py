@@ -6,9 +6,9 @@ import contextlib
 import grpc
 
 from psrpc.protocol.cluster.membership import GONE
+from psrpc.runtime import parent
 from psrpc.scheduler.checkpoints import Checkpoints
 from psrpc.scheduler.state import State
-from psrpc.transport import parent
 from psrpc.v1 import command_pb2, common_pb2
 
 FAREWELL_S = 10.0

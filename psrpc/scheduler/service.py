@@ -11,6 +11,7 @@ from pathlib import Path
 from psrpc.errors import InvalidArgumentError
 from psrpc.observe import logs
 from psrpc.protocol.cluster.state import Cluster
+from psrpc.runtime import loop, parent
 from psrpc.scheduler.checkpoints import Checkpoints, CheckpointSettings
 from psrpc.scheduler.clients import Clients
 from psrpc.scheduler.commands import Commands
@@ -22,7 +23,6 @@ from psrpc.scheduler.servers import Servers
 from psrpc.scheduler.state import State
 from psrpc.scheduler.state_file import StateFile
 from psrpc.scheduler.status import describe_cluster
-from psrpc.transport import loop, parent
 from psrpc.transport.rpc import listen, streaming, unary
 from psrpc.transport.security import Security
 from psrpc.transport.settings import number

@@ -13,8 +13,9 @@ import grpc
 from psrpc.errors import Error, UnavailableError
 from psrpc.protocol.cluster.state import Cluster
 from psrpc.protocol.wire.shard_map import describe
+from psrpc.runtime import loop
 from psrpc.scheduler.state_file import StateFile
-from psrpc.transport import addresses, loop
+from psrpc.transport import addresses
 from psrpc.transport.rpc import open_channel
 from psrpc.transport.security import Security
 from psrpc.v1 import common_pb2 as pb

@@ -9,9 +9,9 @@ import grpc
 from psrpc.client.control import Control
 from psrpc.errors import DeadlineError, Error, InvalidArgumentError, UnavailableError
 from psrpc.protocol.wire.failures import SessionEndedError
+from psrpc.runtime import parent
 from psrpc.server.heartbeat import Heartbeat
 from psrpc.server.host import Host, prepare
-from psrpc.transport import parent
 from psrpc.transport.rpc import Listener
 from psrpc.v1 import scheduler_pb2 as pb
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from psrpc.client.engine import Engine
 from psrpc.errors import InvalidArgumentError, UnavailableError
+from psrpc.kernels.keys import unique
 from psrpc.protocol.client.call import Call, OpenTable
 from psrpc.protocol.client.chunks import SLAB_BYTES, Distinct, Pull, SummedPush
 from psrpc.protocol.client.session import tick_call
@@ -14,7 +15,6 @@ from psrpc.protocol.server import checks
 from psrpc.protocol.wire import clocks, failures
 from psrpc.server.host import Host
 from psrpc.spec import check_name
-from psrpc.store.keys import unique
 from psrpc.v1 import common_pb2
 from psrpc.v1 import server_pb2 as pb
 

@@ -12,13 +12,14 @@ from psrpc.client.connection import Connection, Options
 from psrpc.client.engine import Engine
 from psrpc.codecs import RowCodec
 from psrpc.errors import Error
+from psrpc.kernels import keys
 from psrpc.protocol.server.node import Node
 from psrpc.protocol.wire.inbox import Inbox
 from psrpc.protocol.wire.operation import Send
+from psrpc.runtime import loop
 from psrpc.server.meter import Meter
 from psrpc.spec import TableSpec
-from psrpc.store import keys, limited
-from psrpc.transport import loop
+from psrpc.store import limited
 from psrpc.transport.dialer import Dialer
 from psrpc.transport.lane import Lane, tapped
 from psrpc.transport.security import Security

@@ -5,7 +5,7 @@ import math
 
 from psrpc.client.control import Control
 from psrpc.errors import DeadlineError, UnavailableError
-from psrpc.transport import handlers, loop, parent
+from psrpc.runtime import handlers, loop, parent
 from psrpc.v1.scheduler_pb2 import GetStatusRequest
 
 CHECK_S = 2.0

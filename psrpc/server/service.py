@@ -11,6 +11,7 @@ import grpc
 from psrpc.client.control import Control, scheduler_address
 from psrpc.errors import UnavailableError
 from psrpc.observe import logs, metrics
+from psrpc.runtime import handlers, loop
 from psrpc.server.checkpoints import Checkpoints
 from psrpc.server.enrolment import Enrolment, NewClusterError
 from psrpc.server.gateway import Gateway
@@ -19,7 +20,7 @@ from psrpc.server.host import Host, prepare
 from psrpc.server.metrics import report
 from psrpc.server.one_job import end_with_scheduler
 from psrpc.spec import check_name
-from psrpc.transport import addresses, handlers, loop
+from psrpc.transport import addresses
 from psrpc.transport.direct import Doors
 from psrpc.transport.grpc_lane import INCARNATION_KEY, GrpcLane
 from psrpc.transport.rpc import Context, listen, unary

@@ -2,14 +2,14 @@
 
 import numpy as np
 
+from psrpc.kernels.hashing import mix, shard_of
+from psrpc.kernels.jit import INT, Array, helper, kernel, reads, writes
+from psrpc.kernels.memory import pointer, prefetch
 from psrpc.spec import TableSpec
-from psrpc.store import buckets, pool
-from psrpc.store.directory import DIRECTORY, SPARE, Directory, Spare, spare
-from psrpc.store.hashing import mix, shard_of
-from psrpc.store.jit import INT, Array, helper, kernel, reads, writes
+from psrpc.store.index import buckets, pool
+from psrpc.store.index.directory import DIRECTORY, SPARE, Directory, Spare, spare
 from psrpc.store.layout import IDLE_BYTES
 from psrpc.store.lookups import Lookup
-from psrpc.store.memory import pointer, prefetch
 from psrpc.store.records import AHEAD
 from psrpc.store.table import TableStore
 

@@ -6,13 +6,14 @@ half of a shard's copy can repeat them. Which keys must go is for the head to sa
 
 import numpy as np
 
+from psrpc.kernels import jit
+from psrpc.kernels.jit import INT, Array, kernel, reads, writes
+from psrpc.kernels.keys import take_rows
+from psrpc.kernels.memory import pointer
 from psrpc.spec import TableSpec
-from psrpc.store import ages, jit, table
+from psrpc.store import ages, table
 from psrpc.store.ages import AgedStore
-from psrpc.store.jit import INT, Array, kernel, reads, writes
-from psrpc.store.keys import take_rows
 from psrpc.store.layout import candidates_spec
-from psrpc.store.memory import pointer
 
 
 def prepare(spec: TableSpec) -> None:

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from psrpc.store import directory
-from psrpc.store.index import Index
-from psrpc.store.jit import Array
-from psrpc.store.keys import same
+from psrpc.kernels.jit import Array
+from psrpc.kernels.keys import same
+from psrpc.store.index import directory
+from psrpc.store.index.index import Index
 
 _REMEMBERED = 4  # Lookups, for workers whose pulls and pushes interleave.
 _FEW_KEYS = 64  # Finding this many again is as quick as recognising them.

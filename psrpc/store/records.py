@@ -7,9 +7,9 @@ from typing import Any
 import numba
 import numpy as np
 
-from psrpc.store.jit import INT, Array, Kernel, helper, kernel, reads, writes
-from psrpc.store.memory import CACHE_LINE, address_of, copy, prefetch_span, view
-from psrpc.store.steps import Step
+from psrpc.kernels.jit import INT, Array, Kernel, helper, kernel, reads, writes
+from psrpc.kernels.memory import CACHE_LINE, address_of, copy, prefetch_span, view
+from psrpc.store.optimizers.steps import Step
 
 AHEAD = 32  # Records between asking for one and using it.
 _PLACES = reads(np.int64)

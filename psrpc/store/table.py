@@ -5,14 +5,17 @@ from typing import Any
 import numpy as np
 
 from psrpc import optim
+from psrpc.kernels import jit
+from psrpc.kernels.jit import Array
+from psrpc.kernels.memory import row_addresses
 from psrpc.spec import TableSpec
-from psrpc.store import custom, directory, draws, jit, records
-from psrpc.store.index import Index
-from psrpc.store.jit import Array
+from psrpc.store import initializers, records
+from psrpc.store.index import directory
+from psrpc.store.index.index import Index
 from psrpc.store.layout import IDLE_BYTES, blank_record
 from psrpc.store.lookups import Lookup, Lookups
-from psrpc.store.memory import row_addresses
-from psrpc.store.steps import step_for
+from psrpc.store.optimizers import custom
+from psrpc.store.optimizers.steps import step_for
 
 
 def prepare(spec: TableSpec) -> None:
@@ -65,7 +68,7 @@ class TableStore:
         self._scatter = records.scatter(spec.dtype).run
         if self._index.inline:
             self._unpack = records.unpack(spec.dtype).run
-        self._draw = draws.drawer(spec)
+        self._draw = initializers.drawer(spec)
 
     def pull(self, keys: Array, out: Array | None = None) -> Array:
         """The keys' rows. An unknown key gets its initial value, and is not stored."""

@@ -12,9 +12,9 @@ from torch.nn import functional
 from psrpc.client.arrays import as_keys
 from psrpc.client.blocking import Client
 from psrpc.errors import InvalidArgumentError
+from psrpc.kernels.keys import unique
 from psrpc.protocol.wire.operation import Array
 from psrpc.spec import check_choice
-from psrpc.store.keys import unique
 from psrpc.torch.devices import Download, dtype_of, upload
 from psrpc.torch.updates import Updater, updater_of
 

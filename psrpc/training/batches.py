@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from psrpc.store.hashing import mix
-from psrpc.store.jit import KEY, Array, kernel, reads, writes
-from psrpc.store.memory import address_of, prefetch_span
-from psrpc.training.data import Examples
+from psrpc.data import Examples
+from psrpc.kernels.hashing import mix
+from psrpc.kernels.jit import KEY, Array, kernel, reads, writes
+from psrpc.kernels.memory import address_of, prefetch_span
 
 # The bias is a row like any other, which saves a table. A feature with this key would only share its weight.
 BIAS_KEY = np.uint64(0xB1A5_7C3D_9E21_64F5)

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from psrpc.store.jit import Array
+from psrpc.kernels.jit import Array
 
 # Each column's number of values, and the spread of their effects on the logit.
 _COLUMNS = {

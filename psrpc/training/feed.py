@@ -10,10 +10,10 @@ from typing import Generic, TypeVar
 
 import numpy as np
 
+from psrpc.data import Examples
 from psrpc.observe import trace
 from psrpc.training import shuffle
 from psrpc.training.batches import Batch, in_order, shuffled
-from psrpc.training.data import Examples
 from psrpc.training.plan import Plan
 from psrpc.training.recipe import largest_batch
 from psrpc.training.tasks import Piece

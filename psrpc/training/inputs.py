@@ -5,7 +5,7 @@ import os
 from dataclasses import dataclass, fields
 from typing import Any
 
-from psrpc.training.data import Schema, infer_schema, read
+from psrpc.data import Schema, infer_schema, read
 from psrpc.training.model import Paths, files
 from psrpc.training.recipe import Recipe
 from psrpc.training.tasks import Dataset

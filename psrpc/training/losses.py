@@ -8,8 +8,8 @@ from typing import Protocol
 
 import numpy as np
 
-from psrpc.store.jit import Array
-from psrpc.training.data import Schema
+from psrpc.data import Schema
+from psrpc.kernels.jit import Array
 
 
 class Loss(Protocol):

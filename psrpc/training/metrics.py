@@ -5,7 +5,7 @@ import math
 import numpy as np
 import safetensors.numpy
 
-from psrpc.store.jit import Array
+from psrpc.kernels.jit import Array
 from psrpc.training.losses import Logistic, Loss, Softmax, Squared
 
 # AUC counts two examples in one bin as a tie. Bins are even in asinh(logit): 0.0002 wide near a logit of 0.

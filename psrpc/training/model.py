@@ -10,10 +10,10 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
+from psrpc.data import Schema, find_files, make_splits, read
 from psrpc.errors import DataLostError, InvalidArgumentError
-from psrpc.store.jit import Array
+from psrpc.kernels.jit import Array
 from psrpc.training.batches import in_order
-from psrpc.training.data import Schema, find_files, make_splits, read
 from psrpc.training.losses import loss_for
 from psrpc.training.metrics import Tally
 from psrpc.training.recipe import largest_batch

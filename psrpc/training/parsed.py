@@ -4,7 +4,7 @@ import os
 import threading
 from collections.abc import Iterator
 
-from psrpc.training.data import Examples, Schema, Split, read
+from psrpc.data import Examples, Schema, Split, read
 
 MOST_BYTES = 2**26
 

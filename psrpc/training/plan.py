@@ -3,8 +3,8 @@
 import json
 from dataclasses import asdict, dataclass
 
+from psrpc.data import Schema
 from psrpc.errors import InvalidArgumentError
-from psrpc.training.data import Schema
 from psrpc.training.recipe import Recipe
 from psrpc.training.shuffle import Rows
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 from numbers import Real
 
 from psrpc import init, optim
+from psrpc.data import Schema
 from psrpc.errors import InvalidArgumentError
 from psrpc.spec import CONSISTENCIES, TableSpec, check_choice, check_count
-from psrpc.training.data import Schema
 from psrpc.training.losses import loss_for
 
 MODELS = ("linear", "fm", "mf")

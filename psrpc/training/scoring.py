@@ -7,8 +7,8 @@ makes it a factorization machine (Rendle, 2010) and, on (user, item) pairs, a ma
 import numba
 import numpy as np
 
-from psrpc.store.jit import Array, helper, kernel, reads, writes
-from psrpc.store.keys import take_rows
+from psrpc.kernels.jit import Array, helper, kernel, reads, writes
+from psrpc.kernels.keys import take_rows
 from psrpc.training.batches import Batch
 
 

@@ -9,10 +9,10 @@ from typing import Literal
 
 import numpy as np
 
+from psrpc.data import Examples, Schema
+from psrpc.data.files import container
 from psrpc.errors import ResourceExhaustedError
-from psrpc.store.jit import Array
-from psrpc.training.data import Examples, Schema
-from psrpc.training.data.files import container
+from psrpc.kernels.jit import Array
 from psrpc.training.parsed import ParsedSplits
 from psrpc.training.tasks import BUFFER_ENTRIES, Piece
 

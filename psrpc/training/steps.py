@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any
 
+from psrpc.kernels.jit import Array
 from psrpc.observe import trace
-from psrpc.store.jit import Array
 from psrpc.training.batches import Batch
 from psrpc.training.feed import Cancelled, Item, feed
 from psrpc.training.losses import loss_for

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from psrpc.kernels.jit import Array
 from psrpc.spec import TableSpec
-from psrpc.store.jit import Array
 
 if TYPE_CHECKING:
     from psrpc.client.blocking import Client

@@ -9,8 +9,8 @@ from dataclasses import astuple, dataclass
 
 import numpy as np
 
+from psrpc.data import Schema, Split, make_splits, read
 from psrpc.errors import ResourceExhaustedError
-from psrpc.training.data import Schema, Split, make_splits, read
 from psrpc.v1 import job_pb2
 
 # Feature values that a worker shuffles at a time, at 12 bytes each. A task is sized to fit.

@@ -12,7 +12,8 @@ import grpc
 from psrpc.errors import DeadlineError, Error, ResourceExhaustedError, UnavailableError
 from psrpc.protocol.wire.operation import Send
 from psrpc.protocol.wire.shard_map import describe
-from psrpc.transport import addresses, direct, loop
+from psrpc.runtime import loop
+from psrpc.transport import addresses, direct
 from psrpc.transport.grpc_lane import EXCHANGE, INCARNATION_KEY, GrpcLane
 from psrpc.transport.lane import Lane, LaneRefusedError, tapped
 from psrpc.transport.readers import Readers

@@ -12,7 +12,8 @@ import time
 from collections.abc import Awaitable, Callable
 
 from psrpc.errors import Error, InvalidArgumentError, ResourceExhaustedError
-from psrpc.transport import loop, ring
+from psrpc.runtime import loop
+from psrpc.transport import ring
 from psrpc.transport.lane import LaneRefusedError
 from psrpc.transport.readers import Readers
 from psrpc.transport.security import Security

@@ -12,7 +12,7 @@ from typing import Any
 import grpc
 
 from psrpc.errors import Error
-from psrpc.transport import loop
+from psrpc.runtime import loop
 from psrpc.transport.lane import MAX_UNSENT_BYTES, Array, Receive, parse
 
 EXCHANGE = "/psrpc.v1.Server/Exchange"

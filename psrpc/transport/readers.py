@@ -10,7 +10,7 @@ import threading
 import time
 from collections.abc import Callable
 
-from psrpc.transport import signals
+from psrpc.runtime import signals
 from psrpc.transport.spin import Spin
 
 IS_SUPPORTED = hasattr(select, "epoll")

@@ -10,8 +10,8 @@ from collections import deque
 
 import numpy as np
 
+from psrpc.kernels.keys import copy_into
 from psrpc.protocol.wire.failures import ProtocolError
-from psrpc.store.keys import copy_into
 from psrpc.transport.lane import Array
 
 RING_BYTES = 12 * 2**20

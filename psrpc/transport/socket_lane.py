@@ -18,7 +18,7 @@ import numpy as np
 from psrpc.errors import Error
 from psrpc.protocol.wire import failures
 from psrpc.protocol.wire.failures import ProtocolError
-from psrpc.transport import loop
+from psrpc.runtime import loop
 from psrpc.transport.lane import MAX_UNSENT_BYTES, Array, Receive, parse
 from psrpc.transport.readers import Readers
 from psrpc.transport.ring import Ring

@@ -13,8 +13,8 @@ from typing import Any
 import grpc
 
 from psrpc.errors import InvalidArgumentError, PermissionDeniedError, UnavailableError
-from psrpc.transport import handlers
-from psrpc.transport.parent import announce_ready
+from psrpc.runtime import handlers
+from psrpc.runtime.parent import announce_ready
 from psrpc.transport.refusals import diagnose
 from psrpc.transport.rpc import abort, listen, open_channel, unary
 from psrpc.transport.security import Security

@@ -12,7 +12,7 @@ import psrpc
 from psrpc.client.engine import Engine
 from psrpc.protocol.client.lone_call import LoneCall
 from psrpc.protocol.client.session import Session
-from psrpc.transport import loop
+from psrpc.runtime import loop
 
 KEYS = np.arange(3000, dtype=np.uint64) * 7919
 

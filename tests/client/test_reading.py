@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import psrpc
-from psrpc.transport import loop
+from psrpc.runtime import loop
 from psrpc.transport.socket_lane import SocketLane
 
 

@@ -11,7 +11,7 @@ import psrpc
 from psrpc.client.outcome import Outcome
 from psrpc.protocol.client.lone_call import LoneCall
 from psrpc.protocol.wire.outbox import Outbox
-from psrpc.transport import loop, signals
+from psrpc.runtime import loop, signals
 from psrpc.transport.socket_lane import SocketLane
 
 # A push goes as a lone call, and a push_pull as an ordinary one.

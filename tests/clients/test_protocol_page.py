@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from psrpc.codecs import RowCodec
+from psrpc.kernels.keys import mix64, route
 from psrpc.protocol.wire.operation import PUSH, Operation, encode
-from psrpc.store.keys import mix64, route
 from psrpc.v1 import server_pb2
 
 PAGE = (Path(__file__).parents[2] / "docs/protocol.md").read_text()

@@ -176,7 +176,7 @@ def nothing_was_compiled(compose):
         assert run("docker", "exec", container, "id", "-u") == "10001\n"
     # With the image's kernels out of sight, the same search does find one.
     hidden = ["--env", "NUMBA_CACHE_DIR=/absent", container]
-    run("docker", "exec", *hidden, "python", "-c", "from psrpc.store import keys; keys.prepare()")
+    run("docker", "exec", *hidden, "python", "-c", "from psrpc.kernels import keys; keys.prepare()")
     assert run("docker", "exec", container, *COMPILED_SINCE_START)
 
 

@@ -14,7 +14,7 @@ import pytest
 import psrpc
 from psrpc.chaos.faults import wait_until_healed
 from psrpc.chaos.load import Load
-from psrpc.transport.parent import PARENT_VARIABLE
+from psrpc.runtime.parent import PARENT_VARIABLE
 from tests.failure import network
 
 LONG_S = 15

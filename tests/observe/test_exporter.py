@@ -6,7 +6,7 @@ import pytest
 from psrpc.errors import InvalidArgumentError
 from psrpc.observe import exporter
 from psrpc.observe.metrics import Histogram, Metric, Stopwatch
-from psrpc.transport import process
+from psrpc.runtime import process
 from tests.observe.scrapes import eventually, fetch, read
 
 

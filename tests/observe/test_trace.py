@@ -10,8 +10,8 @@ import psrpc
 from psrpc.client import timeline
 from psrpc.errors import Error, InvalidArgumentError
 from psrpc.observe import trace
-from psrpc.transport import tracing
-from psrpc.transport.handlers import Place
+from psrpc.runtime import tracing
+from psrpc.runtime.handlers import Place
 from tests.observe.scrapes import eventually
 
 

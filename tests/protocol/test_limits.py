@@ -5,6 +5,7 @@ import pytest
 
 from psrpc import init, optim
 from psrpc.errors import InvalidArgumentError
+from psrpc.kernels.keys import mix64
 from psrpc.protocol.client.chunks import Write
 from psrpc.protocol.server import eviction, migration
 from psrpc.protocol.server.node import Node
@@ -13,7 +14,6 @@ from psrpc.protocol.wire.resend import ResendPolicy
 from psrpc.protocol.wire.shards import to_bitmap
 from psrpc.spec import TableSpec
 from psrpc.store import ages
-from psrpc.store.keys import mix64
 from psrpc.store.table import TableStore
 from tests.protocol.rig import Rig, member, push
 

@@ -9,13 +9,13 @@ from google.protobuf.descriptor import FieldDescriptor
 from google.protobuf.message import DecodeError
 
 from psrpc import optim
+from psrpc.kernels.keys import mix64
 from psrpc.protocol.server.shortcut import Shortcut
 from psrpc.protocol.wire import operation as kinds
 from psrpc.protocol.wire.failures import ProtocolError
 from psrpc.protocol.wire.operation import Operation, decode, encode
 from psrpc.protocol.wire.shards import each_shard, to_bitmap
 from psrpc.spec import TableSpec
-from psrpc.store.keys import mix64
 from psrpc.v1 import server_pb2 as pb
 from tests.protocol.rig import Rig, joined, push
 

@@ -5,8 +5,8 @@ import numpy as np
 import psutil
 import pytest
 
+from psrpc.kernels.keys import mix64
 from psrpc.protocol.wire.shards import from_bitmap
-from psrpc.store.keys import mix64
 from psrpc.transport.rpc import MAX_MESSAGE_BYTES
 from psrpc.v1 import server_pb2 as pb
 

@@ -8,14 +8,14 @@ from unittest.mock import patch
 import numpy as np
 
 from psrpc.errors import DataLostError, Error, InvalidArgumentError, ResourceExhaustedError
+from psrpc.kernels.keys import mix64
 from psrpc.protocol.cluster.membership import GONE
 from psrpc.protocol.server import eviction, migration, node
 from psrpc.protocol.wire import outbox
 from psrpc.protocol.wire.failures import SessionEndedError
 from psrpc.protocol.wire.operation import PUSH
 from psrpc.protocol.wire.shards import each_shard, every_shard, from_bitmap
-from psrpc.store import index
-from psrpc.store.keys import mix64
+from psrpc.store.index import index
 from psrpc.v1 import server_pb2
 from tests.simulator import workload
 from tests.simulator.client import Client

@@ -4,12 +4,12 @@ from functools import partial
 
 import numpy as np
 
+from psrpc.kernels.keys import unique
 from psrpc.protocol.client.call import Call, OpenTable
 from psrpc.protocol.client.chunks import Distinct, Pull, Step, SummedPush, Write
 from psrpc.protocol.client.session import tick_call
 from psrpc.protocol.wire import clocks
 from psrpc.protocol.wire.operation import ASSIGN, DELETE, ENTER, PULL, PUSH, SET_LR
-from psrpc.store.keys import unique
 from tests.simulator.history import Record
 from tests.simulator.plan import DOOMED, MODEL
 

@@ -7,10 +7,10 @@ import tempfile
 import pytest
 from numba.core import event
 
-from psrpc.store import cache
+from psrpc.kernels import cache
 
 SOURCE = """
-from psrpc.store.jit import INT, kernel
+from psrpc.kernels.jit import INT, kernel
 
 @kernel(INT)
 def add(x):
@@ -52,7 +52,8 @@ def test_a_second_process_compiles_nothing():
     code = """
 import numpy as np
 from psrpc import init, optim, spec
-from psrpc.store import keys, table
+from psrpc.kernels import keys
+from psrpc.store import table
 keys.prepare("float32")
 some = np.arange(9000, dtype=np.uint64)
 for dim in (1, 3):

@@ -6,8 +6,8 @@ import pytest
 
 from psrpc import init
 from psrpc.errors import InvalidArgumentError
+from psrpc.kernels.keys import mix64
 from psrpc.spec import TableSpec
-from psrpc.store.keys import mix64
 from psrpc.store.table import TableStore
 
 KEYS = np.append(np.arange(3000, dtype=np.uint64), np.array([2**63, 2**64 - 1], np.uint64))

@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from psrpc.store import keys as k
+from psrpc.kernels import keys as k
 
 DTYPES = ["float32", "float64", "int32", "int64"]
 MASK = 2**64 - 1

@@ -9,7 +9,7 @@ import pytest
 
 from psrpc import optim
 from psrpc.spec import TableSpec
-from psrpc.store.loops import as_loops
+from psrpc.store.optimizers.loops import as_loops
 from psrpc.store.table import TableStore
 
 EPS = 1e-8

@@ -3,9 +3,9 @@ import psutil
 import pytest
 
 from psrpc import init, optim
+from psrpc.kernels.keys import mix64
 from psrpc.spec import TableSpec
-from psrpc.store import buckets, index
-from psrpc.store.keys import mix64
+from psrpc.store.index import buckets, index
 from psrpc.store.layout import record_dtype
 from psrpc.store.table import TableStore
 

@@ -6,8 +6,8 @@ import threading
 import numpy as np
 import pytest
 
+from psrpc.data import make_splits, read
 from psrpc.training import parsed, shuffle, tasks
-from psrpc.training.data import make_splits, read
 from psrpc.training.feed import Cancelled, feed
 from psrpc.training.inputs import Inputs
 from psrpc.training.plan import Plan

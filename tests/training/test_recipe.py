@@ -1,9 +1,9 @@
 import pytest
 
 import psrpc
+from psrpc.data import Schema
 from psrpc.errors import InvalidArgumentError
 from psrpc.training import stopping
-from psrpc.training.data import Schema
 from psrpc.training.plan import Plan
 from psrpc.training.recipe import Recipe
 

@@ -3,8 +3,8 @@ import itertools
 import numpy as np
 import pytest
 
+from psrpc.data import Examples
 from psrpc.training.batches import in_order, shuffled
-from psrpc.training.data import Examples
 from psrpc.training.losses import Logistic, Softmax, Squared
 from psrpc.training.scoring import Scoring
 

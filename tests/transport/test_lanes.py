@@ -84,7 +84,7 @@ def test_a_ring_never_overwrites_what_is_unread():
 
 @pytest.mark.parametrize("with_rings", [False, pytest.param(True, marks=needs_shm)])
 async def test_frames_arrive_whole_and_in_order_after_their_arrays_are_taken_back(with_rings, monkeypatch):
-    monkeypatch.setattr("psrpc.transport.loop.call", lambda callback: callback())
+    monkeypatch.setattr("psrpc.runtime.loop.call", lambda callback: callback())
     sender, receiver = lane_pair(with_rings)
     sizes, seen = [random.Random(n).choice([0, 1, 700, 2**13, 2**18]) for n in range(80)], []
     for number, size in enumerate(sizes):

@@ -11,10 +11,10 @@ import pytest
 import psrpc
 from psrpc.launch.local import LocalCluster
 from psrpc.launch.training import run_training
+from psrpc.runtime.parent import PARENT_VARIABLE, READY_VARIABLE
 from psrpc.training import leader
 from psrpc.training.clicklog import write_click_log
 from psrpc.training.result import Watcher
-from psrpc.transport.parent import PARENT_VARIABLE, READY_VARIABLE
 from tests.training.test_train import tables_on
 
 ROWS = 3000

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from psrpc.kernels.keys import add_rows, copy_into, partition, put_rows, take_rows, unique
 from psrpc.protocol.wire.operation import NO_KEYS, PULL, PUSH, Array, Operation
 from psrpc.spec import TableSpec
-from psrpc.store.keys import add_rows, copy_into, partition, put_rows, take_rows, unique
 from psrpc.v1 import server_pb2 as pb
 
 SLAB_BYTES = 2**24

@@ -3,6 +3,7 @@
 from typing import Protocol
 
 from psrpc.errors import DataLostError
+from psrpc.kernels.keys import all_within
 from psrpc.protocol.client.call import Call, OpenTable
 from psrpc.protocol.client.chunks import Receive
 from psrpc.protocol.wire import failures
@@ -11,7 +12,6 @@ from psrpc.protocol.wire.operation import PULL, PUSH, READS, SCAN, WRITES
 from psrpc.protocol.wire.outbox import Part, Request
 from psrpc.protocol.wire.shard_map import last_holders
 from psrpc.protocol.wire.shards import Shards, every_shard, to_flags
-from psrpc.store.keys import all_within
 from psrpc.v1 import common_pb2, server_pb2
 
 

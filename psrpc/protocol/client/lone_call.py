@@ -7,12 +7,12 @@ server just acknowledges it, only the counters move. Anything else makes it an o
 import math
 from typing import NamedTuple
 
+from psrpc.kernels.keys import same, take_rows
 from psrpc.protocol.client.call import OpenTable
 from psrpc.protocol.client.chunks import Pull, Write
 from psrpc.protocol.wire.operation import NO_KEYS, Array, Operation, append_padded
 from psrpc.protocol.wire.outbox import Link, Outbox
 from psrpc.protocol.wire.shards import Shards, to_bitmap
-from psrpc.store.keys import same, take_rows
 from psrpc.v1 import server_pb2 as pb
 
 

@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from psrpc.errors import InvalidArgumentError
+from psrpc.kernels.keys import all_finite, all_within
 from psrpc.protocol.server.table_replica import TableReplica
 from psrpc.protocol.wire.failures import ProtocolError
 from psrpc.protocol.wire.operation import (
@@ -20,7 +21,6 @@ from psrpc.protocol.wire.operation import (
     Operation,
 )
 from psrpc.protocol.wire.shards import Shards
-from psrpc.store.keys import all_finite, all_within
 
 
 def check_framing(operations: list[Operation], shards: Shards, allowed: Array | None) -> None:

@@ -4,13 +4,13 @@ It declines any other before changing anything, and leaves the rules and the err
 """
 
 from psrpc import optim
+from psrpc.kernels.keys import all_finite, all_within
 from psrpc.protocol.server.replica import Replica
 from psrpc.protocol.server.table_replica import TableReplica
 from psrpc.protocol.wire.inbox import Room
 from psrpc.protocol.wire.operation import MAX_BATCH_BYTES, PULL, PUSH, Array, Operation
 from psrpc.protocol.wire.shard_map import Duties
 from psrpc.protocol.wire.shards import every_shard, to_bitmap, to_flags
-from psrpc.store.keys import all_finite, all_within
 from psrpc.v1 import common_pb2
 from psrpc.v1 import server_pb2 as pb
 

@@ -7,12 +7,12 @@ from typing import NamedTuple
 import numpy as np
 
 from psrpc.codecs import RowCodec
+from psrpc.kernels.keys import add_rows, unique
 from psrpc.protocol.wire import clocks
 from psrpc.protocol.wire.clocks import Clock, Clocks
 from psrpc.protocol.wire.operation import ASSIGN, CLOSE, DELETE, LOAD, PUSH, REFUSE, SET_LR, Array, Operation
 from psrpc.protocol.wire.shards import Shards, to_flags
 from psrpc.spec import TableSpec
-from psrpc.store.keys import add_rows, unique
 from psrpc.store.limited import LimitedStore
 from psrpc.store.table import TableStore
 from psrpc.v1 import common_pb2

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from psrpc.kernels.keys import route, take_rows
 from psrpc.protocol.wire.failures import ProtocolError
 from psrpc.protocol.wire.shards import Shards, to_flags
-from psrpc.store.keys import route, take_rows
 from psrpc.v1 import server_pb2 as pb
 
 Array = NDArray[Any]

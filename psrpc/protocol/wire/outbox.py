@@ -7,11 +7,11 @@ import contextlib
 import math
 from collections.abc import Iterator
 
+from psrpc.kernels.keys import same
 from psrpc.protocol.wire.operation import MAX_KEPT_KEYS, NO_KEYS, PULL, PUSH, Array, Operation, Send, encode
 from psrpc.protocol.wire.resend import ProbeTimer, ResendPolicy
 from psrpc.protocol.wire.shard_map import Routes
 from psrpc.protocol.wire.shards import Shards, to_bitmap
-from psrpc.store.keys import same
 from psrpc.v1 import server_pb2 as pb
 
 LEAST_KEPT_KEYS = 1024

@@ -1,0 +1,251 @@
+"""Turning cells and sparse rows into keys and scaled values."""
+
+import math
+
+import numpy as np
+
+from psrpc.data.cells import BOUNDS, Cells
+from psrpc.data.jit import BYTES, FLOAT, INT, Array, called, inlined, kernel, reads, writes
+from psrpc.data.libsvm import SparseRows
+from psrpc.data.schema import Scale, Scaling, Schema
+from psrpc.data.values import (
+    AMBIGUOUS,
+    NO_NUMBER,
+    category,
+    date,
+    few_digits,
+    mix,
+    next_word,
+    number,
+    trim,
+)
+from psrpc.errors import InvalidArgumentError
+
+# Scaled values grow only logarithmically past this, so one wild value cannot wreck a model.
+LINEAR_RANGE = 8.0
+_TEXT_LENGTH = 2.0
+
+_NUMERIC, _CATEGORICAL, _ID, _TEXT, _DATE = range(5)
+_KINDS = {
+    "numeric": _NUMERIC, "categorical": _CATEGORICAL, "user": _ID, "item": _ID, "text": _TEXT, "date": _DATE,
+}  # fmt: skip
+# A column's keys are a multiple of this plus one of those below, or plus a category's hash.
+_COLUMN_STEP = 0x9E3779B97F4A7C15
+_VALUE, _NO_VALUE, _MONTH, _WEEKDAY, _HOUR, _RANGES = 8, 9, 100, 200, 300, 10_000
+
+Features = tuple[Array, Array, Array]  # Offsets, keys and values.
+_FEATURES = writes(np.int64), writes(np.uint64), writes(np.float32)
+
+
+def _as_rows(scales: list[Scale]) -> Array:
+    return np.array([(s.log_unit, s.center, 1 / s.spread) for s in scales], np.float64).reshape(-1, 3)
+
+
+@inlined
+def _scaled(value: float, log_unit: float, center: float, factor: float) -> float:
+    if log_unit:
+        value = math.copysign(math.log(1 + abs(value) / log_unit), value)
+    value = (value - center) * factor
+    if abs(value) > LINEAR_RANGE:
+        return math.copysign(LINEAR_RANGE + math.log(1 + abs(value) - LINEAR_RANGE), value)
+    return value
+
+
+def _fitted(offsets: Array, keys: Array, values: Array) -> Features:
+    count = offsets[-1]
+    if count < 0.7 * len(keys):  # A view would keep the unused room alive.
+        return offsets, keys[:count].copy(), values[:count].copy()
+    return offsets, keys[:count], values[:count]
+
+
+class TableEncoder:
+    """Encodes one file's cells. `places` gives each of the schema's columns' position in them."""
+
+    def __init__(self, schema: Schema, places: list[int]) -> None:
+        used = [i for i, column in enumerate(schema.columns) if column.role in _KINDS]
+        used.sort(key=lambda i: schema.columns[i].role == "item")
+        self._columns = [schema.columns[i] for i in used]
+        plan = [
+            (_KINDS[c.role], places[i], (i + 1) * _COLUMN_STEP % 2**63, c.ranges)
+            for i, c in zip(used, self._columns, strict=True)
+        ]
+        self._plan = np.array(plan, np.int64).reshape(-1, 4)
+        self._scales = _as_rows([c.scale or Scale(spread=math.inf) for c in self._columns])
+        self._keys_per_row = sum(
+            4 if c.role == "date" else 2 if c.ranges or (c.scale and c.role == "categorical") else 1
+            for c in self._columns
+        )
+        self._texts = self._plan[self._plan[:, 0] == _TEXT, 1]
+
+    def __call__(self, cells: Cells) -> Features:
+        text_bytes = int((cells.stops[:, self._texts] - cells.starts[:, self._texts]).sum())
+        room = len(cells) * self._keys_per_row + (text_bytes + len(cells) * len(self._texts)) // 2
+        offsets = np.zeros(len(cells) + 1, np.int64)
+        keys, values = np.empty(room, np.uint64), np.empty(room, np.float32)
+        row, at = _encode.run(cells.data, cells.starts, cells.stops, cells.mark, cells.order,
+                              self._plan, self._scales, offsets, keys, values)  # fmt: skip
+        if row >= 0:
+            raise InvalidArgumentError(f"{cells.locate(row)}: {self._fault(cells, row, at)}")
+        return _fitted(offsets, keys, values)
+
+    def _fault(self, cells: Cells, row: int, at: int) -> str:
+        column, place = self._columns[at], self._plan[at, 1]
+        if column.role in ("user", "item"):
+            return f"the {column.role} (column {column.name}) is blank; fill it in or delete the row"
+        found = cells.survey(place)
+        cell = f"{cells.text(place, row)[:60]!r} in column {column.name}"
+        flags = "or name the column in --categorical or --ignore when training"
+        if found.numbers[row] == AMBIGUOUS:
+            return f"{cell} could have a decimal or a thousands mark; drop thousands marks, {flags}"
+        if column.role == "numeric":
+            return f"{cell} is not a finite number written like the others; mend or empty the cell, {flags}"
+        if found.dates[row] == AMBIGUOUS:
+            return f"{cell} could be day first or month first; write dates as 2024-12-31, {flags}"
+        return f"{cell} is not a date written like the others; mend or empty the cell, {flags}"
+
+
+@called
+def _quantity(data: Array, start: int, stop: int, mark: int, order: int, is_date: bool) -> float:
+    """A cell's number or date. NaN if it has no value, and infinite if it is bad."""
+    value = date(data, start, stop, order) if is_date else math.nan
+    if math.isnan(value):
+        value = number(data, start, stop, mark)
+        if is_date:  # Unix time, in seconds or milliseconds.
+            value = math.nan if not 1e8 < value < 1e13 else value / 1000 if value > 1e11 else value
+    if math.isnan(value) and category(data, start, stop, mark, True) > NO_NUMBER:
+        return math.inf
+    return value
+
+
+@called
+def _words(data: Array, start: int, stop: int, mark: int, base: np.uint64, keys: Array, values: Array) -> int:
+    """Write a key for each word, and count them."""
+    n = 0
+    start, end = next_word(data, start, stop)
+    while end > start:
+        keys[n] = base + category(data, start, end, mark, True)
+        n += 1
+        start, end = next_word(data, end, stop)
+    for i in range(n):
+        values[i] = _TEXT_LENGTH / math.sqrt(n)
+    return n
+
+
+@inlined
+def _put(keys: Array, values: Array, n: int, key: np.uint64, value: float) -> int:
+    keys[np.uint64(n)], values[np.uint64(n)] = key, value
+    return n + (value != 0)
+
+
+@kernel(BYTES, BOUNDS, BOUNDS, INT, INT, reads(np.int64, 2), reads(np.float64, 2), *_FEATURES)
+def _encode(
+    data: Array, starts: Array, stops: Array, mark: int, order: int,
+    plan: Array, scales: Array, offsets: Array, keys: Array, values: Array,
+) -> tuple[int, int]:  # fmt: skip
+    """Fill the last three arrays. Return the row and plan entry of the first bad cell, or -1."""
+    n = 0
+    for row in range(len(starts)):
+        for at in range(len(plan)):
+            kind, place, base = plan[at, 0], np.uint64(plan[at, 1]), np.uint64(plan[at, 2])
+            start, stop = trim(data, starts[row, place] + 0, stops[row, place] + 0)
+            if kind in (_CATEGORICAL, _ID):
+                if kind == _ID and start == stop:
+                    return row, at
+                n = _put(keys, values, n, base + category(data, start, stop, mark, kind != _ID), 1.0)
+                value = number(data, start, stop, mark) if scales[at, 2] else math.nan
+                if not math.isfinite(value):
+                    continue
+            elif kind == _TEXT:
+                n += _words(data, start, stop, mark, base, keys[n:], values[n:])
+                continue
+            else:
+                value = few_digits(data, start, stop) if kind == _NUMERIC else math.nan
+                if math.isnan(value) and start < stop:
+                    value = _quantity(data, start, stop, mark, order, kind == _DATE)
+                if math.isinf(value):
+                    return row, at
+                if math.isnan(value):
+                    n = _put(keys, values, n, base + np.uint64(_NO_VALUE), 1.0)
+                    continue
+            scaled = _scaled(value, scales[at, 0], scales[at, 1], scales[at, 2])
+            n = _put(keys, values, n, base + np.uint64(_VALUE), scaled)
+            if kind == _DATE:
+                days = math.floor(value / 86400)
+                month = int(days % 365.2425 / 365.2425 * 12)
+                for offset in (_MONTH + month, _WEEKDAY + days % 7, _HOUR + int(value % 86400 / 3600)):
+                    n = _put(keys, values, n, base + np.uint64(offset), 1.0)
+            elif plan[at, 3]:
+                n = _put(keys, values, n, base + np.uint64(_RANGES + math.floor(scaled * plan[at, 3])), 1.0)
+        offsets[row + 1] = n
+    return -1, -1
+
+
+class SparseEncoder:
+    def __init__(self, scaling: Scaling) -> None:
+        self._scaling = scaling
+        # Centred features come first. Every row gets them, since an absent 0 is no longer 0.
+        pairs = sorted(zip(scaling.keys, scaling.scales, strict=True), key=lambda pair: not pair[1].center)
+        self._keys = np.array([key for key, _ in pairs], np.uint64)
+        self._scales = _as_rows([scale for _, scale in pairs])
+        self._centred = sum(bool(scale.center) for scale in scaling.scales)
+        self._slots = np.full(1 << (4 * len(pairs)).bit_length(), -1, np.int64)
+        _index.run(self._keys, self._slots)
+
+    def __call__(self, rows: SparseRows) -> Features:
+        room = len(rows.keys) + len(rows.labels) * self._centred
+        offsets = np.zeros_like(rows.offsets)
+        keys, values = np.empty(room, np.uint64), np.empty(room, np.float32)
+        counts, factor = self._scaling.counts, 1 / self._scaling.spread
+        _scale.run(rows.offsets, rows.keys, rows.values, counts, factor, self._slots, self._keys,
+                   self._scales, np.empty(self._centred), offsets, keys, values)  # fmt: skip
+        return _fitted(offsets, keys, values)
+
+
+@inlined
+def _slot(key: np.uint64, own_keys: Array, slots: Array) -> int:
+    slot = int(np.int64(mix(key) >> np.uint64(1))) & (len(slots) - 1)
+    while slots[slot] >= 0 and own_keys[slots[slot]] != key:
+        slot = (slot + 1) & (len(slots) - 1)
+    return slot
+
+
+@kernel(reads(np.uint64), writes(np.int64))
+def _index(own_keys: Array, slots: Array) -> None:
+    for i in range(len(own_keys)):
+        slots[_slot(own_keys[i], own_keys, slots)] = i
+
+
+@kernel(
+    reads(np.int64), reads(np.uint64), reads(np.float64), INT, FLOAT, reads(np.int64),
+    reads(np.uint64), reads(np.float64, 2), writes(np.float64), *_FEATURES,
+)  # fmt: skip
+def _scale(
+    raw_offsets: Array, raw_keys: Array, raw_values: Array, counts: int, factor: float, slots: Array,
+    own_keys: Array, scales: Array, centred: Array, offsets: Array, keys: Array, values: Array,
+) -> None:  # fmt: skip
+    n = 0
+    for row in range(len(offsets) - 1):
+        for own in range(len(centred)):
+            centred[own] = 0
+        for i in range(raw_offsets[row], raw_offsets[row + 1]):
+            own = slots[_slot(raw_keys[i], own_keys, slots)] if len(own_keys) else -1
+            if own < 0:
+                values[n] = _scaled(raw_values[i], 1.0 if counts else 0.0, 0.0, factor)
+            elif own >= len(centred):
+                values[n] = _scaled(raw_values[i], scales[own, 0], 0.0, scales[own, 2])
+            else:
+                centred[own] += raw_values[i]
+                continue
+            keys[n] = raw_keys[i]
+            n += 1
+        if counts:
+            square = 1e-30
+            for i in range(offsets[row], n):
+                square += values[i] ** 2
+            for i in range(offsets[row], n):
+                values[i] /= math.sqrt(square)
+        for own in range(len(centred)):
+            keys[n] = own_keys[own]
+            values[n] = _scaled(centred[own], scales[own, 0], scales[own, 1], scales[own, 2])
+            n += 1
+        offsets[row + 1] = n

@@ -1,0 +1,228 @@
+"""Labels: choosing the task and the classes, and reading label cells."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from psrpc.data.cells import Cells
+from psrpc.data.jit import Array
+from psrpc.data.schema import Schema, Task, listing
+from psrpc.data.sources import ABSENT, SAMPLE_BYTES, Source
+from psrpc.data.values import MISSING
+from psrpc.errors import InvalidArgumentError
+
+MAX_CLASSES = 1000
+# Whole-number labels with no more values than this are classes. The letters of the alphabet fit.
+_FEW_CLASSES = 26
+_QUANTITY = re.compile(r"rating|score|stars|count|price|amount|quantity|sales|(^|[\W_])(age|num)($|[\W_])")
+# (negative, positive). A file may use another of these pairs than the training files did.
+_PAIRS = [
+    ("0", "1"), ("-1", "1"), ("false", "true"), ("no", "yes"), ("n", "y"), ("f", "t"),
+    ("negative", "positive"), ("neg", "pos"), ("-", "+"),
+]  # fmt: skip
+
+
+def identify(words: Sequence[str]) -> list[int]:
+    """Spellings of one label (1, +1, 1.0; Yes, yes) share an identity."""
+    identities: list[int] = Cells.of(tuple(words)).survey(0, as_label=True).categories.tolist()
+    return identities
+
+
+def _pair_holding(identities: set[int]) -> tuple[str, str] | None:
+    return next((pair for pair in _PAIRS if identities <= set(identify(pair))), None)
+
+
+@dataclass
+class _Label:
+    spelling: str
+    number: float
+    rows: int = 0
+
+
+@dataclass
+class Tally:
+    """The distinct labels met so far, up to just past MAX_CLASSES."""
+
+    labels: dict[int, _Label] = field(default_factory=dict)
+    rows: int = 0
+    words: int = 0
+    changes: int = 0
+
+    def add(self, cells: Cells, place: int) -> set[int]:
+        found = cells.survey(place, as_label=True)
+        present = found.categories != MISSING
+        self.rows += int(present.sum())
+        self.words += int((present & np.isnan(found.numbers)).sum())
+        self.changes += int(np.count_nonzero(np.diff(found.categories)))
+        identities, firsts, counts = np.unique(found.categories, return_index=True, return_counts=True)
+        for identity, row, count in zip(identities.tolist(), firsts.tolist(), counts.tolist(), strict=True):
+            if identity not in self.labels and identity != MISSING and len(self.labels) <= MAX_CLASSES:
+                spelling, number = cells.text(place, row), found.numbers[row]
+                if "e" in spelling and abs(number) < 1e15:  # NumPy writes 1 as 1.000000000000000000e+00.
+                    spelling = repr(float(number)).removesuffix(".0")
+                self.labels[identity] = _Label(spelling, number)
+            if identity in self.labels:
+                self.labels[identity].rows += count
+        return set(identities.tolist()) - {int(MISSING)}
+
+    @property
+    def numeric(self) -> bool:
+        """A few words among numbers are faults, to be reported by line, rather than classes."""
+        return self.words <= max(1, self.rows // 1000) and self.rows > 3 * self.words
+
+    def drop_stray(self) -> None:
+        """A lone third label beside two common ones is a fault, to be reported by line, and not a class."""
+        counts = sorted((label.rows, identity) for identity, label in self.labels.items())
+        if len(counts) == 3 and counts[0][0] == 1 and counts[1][0] >= 5:
+            del self.labels[counts[0][1]]
+
+    def may_lack_classes(self) -> bool:
+        rarest = min((label.rows for label in self.labels.values()), default=0)
+        in_order = self.changes < self.rows / 1000
+        return len(self.labels) < 2 or (len(self.labels) > 2 and rarest < 5) or in_order
+
+
+def choose_task(tally: Tally, name: str | None) -> Task:
+    labels = [label for label in tally.labels.values() if not (tally.numeric and np.isnan(label.number))]
+    if len(labels) <= 2:
+        return "binary"
+    if not tally.numeric:
+        return "multiclass"
+    values = np.array([label.number for label in labels])
+    if (
+        (values % 1).any()
+        or len(values) > min(MAX_CLASSES, tally.rows / 2)
+        or _QUANTITY.search((name or "").lower())
+    ):
+        return "regression"
+    numbered = values.min() in (0, 1) and np.ptp(values) == len(values) - 1
+    balanced = min(label.rows for label in labels) > tally.rows / len(values) / 5
+    return "multiclass" if len(values) <= _FEW_CLASSES or (numbered and balanced) else "regression"
+
+
+def merge_synonyms(tally: Tally, per_file: list[set[int]]) -> None:
+    """If each training file has its own pair, such as 0/1 and -1/+1, count them all as the first's."""
+    pairs = [_pair_holding(identities) if len(identities) == 2 else None for identities in per_file]
+    if not pairs or not pairs[0] or not all(pairs):
+        return
+    for pair in pairs:
+        for kept, synonym in zip(identify(pairs[0]), identify(pair or ()), strict=True):
+            if synonym != kept and synonym in tally.labels:
+                tally.labels[kept].rows += tally.labels.pop(synonym).rows
+    tally.words = sum(label.rows for label in tally.labels.values() if np.isnan(label.number))
+
+
+def choose_classes(
+    tally: Tally, task: Task, given: Sequence[str], positive: str | None, name: str | None, sampled: bool
+) -> tuple[str, ...]:
+    """Order the classes. For a binary task the positive one is last."""
+    subject = f"the label column {name}" if name else "the label"
+    other_column = ", or choose another column with --label" if name else ""
+    # A repeated header must be reported, not learned.
+    labels = [
+        label for label in tally.labels.values() if label.spelling != name or label.rows > tally.rows / 100
+    ]
+    if tally.numeric:
+        found = [
+            x.spelling for x in sorted((x for x in labels if not np.isnan(x.number)), key=lambda x: x.number)
+        ]
+    elif task == "binary":
+        found = [x.spelling for x in sorted(labels, key=lambda x: (-x.rows, x.spelling.casefold()))]
+    else:
+        found = sorted((label.spelling for label in labels), key=str.casefold)
+    classes = list(given or found)
+    if len(set(identify(classes)) - {int(MISSING)}) < len(classes):
+        raise InvalidArgumentError(f"--classes {listing(classes)} has a blank or a repeat; name each once")
+    if len(classes) > MAX_CLASSES:
+        raise InvalidArgumentError(
+            f"{subject} has more than {MAX_CLASSES:,} values, the limit for classes; "
+            f"give --task regression if they are quantities{other_column}"
+        )
+    pair = _pair_holding(set(identify(classes)))
+    if len(classes) == 1 and sampled and pair and not given:
+        classes += [word for word in pair if identify([word]) != identify(classes)]
+    if len(classes) < 2:
+        raise InvalidArgumentError(
+            f"{subject} is always {listing(classes)}{' in the rows sampled' if sampled else ''}, and "
+            f"training needs two classes; add rows of another and name both with --classes{other_column}"
+        )
+    if task == "binary" and len(classes) > 2:
+        raise InvalidArgumentError(
+            f"a binary task needs two classes, but {subject} has {len(classes)}: {listing(classes)}; "
+            f"mend the labels or drop --task and --positive{other_column}"
+        )
+    if task == "binary" and (positive is not None or (pair and not given)):
+        [last] = identify([positive if positive is not None else pair[1] if pair else ""])
+        if last not in identify(classes):
+            raise InvalidArgumentError(f"--positive {positive} is not one of the classes {listing(classes)}")
+        classes.sort(key=lambda word: identify([word]) == [last])
+    return tuple(classes)
+
+
+class LabelReader:
+    """Turns one file's label cells into `Examples.labels`."""
+
+    def __init__(self, source: Source, schema: Schema, required: bool) -> None:
+        if required and source.label_place == ABSENT:
+            raise InvalidArgumentError(
+                f"{source.path} lacks the label column {schema.label}; only predicting can do without it"
+            )
+        self._source, self._schema, self._required = source, schema, required
+        self._may_respell = schema.task == "binary"
+        self._use(identify(schema.classes))
+
+    def _use(self, identities: list[int]) -> None:
+        self._indices = np.argsort(np.array(identities, np.uint64))
+        self._identities = np.array(identities, np.uint64)[self._indices]
+
+    def _respell(self) -> bool:
+        """Switch to another pair of synonyms, if the file uses it throughout and so has no third class."""
+        ours = identify(self._schema.classes)
+        pair = _pair_holding(set(ours))
+        if pair is None:
+            return False
+        tally = Tally()
+        for block in self._source.sample(SAMPLE_BYTES)[0]:
+            tally.add(block.cells, self._source.label_place)
+        theirs = _pair_holding(set(tally.labels))
+        if theirs is None or set(tally.labels) <= set(ours):
+            return False
+        self._use(identify(theirs if identify(pair) == ours else theirs[::-1]))
+        return True
+
+    def __call__(self, cells: Cells) -> Array:
+        place = self._source.label_place
+        if place == ABSENT:
+            return np.full(len(cells), np.nan, np.float32)
+        found = cells.survey(place, as_label=True)
+        if self._schema.task == "regression":
+            labels = np.where(np.abs(found.numbers) < 1e30, found.numbers, np.nan)
+        else:
+            at = np.searchsorted(self._identities, found.categories) % len(self._identities)
+            labels = np.where(self._identities[at] == found.categories, self._indices[at], np.nan)
+        bad = np.isnan(labels)
+        if self._may_respell and (bad & (found.categories != MISSING)).any():
+            self._may_respell = False
+            if self._respell():
+                return self(cells)
+        if self._required and bad.any():
+            row = int(bad.argmax())
+            fault = self._fault(cells.text(place, row), found.categories[row], found.numbers[row])
+            raise InvalidArgumentError(f"{cells.locate(row)}: {fault}")
+        return labels.astype(np.float32)
+
+    def _fault(self, text: str, identity: int, number: float) -> str:
+        schema = self._schema
+        if identity == MISSING:
+            column = f", or choose another column than {schema.label} with --label" if schema.label else ""
+            return f"the row has no label; fill it in or delete the row{column}"
+        if np.isinf(number):
+            return f"the label {text!r} could have a decimal mark or a thousands mark; save it with neither"
+        if schema.task == "regression":
+            return f"the label {text[:60]!r} is not a number below 1e30; mend or delete the row"
+        return (
+            f"the label {text[:60]!r} is not among the training classes ({listing(schema.classes)}); "
+            "mend the row, name every class with --classes, or give --task regression"
+        )

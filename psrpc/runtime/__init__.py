@@ -1,0 +1,1 @@
+"""What every psrpc process has: its event loop, signals, parent and command handlers."""

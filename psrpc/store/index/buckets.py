@@ -1,0 +1,117 @@
+"""A page of the index: a small hash table of buckets, each one cache line.
+
+A bucket holds five keys, a 32-bit payload for each, its count, and how many keys passed over it because
+it was full. A search ends at a bucket that none passed, so no key is reserved and a delete leaves no mark.
+Pages, buckets and payloads are named by their addresses.
+"""
+
+from typing import Any
+
+import numpy as np
+from numba.cpython.unsafe.numbers import trailing_zeros
+
+from psrpc.kernels.jit import helper
+from psrpc.kernels.memory import CACHE_LINE, matches, pointer
+
+SLOTS = 5
+PAYLOAD_BYTES = 4
+PAGE_BYTES = 2**14
+BUCKETS = PAGE_BYTES // CACHE_LINE
+PAGE_KEYS = BUCKETS * SLOTS * 77 // 100  # A fuller page would save memory and lengthen searches.
+
+# Within a bucket: the payloads' offset in bytes, and the positions of the two uint16 counters.
+_PAYLOADS = 8 * SLOTS
+_COUNT, _PASSED = 30, 31
+
+
+@helper
+def home(page: int, hashed: Any) -> Any:
+    """The bucket where the search for a key begins."""
+    return page + (np.int64(hashed) & (PAGE_BYTES - CACHE_LINE))
+
+
+@helper
+def following(bucket: int) -> int:
+    return (bucket & -PAGE_BYTES) | ((bucket + CACHE_LINE) & (PAGE_BYTES - 1))
+
+
+@helper
+def count(bucket: int) -> Any:
+    return np.int64(pointer(bucket, np.uint16)[_COUNT])
+
+
+@helper
+def was_passed(bucket: int) -> Any:
+    return pointer(bucket, np.uint16)[_PASSED] != 0
+
+
+@helper
+def key_at(bucket: int, slot: int) -> Any:
+    return pointer(bucket, np.uint64)[slot]
+
+
+@helper
+def payload_at(bucket: int, slot: int) -> int:
+    return bucket + _PAYLOADS + PAYLOAD_BYTES * slot
+
+
+@helper
+def slot_of(bucket: int, key: Any) -> Any:
+    """The key's slot in this bucket, or SLOTS. It has no branch to mispredict."""
+    used = (1 << (count(bucket) & 7)) - 1
+    return trailing_zeros(matches(bucket, key) & used | 1 << SLOTS)
+
+
+@helper
+def search(bucket: int, key: Any) -> int:
+    """The key's payload if it is in this bucket or went on from it, else 0."""
+    start = bucket
+    while True:
+        slot = slot_of(bucket, key)
+        if slot < SLOTS:
+            return payload_at(bucket, slot)
+        if not was_passed(bucket) or following(bucket) == start:
+            return 0
+        bucket = following(bucket)
+
+
+@helper
+def add(bucket: int, key: Any) -> int:
+    """Add a new key at or after its home, in a page with room. Returns its payload."""
+    while count(bucket) == SLOTS:
+        pointer(bucket, np.uint16)[_PASSED] += 1
+        bucket = following(bucket)
+    slot = count(bucket)
+    pointer(bucket, np.uint64)[slot] = key
+    pointer(bucket, np.uint16)[_COUNT] = slot + 1
+    return payload_at(bucket, slot)
+
+
+@helper
+def discard(bucket: int, payload: int) -> None:
+    """Remove the key that has this home and payload."""
+    while bucket != payload & -CACHE_LINE:
+        pointer(bucket, np.uint16)[_PASSED] -= 1
+        bucket = following(bucket)
+    last = count(bucket) - 1
+    pointer(bucket, np.uint64)[(payload - payload_at(bucket, 0)) // PAYLOAD_BYTES] = key_at(bucket, last)
+    pointer(payload, np.uint32)[0] = pointer(payload_at(bucket, last), np.uint32)[0]
+    pointer(bucket, np.uint16)[_COUNT] = last
+
+
+@helper
+def clear(page: int) -> None:
+    for word in range(PAGE_BYTES // 8):
+        pointer(page, np.uint64)[word] = 0
+
+
+@helper
+def unpack(page: int, keys: Any, payloads: Any) -> int:
+    """Copy out a page's keys and payloads, into arrays of PAGE_KEYS + SLOTS. Returns how many."""
+    total = 0
+    for bucket in range(page, page + PAGE_BYTES, CACHE_LINE):
+        for slot in range(SLOTS):  # Copying empty slots too is faster than a branch that cannot be predicted.
+            keys[total + slot] = key_at(bucket, slot)
+            payloads[total + slot] = pointer(payload_at(bucket, slot), np.uint32)[0]
+        total += count(bucket)
+    return total

@@ -1,0 +1,161 @@
+"""One table's keys and records: owns the memory that the directory's kernels work in, and makes it room."""
+
+import secrets
+
+import numpy as np
+
+from psrpc.kernels.jit import Array
+from psrpc.store.index import directory, pool
+from psrpc.store.index.buckets import PAGE_BYTES, PAGE_KEYS, PAYLOAD_BYTES
+
+BYTES_PER_KEY = 24  # What the index takes, with its pages as full as they are on average.
+_TIDY_KEYS, _TIDY_BYTES = 2**17, 2**24  # A few milliseconds' work.
+
+
+class Index:
+    """Maps keys to the places of their records.
+
+    Attributes:
+        version: Changes whenever a place found earlier, or its absence, may have become wrong.
+        inline: Whether records are so short that they are the payloads.
+        abandoned: bool[shards]. Shards whose keys `tidy` has yet to remove.
+        peak: The most keys that the memory now held had before a removal.
+    """
+
+    def __init__(self, shards: int, blank: Array) -> None:
+        """`blank` is the bytes of a new record."""
+        self.version = 0
+        self.sizes = np.zeros(shards, np.int64)
+        self._blank = blank
+        self.inline = len(blank) == PAYLOAD_BYTES
+        self._reset()
+
+    def _reset(self) -> None:
+        shards = len(self.sizes)
+        self.peak = 0
+        self.abandoned = np.zeros(shards, np.bool_)
+        self._next_to_pack: int | None = None  # A page's number, while records are being packed.
+        self._pages, self._records = pool.Pool(PAGE_BYTES), pool.Pool(len(self._blank))
+        self._pages.reserve(1)
+        self._pages.state[[pool.LIVE, pool.TOUCHED]] = 1  # New memory is all zeros, which is an empty page.
+        self.directory = directory.Directory(
+            entries=np.zeros(shards, np.uint32),
+            starts=np.arange(shards + 1, dtype=np.int64),
+            sizes=self.sizes,
+            fills=np.zeros(self._pages.capacity, np.int32),
+            pages=self._pages.state,
+            records=self._records.state,
+            salt=secrets.randbits(63),  # So that no choice of keys can crowd one page.
+        )
+
+    @property
+    def pages(self) -> int:
+        return self._pages.live
+
+    @property
+    def nbytes(self) -> int:
+        d = self.directory
+        arrays = d.entries.nbytes + d.starts.nbytes + d.sizes.nbytes + d.fills.nbytes + self._blank.nbytes
+        return arrays + self._pages.touched * PAGE_BYTES + self._records.touched * len(self._blank)
+
+    def growth_bytes(self, count: int) -> int:
+        """About what `count` new keys take, beyond the memory that removed ones left."""
+        keys = (int(self.sizes.sum()) + count) * BYTES_PER_KEY - self._pages.touched * PAGE_BYTES
+        records = 0 if self.inline else self._records.live + count - self._records.touched
+        return min(max(keys, 0), count * BYTES_PER_KEY) + max(records, 0) * len(self._blank)
+
+    def insert(self, keys: Array) -> None:
+        """Give a blank record to each key that has none."""
+        self.version += 1
+        if not self.inline:
+            self._records.reserve(len(keys))
+        spare = directory.spare()
+        while len(keys):
+            done, shard = directory.insert.run(self.directory, keys, self._blank, spare)
+            keys = keys[done:]
+            if shard >= 0 and self._pages.live == self._pages.capacity:
+                self._add_pages()
+            elif shard >= 0:
+                self._widen(shard)
+
+    def remove(self, keys: Array) -> None:
+        self.version += 1
+        self.peak = max(self.peak, int(self.sizes.sum()))
+        directory.remove.run(self.directory, keys)
+        if not self.sizes.any():
+            self._reset()
+
+    def keys(self, shard: int) -> Array:
+        if not 0 <= shard < len(self.sizes):
+            raise IndexError(f"shard {shard} is not one of {len(self.sizes)}")
+        out = np.empty(self.sizes[shard], np.uint64)
+        directory.list_keys.run(self.directory, int(shard), out, directory.spare())
+        return out
+
+    def drop(self, chosen: Array) -> None:
+        """Remove the chosen shards' keys now. `tidy` gives back the memory of their records."""
+        self.abandoned &= ~chosen
+        if not (occupied := np.flatnonzero(chosen & (self.sizes > 0))).size:
+            return
+        for shard in occupied:
+            self.remove(self.keys(int(shard)))
+        if self.sizes.any():
+            self.peak = 0
+            self._pack_pages()
+            # Packing reads the whole index, so it waits until it frees enough to be worth that.
+            if self._records.live < self._records.touched * 7 // 8:
+                self._next_to_pack = 0
+
+    def tidy(self) -> bool:
+        """Do a little toward freeing the memory of shards that have gone. Returns whether more is left."""
+        if self.abandoned.any():
+            sizes = self.sizes * self.abandoned
+            self.drop(self.abandoned & (np.cumsum(sizes) - sizes < _TIDY_KEYS))
+        elif self._next_to_pack is not None:
+            records = max(_TIDY_BYTES // len(self._blank), 1)
+            if self._next_to_pack < self.pages:
+                self.version += 1
+                count = max(min(records, _TIDY_KEYS) // PAGE_KEYS, 1)
+                directory.pack_records.run(self.directory, self._next_to_pack, count)
+                self._next_to_pack += count
+            elif not self._records.truncate(records):
+                self._next_to_pack = None
+        return self._next_to_pack is not None or bool(self.abandoned.any())
+
+    def _add_pages(self) -> None:
+        fills = np.zeros(2 * self._pages.capacity, np.int32)
+        fills[: self._pages.live] = self.directory.fills[: self._pages.live]
+        self.directory = self.directory._replace(fills=fills)
+        self._pages.reserve(1)
+
+    def _widen(self, shard: int) -> None:
+        """Double the entries of this shard, and of the others that will soon need it."""
+        d = self.directory
+        widths = np.diff(d.starts)
+        factors = 1 + (self.sizes / widths >= 0.75 * self.sizes[shard] / widths[shard])
+        self.directory = d._replace(
+            entries=np.repeat(d.entries, np.repeat(factors, widths)), starts=_starts(widths * factors)
+        )
+
+    def _pack_pages(self) -> None:
+        d = self.directory
+        # An empty page's run goes to the page before it, or at the start to the page after.
+        filled = d.fills[d.entries] > 0
+        entries = d.entries[filled][np.maximum(np.cumsum(filled) - 1, 0)]
+        # An empty shard needs one entry only.
+        widths = np.diff(d.starts)
+        kept = np.repeat(self.sizes > 0, widths)
+        kept[d.starts[:-1]] = True
+        in_use = d.fills[: self._pages.live] > 0
+        used = np.flatnonzero(in_use)
+        numbers = np.zeros(len(in_use), np.uint32)
+        directory.pack_pages.run(d, np.flatnonzero(~in_use), used)
+        numbers[in_use] = used
+        self.directory = d._replace(
+            entries=numbers[entries[kept]], starts=_starts(np.where(self.sizes > 0, widths, 1))
+        )
+        self._pages.truncate()
+
+
+def _starts(widths: Array) -> Array:
+    return np.concatenate(([0], np.cumsum(widths)))

@@ -1,0 +1,63 @@
+import random
+
+import numpy as np
+import pytest
+
+from psrpc.data import Examples, infer_schema, make_splits, read
+from psrpc.errors import InvalidArgumentError
+
+HEADER = ["city", "age", "spend", "joined", "label"]
+
+
+def shop_rows(count=60):
+    r = random.Random(0)
+    return [
+        [
+            r.choice(["Paris", "Rome", "Oslo"]),
+            str(r.randrange(18, 80)),
+            f"{r.uniform(-500, 5000):.2f}",
+            f"2021-{r.randrange(1, 13):02}-{r.randrange(1, 29):02}",
+            r.choice("01"),
+        ]
+        for _ in range(count)
+    ]
+
+
+def text(rows, separator=",", end="\n"):
+    return "".join(separator.join(row) + end for row in rows)
+
+
+def shop(count=60):
+    return text([HEADER, *shop_rows(count)])
+
+
+def load(path, schema=None, target_bytes=1 << 24, **options):
+    schema = schema or infer_schema([path])
+    splits = make_splits([path], schema, target_bytes)
+    return concatenate([block for split in splits for block in read(split, schema, **options)])
+
+
+def roles(schema):
+    return {column.name: column.role for column in schema.columns}
+
+
+def assert_same(found, expected, labels=True):
+    if labels:
+        np.testing.assert_array_equal(found.labels, expected.labels)
+    np.testing.assert_array_equal(found.offsets, expected.offsets)
+    np.testing.assert_array_equal(found.keys, expected.keys)
+    np.testing.assert_allclose(found.values, expected.values, atol=1e-6)
+
+
+def refused(message):
+    return pytest.raises(InvalidArgumentError, match=message)
+
+
+def concatenate(blocks):
+    def joined(field, dtype):
+        return np.concatenate([np.empty(0, dtype), *(getattr(block, field) for block in blocks)])
+
+    offsets = np.cumsum(np.concatenate([[0], *(np.diff(block.offsets) for block in blocks)]))
+    return Examples(
+        joined("labels", np.float32), offsets, joined("keys", np.uint64), joined("values", np.float32)
+    )
