@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 
 from psrpc.client import handles, ragged
 from psrpc.client.connection import FAREWELL_S, Connection, Options
-from psrpc.client.engine import Engine
+from psrpc.client.driver import Driver
 from psrpc.client.outcome import Outcome, finished
 from psrpc.errors import Error, ResourceExhaustedError
 from psrpc.init import Initializer
@@ -67,21 +67,21 @@ class _Awaitable(asyncio.Future[Any]):
             self.set_result(self._outcome.result())
 
 
-def _check_room(engine: Engine) -> None:
+def _check_room(driver: Driver) -> None:
     """An `_async` call cannot wait for room, so it is refused instead."""
-    if engine.session.queued_bytes > _MAX_QUEUED_BYTES or len(engine.session.calls) > _MAX_CALLS:
+    if driver.session.queued_bytes > _MAX_QUEUED_BYTES or len(driver.session.calls) > _MAX_CALLS:
         raise ResourceExhaustedError(
             f"over 1 GiB or {_MAX_CALLS} calls are waiting to be sent; await earlier calls, or flush()"
         )
 
 
-def _start(engine: Engine, call: Call, copy: bool, priority: int) -> "asyncio.Future[Any]":
+def _start(driver: Driver, call: Call, copy: bool, priority: int) -> "asyncio.Future[Any]":
     handles.ranked(call, priority)
     if copy:
         call.detach()
-    outcome = engine.start(call)
+    outcome = driver.start(call)
     future = _Awaitable(outcome)
-    future.add_done_callback(lambda _: engine.abandon(call, outcome) if future.cancelled() else None)
+    future.add_done_callback(lambda _: driver.abandon(call, outcome) if future.cancelled() else None)
     return future
 
 
@@ -89,32 +89,32 @@ class Table(handles.TableHandle):
     """See `psrpc.Table`. An `_async` call is sent at once, in order, and returns an asyncio future."""
 
     async def pull(self, keys: ArrayLike, out: Array | None = None) -> Array:
-        rows: Array = await self._engine.perform(self._pull(keys, out))
+        rows: Array = await self._driver.perform(self._pull(keys, out))
         return rows
 
     async def push(self, keys: ArrayLike, values: ArrayLike) -> None:
         if gathered := self._gather(keys, values):
             await _Awaitable(gathered)
         else:
-            await self._engine.perform(self._push((keys, values)))
+            await self._driver.perform(self._push((keys, values)))
 
     async def push_pull(self, keys: ArrayLike, values: ArrayLike, out: Array | None = None) -> Array:
-        rows: Array = await self._engine.perform(self._push_pull((keys, values), keys, out))
+        rows: Array = await self._driver.perform(self._push_pull((keys, values), keys, out))
         return rows
 
     def pull_async(
         self, keys: ArrayLike, out: Array | None = None, *, copy: bool = True, priority: int = 0
     ) -> asyncio.Future[Array]:
-        _check_room(self._engine)
-        return _start(self._engine, self._pull(keys, out), copy, priority)
+        _check_room(self._driver)
+        return _start(self._driver, self._pull(keys, out), copy, priority)
 
     def push_async(
         self, keys: ArrayLike, values: ArrayLike, *, copy: bool = True, priority: int = 0
     ) -> asyncio.Future[None]:
-        _check_room(self._engine)
+        _check_room(self._driver)
         if gathered := not priority and self._gather(keys, values):
             return _Awaitable(gathered)
-        return _start(self._engine, self._push((keys, values)), copy, priority)
+        return _start(self._driver, self._push((keys, values)), copy, priority)
 
     def push_pull_async(
         self,
@@ -125,25 +125,25 @@ class Table(handles.TableHandle):
         copy: bool = True,
         priority: int = 0,
     ) -> asyncio.Future[Array]:
-        _check_room(self._engine)
-        return _start(self._engine, self._push_pull((keys, values), keys, out), copy, priority)
+        _check_room(self._driver)
+        return _start(self._driver, self._push_pull((keys, values), keys, out), copy, priority)
 
     async def assign(self, keys: ArrayLike, values: ArrayLike) -> None:
-        await self._engine.perform(self._assign(keys, values))
+        await self._driver.perform(self._assign(keys, values))
 
     async def delete(self, keys: ArrayLike) -> None:
-        await self._engine.perform(self._delete(keys))
+        await self._driver.perform(self._delete(keys))
 
     async def set_lr(self, lr: float) -> None:
-        await self._engine.perform(self._set_lr(lr))
+        await self._driver.perform(self._set_lr(lr))
 
     async def size(self) -> int:
-        return int(await self._engine.perform(self._size()))
+        return int(await self._driver.perform(self._size()))
 
     async def items(self) -> AsyncIterator[tuple[Array, Array]]:
         scans = self._scans()
         while scans:
-            keys, more = await self._engine.perform(scans.pop())
+            keys, more = await self._driver.perform(scans.pop())
             scans += [more] if more else []
             for block in self._blocks(keys):
                 yield block, await self.pull(block)
@@ -153,41 +153,41 @@ class Tensor(handles.TensorHandle):
     """See `psrpc.Tensor`."""
 
     async def pull(self, out: Array | None = None) -> Array:
-        values: Array = await self._engine.perform(self._pull(None, out))
+        values: Array = await self._driver.perform(self._pull(None, out))
         return values
 
     async def push(self, values: ArrayLike) -> None:
-        await self._engine.perform(self._push(values))
+        await self._driver.perform(self._push(values))
 
     async def push_pull(self, values: ArrayLike, out: Array | None = None) -> Array:
-        pulled: Array = await self._engine.perform(self._push_pull(values, None, out))
+        pulled: Array = await self._driver.perform(self._push_pull(values, None, out))
         return pulled
 
     def pull_async(self, out: Array | None = None, *, priority: int = 0) -> asyncio.Future[Array]:
-        _check_room(self._engine)
-        return _start(self._engine, self._pull(None, out), False, priority)
+        _check_room(self._driver)
+        return _start(self._driver, self._pull(None, out), False, priority)
 
     def push_async(self, values: ArrayLike, *, copy: bool = True, priority: int = 0) -> asyncio.Future[None]:
-        _check_room(self._engine)
-        return _start(self._engine, self._push(values), copy, priority)
+        _check_room(self._driver)
+        return _start(self._driver, self._push(values), copy, priority)
 
     def push_pull_async(
         self, values: ArrayLike, out: Array | None = None, *, copy: bool = True, priority: int = 0
     ) -> asyncio.Future[Array]:
-        _check_room(self._engine)
-        return _start(self._engine, self._push_pull(values, None, out), copy, priority)
+        _check_room(self._driver)
+        return _start(self._driver, self._push_pull(values, None, out), copy, priority)
 
     async def assign(self, values: ArrayLike) -> None:
-        await self._engine.perform(self._assign(values))
+        await self._driver.perform(self._assign(values))
 
     def assign_async(
         self, values: ArrayLike, *, copy: bool = True, priority: int = 0
     ) -> asyncio.Future[None]:
-        _check_room(self._engine)
-        return _start(self._engine, self._assign(values), copy, priority)
+        _check_room(self._driver)
+        return _start(self._driver, self._assign(values), copy, priority)
 
     async def set_lr(self, lr: float) -> None:
-        await self._engine.perform(self._set_lr(lr))
+        await self._driver.perform(self._set_lr(lr))
 
 
 class RaggedTable(ragged.RaggedHandle):
@@ -195,24 +195,24 @@ class RaggedTable(ragged.RaggedHandle):
 
     async def pull(self, keys: ArrayLike, lengths: ArrayLike | None = None) -> tuple[Array, Array]:
         if lengths is None:
-            lengths = (await self._engine.perform(self._lengths._pull(keys, None)))[:, 0]
-        pulled: tuple[Array, Array] = await self._engine.perform(self._pull(keys, lengths))
+            lengths = (await self._driver.perform(self._lengths._pull(keys, None)))[:, 0]
+        pulled: tuple[Array, Array] = await self._driver.perform(self._pull(keys, lengths))
         return pulled
 
     async def push(self, keys: ArrayLike, values: ArrayLike, lengths: ArrayLike) -> None:
-        await self._engine.perform(self._push(keys, values, lengths))
+        await self._driver.perform(self._push(keys, values, lengths))
 
     async def assign(self, keys: ArrayLike, values: ArrayLike, lengths: ArrayLike) -> None:
-        await self._engine.perform(self._assign(keys, values, lengths))
+        await self._driver.perform(self._assign(keys, values, lengths))
 
     async def delete(self, keys: ArrayLike) -> None:
-        await self._engine.perform(self._delete(keys))
+        await self._driver.perform(self._delete(keys))
 
     async def set_lr(self, lr: float) -> None:
-        await self._engine.perform(self._set_lr(lr))
+        await self._driver.perform(self._set_lr(lr))
 
     async def size(self) -> int:
-        return int(await self._engine.perform(self._lengths._size()))
+        return int(await self._driver.perform(self._lengths._size()))
 
 
 class Client:
@@ -220,7 +220,7 @@ class Client:
 
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
-        self._engine = connection.engine
+        self._driver = connection.driver
 
     @property
     def rank(self) -> int | None:
@@ -247,7 +247,7 @@ class Client:
         max_rows: int | None = None,
     ) -> Table:
         options = handles.table_options(locals())
-        return Table(self._engine, await _on_shared_loop(self._connection.open_table(options)))
+        return Table(self._driver, await _on_shared_loop(self._connection.open_table(options)))
 
     async def tensor(
         self,
@@ -263,7 +263,7 @@ class Client:
         codec: str | None = None,
     ) -> Tensor:
         options = handles.table_options(locals())
-        return Tensor(self._engine, await _on_shared_loop(self._connection.open_table(options)))
+        return Tensor(self._driver, await _on_shared_loop(self._connection.open_table(options)))
 
     async def ragged_table(
         self,
@@ -278,32 +278,32 @@ class Client:
         reduce: str | None = None,
     ) -> RaggedTable:
         definitions = ragged.definitions(handles.table_options(locals()))
-        return RaggedTable(self._engine, await _on_shared_loop(self._connection.open_tables(definitions)))
+        return RaggedTable(self._driver, await _on_shared_loop(self._connection.open_tables(definitions)))
 
     async def pull_many(self, pulls: Mapping[Any, Any]) -> dict[Any, Array]:
-        call = handles.pull_many(self._engine, pulls)
-        return await self._engine.perform(call) if call else {}
+        call = handles.pull_many(self._driver, pulls)
+        return await self._driver.perform(call) if call else {}
 
     async def push_many(self, pushes: Mapping[Any, Any]) -> None:
-        if call := handles.push_many(self._engine, pushes):
-            await self._engine.perform(call)
+        if call := handles.push_many(self._driver, pushes):
+            await self._driver.perform(call)
 
     def pull_many_async(
         self, pulls: Mapping[Any, Any], *, copy: bool = True, priority: int = 0
     ) -> asyncio.Future[dict[Any, Array]]:
-        _check_room(self._engine)
-        call = handles.pull_many(self._engine, pulls)
-        return _start(self._engine, call, copy, priority) if call else _Awaitable(finished({}))
+        _check_room(self._driver)
+        call = handles.pull_many(self._driver, pulls)
+        return _start(self._driver, call, copy, priority) if call else _Awaitable(finished({}))
 
     def push_many_async(
         self, pushes: Mapping[Any, Any], *, copy: bool = True, priority: int = 0
     ) -> asyncio.Future[None]:
-        _check_room(self._engine)
-        call = handles.push_many(self._engine, pushes)
-        return _start(self._engine, call, copy, priority) if call else _Awaitable(finished())
+        _check_room(self._driver)
+        call = handles.push_many(self._driver, pushes)
+        return _start(self._driver, call, copy, priority) if call else _Awaitable(finished())
 
     async def flush(self) -> None:
-        await _on_shared_loop(self._engine.flush())
+        await _on_shared_loop(self._driver.flush())
 
     async def barrier(self) -> None:
         await _on_shared_loop(self._connection.barrier())

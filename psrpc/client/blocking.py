@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from psrpc.client import handles, ragged
 from psrpc.client.connection import FAREWELL_S, Connection, Options
-from psrpc.client.engine import MAX_QUEUED_BYTES, Engine
+from psrpc.client.driver import MAX_QUEUED_BYTES, Driver
 from psrpc.client.outcome import Outcome, finished
 from psrpc.init import Initializer
 from psrpc.optim import Optimizer
@@ -19,23 +19,23 @@ from psrpc.runtime import loop
 from psrpc.transport.security import Security
 
 
-def _make_room(engine: Engine, priority: int) -> None:
-    if engine.is_crowded(bool(priority)) and not loop.is_current():
-        engine.wait_for_room(bool(priority))
+def _make_room(driver: Driver, priority: int) -> None:
+    if driver.is_crowded(bool(priority)) and not loop.is_current():
+        driver.wait_for_room(bool(priority))
 
 
-def _start(engine: Engine, call: Call, copy: bool, priority: int) -> Outcome:
+def _start(driver: Driver, call: Call, copy: bool, priority: int) -> Outcome:
     handles.ranked(call, priority)
     if not copy:
-        return engine.start(call)
+        return driver.start(call)
     if call.nbytes <= 2 * MAX_QUEUED_BYTES or call.steps[-1].kind in READS or loop.is_current():
         call.detach()
-        return engine.start(call)
-    outcome = engine.start(call)  # Too large to copy, so the caller waits instead.
+        return driver.start(call)
+    outcome = driver.start(call)  # Too large to copy, so the caller waits instead.
     try:
         concurrent.futures.wait([outcome])
     except BaseException:
-        engine.abandon(call, outcome)
+        driver.abandon(call, outcome)
         raise
     return outcome
 
@@ -57,21 +57,21 @@ class Table(handles.TableHandle):
 
     def push_pull(self, keys: ArrayLike, values: ArrayLike, out: Array | None = None) -> Array:
         """Push, then pull the same keys, in one round trip."""
-        rows: Array = self._engine.run(self._push_pull((keys, values), keys, out))
+        rows: Array = self._driver.run(self._push_pull((keys, values), keys, out))
         return rows
 
     def pull_async(
         self, keys: ArrayLike, out: Array | None = None, *, copy: bool = True, priority: int = 0
     ) -> Future[Array]:
-        _make_room(self._engine, priority)
-        return _start(self._engine, self._pull(keys, out), copy, priority)
+        _make_room(self._driver, priority)
+        return _start(self._driver, self._pull(keys, out), copy, priority)
 
     def push_async(
         self, keys: ArrayLike, values: ArrayLike, *, copy: bool = True, priority: int = 0
     ) -> Future[None]:
-        _make_room(self._engine, priority)
+        _make_room(self._driver, priority)
         gathered = None if priority else self._gather(keys, values)
-        return gathered or _start(self._engine, self._push((keys, values)), copy, priority)
+        return gathered or _start(self._driver, self._push((keys, values)), copy, priority)
 
     def push_pull_async(
         self,
@@ -82,29 +82,29 @@ class Table(handles.TableHandle):
         copy: bool = True,
         priority: int = 0,
     ) -> Future[Array]:
-        _make_room(self._engine, priority)
-        return _start(self._engine, self._push_pull((keys, values), keys, out), copy, priority)
+        _make_room(self._driver, priority)
+        return _start(self._driver, self._push_pull((keys, values), keys, out), copy, priority)
 
     def assign(self, keys: ArrayLike, values: ArrayLike) -> None:
         """Overwrite rows, and keep their optimizer state. Of a repeated key, the last value stays."""
-        self._engine.run(self._assign(keys, values))
+        self._driver.run(self._assign(keys, values))
 
     def delete(self, keys: ArrayLike) -> None:
         """Remove rows and their optimizer state."""
-        self._engine.run(self._delete(keys))
+        self._driver.run(self._delete(keys))
 
     def set_lr(self, lr: float) -> None:
-        self._engine.run(self._set_lr(lr))
+        self._driver.run(self._set_lr(lr))
 
     def size(self) -> int:
         """The number of rows stored."""
-        return int(self._engine.run(self._size()))
+        return int(self._driver.run(self._size()))
 
     def items(self) -> Iterator[tuple[Array, Array]]:
         """Every stored row, as blocks of (keys, rows) in no set order. It is not a snapshot."""
         scans = self._scans()
         while scans:
-            keys, more = self._engine.run(scans.pop())
+            keys, more = self._driver.run(scans.pop())
             scans += [more] if more else []
             for block in self._blocks(keys):
                 yield block, self.pull(block)
@@ -114,39 +114,39 @@ class Tensor(handles.TensorHandle):
     """A dense array. Its calls are those of a `Table`, on all of it."""
 
     def pull(self, out: Array | None = None) -> Array:
-        self._engine.run_step(self._table, step := self._pull_step(None, out))
+        self._driver.run_step(self._table, step := self._pull_step(None, out))
         return step.finish()
 
     def push(self, values: ArrayLike) -> None:
         self._push_now(values)
 
     def push_pull(self, values: ArrayLike, out: Array | None = None) -> Array:
-        pulled: Array = self._engine.run(self._push_pull(values, None, out))
+        pulled: Array = self._driver.run(self._push_pull(values, None, out))
         return pulled
 
     def pull_async(self, out: Array | None = None, *, priority: int = 0) -> Future[Array]:
-        _make_room(self._engine, priority)
-        return _start(self._engine, self._pull(None, out), False, priority)
+        _make_room(self._driver, priority)
+        return _start(self._driver, self._pull(None, out), False, priority)
 
     def push_async(self, values: ArrayLike, *, copy: bool = True, priority: int = 0) -> Future[None]:
-        _make_room(self._engine, priority)
-        return _start(self._engine, self._push(values), copy, priority)
+        _make_room(self._driver, priority)
+        return _start(self._driver, self._push(values), copy, priority)
 
     def push_pull_async(
         self, values: ArrayLike, out: Array | None = None, *, copy: bool = True, priority: int = 0
     ) -> Future[Array]:
-        _make_room(self._engine, priority)
-        return _start(self._engine, self._push_pull(values, None, out), copy, priority)
+        _make_room(self._driver, priority)
+        return _start(self._driver, self._push_pull(values, None, out), copy, priority)
 
     def assign(self, values: ArrayLike) -> None:
-        self._engine.run(self._assign(values))
+        self._driver.run(self._assign(values))
 
     def assign_async(self, values: ArrayLike, *, copy: bool = True, priority: int = 0) -> Future[None]:
-        _make_room(self._engine, priority)
-        return _start(self._engine, self._assign(values), copy, priority)
+        _make_room(self._driver, priority)
+        return _start(self._driver, self._assign(values), copy, priority)
 
     def set_lr(self, lr: float) -> None:
-        self._engine.run(self._set_lr(lr))
+        self._driver.run(self._set_lr(lr))
 
 
 class RaggedTable(ragged.RaggedHandle):
@@ -155,25 +155,25 @@ class RaggedTable(ragged.RaggedHandle):
     def pull(self, keys: ArrayLike, lengths: ArrayLike | None = None) -> tuple[Array, Array]:
         """The values and their lengths: by default those last written, and 0 for an unknown key."""
         if lengths is None:
-            lengths = (self._engine.run(self._lengths._pull(keys, None)))[:, 0]
-        pulled: tuple[Array, Array] = self._engine.run(self._pull(keys, lengths))
+            lengths = (self._driver.run(self._lengths._pull(keys, None)))[:, 0]
+        pulled: tuple[Array, Array] = self._driver.run(self._pull(keys, lengths))
         return pulled
 
     def push(self, keys: ArrayLike, values: ArrayLike, lengths: ArrayLike) -> None:
         """Update the first `lengths[i]` numbers of `keys[i]`, and make that its length."""
-        self._engine.run(self._push(keys, values, lengths))
+        self._driver.run(self._push(keys, values, lengths))
 
     def assign(self, keys: ArrayLike, values: ArrayLike, lengths: ArrayLike) -> None:
-        self._engine.run(self._assign(keys, values, lengths))
+        self._driver.run(self._assign(keys, values, lengths))
 
     def delete(self, keys: ArrayLike) -> None:
-        self._engine.run(self._delete(keys))
+        self._driver.run(self._delete(keys))
 
     def set_lr(self, lr: float) -> None:
-        self._engine.run(self._set_lr(lr))
+        self._driver.run(self._set_lr(lr))
 
     def size(self) -> int:
-        return int(self._engine.run(self._lengths._size()))
+        return int(self._driver.run(self._lengths._size()))
 
 
 class Client:
@@ -181,7 +181,7 @@ class Client:
 
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
-        self._engine = connection.engine
+        self._driver = connection.driver
 
     @property
     def rank(self) -> int | None:
@@ -213,7 +213,7 @@ class Client:
         A new table defaults to dim 1, float32, pushes that are added, zeros, and "async".
         """
         options = handles.table_options(locals())
-        return Table(self._engine, loop.run(self._connection.open_table(options)))
+        return Table(self._driver, loop.run(self._connection.open_table(options)))
 
     def tensor(
         self,
@@ -230,7 +230,7 @@ class Client:
     ) -> Tensor:
         """Create or open a dense array, with the options of `table`."""
         options = handles.table_options(locals())
-        return Tensor(self._engine, loop.run(self._connection.open_table(options)))
+        return Tensor(self._driver, loop.run(self._connection.open_table(options)))
 
     def ragged_table(
         self,
@@ -246,35 +246,35 @@ class Client:
     ) -> RaggedTable:
         """Create or open a table whose keys have up to `max_length` numbers each."""
         definitions = ragged.definitions(handles.table_options(locals()))
-        return RaggedTable(self._engine, loop.run(self._connection.open_tables(definitions)))
+        return RaggedTable(self._driver, loop.run(self._connection.open_tables(definitions)))
 
     def pull_many(self, pulls: Mapping[Any, Any]) -> dict[Any, Array]:
         """`{table: keys, tensor: None}` gives `{table: rows, tensor: values}`, in one round trip."""
-        call = handles.pull_many(self._engine, pulls)
-        return self._engine.run(call) if call else {}
+        call = handles.pull_many(self._driver, pulls)
+        return self._driver.run(call) if call else {}
 
     def push_many(self, pushes: Mapping[Any, Any]) -> None:
         """Push `{table: (keys, values), tensor: values}` in one round trip."""
-        if call := handles.push_many(self._engine, pushes):
-            self._engine.run(call)
+        if call := handles.push_many(self._driver, pushes):
+            self._driver.run(call)
 
     def pull_many_async(
         self, pulls: Mapping[Any, Any], *, copy: bool = True, priority: int = 0
     ) -> Future[dict[Any, Array]]:
-        _make_room(self._engine, priority)
-        call = handles.pull_many(self._engine, pulls)
-        return _start(self._engine, call, copy, priority) if call else finished({})
+        _make_room(self._driver, priority)
+        call = handles.pull_many(self._driver, pulls)
+        return _start(self._driver, call, copy, priority) if call else finished({})
 
     def push_many_async(
         self, pushes: Mapping[Any, Any], *, copy: bool = True, priority: int = 0
     ) -> Future[None]:
-        _make_room(self._engine, priority)
-        call = handles.push_many(self._engine, pushes)
-        return _start(self._engine, call, copy, priority) if call else finished()
+        _make_room(self._driver, priority)
+        call = handles.push_many(self._driver, pushes)
+        return _start(self._driver, call, copy, priority) if call else finished()
 
     def flush(self) -> None:
         """Wait for earlier pushes, and raise if one has failed unseen."""
-        loop.run(self._engine.flush())
+        loop.run(self._driver.flush())
 
     def barrier(self) -> None:
         """Flush, then wait for every worker of the group. Later pulls see all their earlier pushes."""

@@ -14,8 +14,8 @@ import grpc
 
 from psrpc.client import ranks
 from psrpc.client.control import RETRY_PAUSE_S, Control, check_timeout, scheduler_address
+from psrpc.client.driver import Driver
 from psrpc.client.encoder import Encoder
-from psrpc.client.engine import Engine
 from psrpc.client.meter import waiting
 from psrpc.client.outcome import Outcome
 from psrpc.codecs import check_known
@@ -61,7 +61,7 @@ class Connection:
     _launched: ClassVar["Connection | None"] = None
     """A launcher gives a process one rank, so only one open connection takes it."""
 
-    engine: Engine
+    driver: Driver
 
     def __init__(self, options: Options, security: Security) -> None:
         check_choice("transport", options.transport, ("auto", *LANES))
@@ -103,10 +103,10 @@ class Connection:
             self._control.peer,
             f" as rank {self.rank}" * bool(opened.group),
         )
-        self.engine = Engine(
+        self.driver = Driver(
             opened.session, options.transport, self._timeout_s, self._security, self._settings
         )
-        self.engine.set_view(opened.view)
+        self.driver.set_view(opened.view)
         self._spawn(self._watch())
         atexit.register(self._close_at_exit)
         try:
@@ -115,7 +115,7 @@ class Connection:
                     await asyncio.wait_for(self._is_watched.wait(), min(self._timeout_s, 5))
             if options.transport in ("tcp", "shm"):
                 with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(self.engine.dialer.first_attempts(), min(self._timeout_s, 5))
+                    await asyncio.wait_for(self.driver.dialer.first_attempts(), min(self._timeout_s, 5))
                 self._check_open()
         except BaseException:
             await self.close_quietly(FAREWELL_S)
@@ -127,8 +127,8 @@ class Connection:
             check_known(request.spec.codec)
         response = await self._call("OpenTable", request)
         definition = response.table
-        self.engine.set_view(response.view)
-        table = self.engine.adopt(definition)
+        self.driver.set_view(response.view)
+        table = self.driver.adopt(definition)
         await asyncio.to_thread(keys.prepare, table.spec.dtype)  # Or the first call would, under the lock.
         async with self._opening_tables:
             if table.spec.codec and table.encoder is None:
@@ -143,13 +143,13 @@ class Connection:
     async def drop_table(self, name: str) -> None:
         check_name(name)
         with contextlib.suppress(Error):  # The drop would make them fail.
-            await self.engine.wait_for_writes()
-        self.engine.set_view((await self._call("DropTable", pb.DropTableRequest(name=name))).view)
+            await self.driver.wait_for_writes()
+        self.driver.set_view((await self._call("DropTable", pb.DropTableRequest(name=name))).view)
 
     async def checkpoint(self, name: str) -> str:
         if not isinstance(name, str):  # The scheduler checks the rest.
             raise InvalidArgumentError(f"a checkpoint's name is text, not {name!r}")
-        await self.engine.flush()
+        await self.driver.flush()
         self._check_open()
         request = checkpoint_pb2.SaveCheckpointRequest(name=name)
         return str((await self._control.call("SaveCheckpoint", request, math.inf, self._timeout_s)).path)
@@ -158,9 +158,9 @@ class Connection:
         if not self._opened.group:
             raise InvalidArgumentError("a barrier needs a group; connect with rank and workers")
         while self._barrier is None or self._barrier.done():
-            await self.engine.flush()
+            await self.driver.flush()
             self._check_open()
-            with self.engine as session:
+            with self.driver as session:
                 # Another thread may have pushed meanwhile, and its round must not close without it.
                 if any(call.writes and any(t.clock for t in call.tables) for call in session.calls):
                     continue
@@ -184,14 +184,14 @@ class Connection:
         self._is_closed = True
         atexit.unregister(self._close_at_exit)
         try:
-            await asyncio.wait_for(self.engine.flush(), patience_s)
+            await asyncio.wait_for(self.driver.flush(), patience_s)
         except TimeoutError as error:
             if isinstance(error, Error):
                 raise
             log.warning("closed before every push was acknowledged")
         finally:
             self._release_rank()
-            self.engine.end(UnavailableError("this client is closed; connect again"))
+            self.driver.end(UnavailableError("this client is closed; connect again"))
             await loop.cancel(*self._tasks)
             request = pb.CloseSessionRequest(
                 session=self._opened.session, cluster_id=self._opened.view.cluster_id
@@ -199,7 +199,7 @@ class Connection:
             # Long enough to reconnect to a scheduler that has just restarted. Otherwise the lease ends it.
             with contextlib.suppress(Error):
                 await self._control.call("CloseSession", request, FAREWELL_S, FAREWELL_S / 2)
-            await self.engine.dialer.close()
+            await self.driver.dialer.close()
             await self._control.close()
 
     async def close_quietly(self, patience_s: float | None) -> None:
@@ -237,7 +237,7 @@ class Connection:
             Connection._launched = None
 
     def _check_open(self) -> None:
-        if ended := self.engine.session.ended:
+        if ended := self.driver.session.ended:
             raise type(ended)(*ended.args)
 
     async def _call(self, method: str, request: Any) -> Any:
@@ -253,15 +253,15 @@ class Connection:
         request = pb.WatchSessionRequest(
             session=self._opened.session, cluster_id=self._opened.view.cluster_id
         )
-        while not self.engine.session.ended:
+        while not self.driver.session.ended:
             try:
                 async for response in self._control.stub.WatchSession(request):
                     self._is_watched.set()
-                    self.engine.set_view(response.view)
+                    self.driver.set_view(response.view)
             except grpc.RpcError as failure:
                 error = translate(failure, self._control.peer)
                 if isinstance(error, SessionEndedError):
-                    self.engine.end(error)
+                    self.driver.end(error)
                 log.debug("%s", error)
             await asyncio.sleep(4 * RETRY_PAUSE_S)
 
@@ -270,11 +270,11 @@ class Connection:
         if self._opened.returning:  # Rounds may have closed without this rank.
             entering = Call([table], [step := Step(table.id, ENTER)])
             entering.clock = clock
-            await self.engine.perform(entering)
+            await self.driver.perform(entering)
             tick = tick_call(table)
             tick.clock = clock = max(clock, *(clocks.from_proto(result.clock) for result, _ in step.results))
-            await self.engine.perform(tick)
-        with self.engine:
+            await self.driver.perform(tick)
+        with self.driver:
             table.clock = max(clock, (self._opened.generation, 0))
 
     async def _pass_barrier(self, passing: Outcome) -> None:
@@ -282,15 +282,15 @@ class Connection:
         try:
             response = await self._control.call("Barrier", request, math.inf)
         except Error as error:
-            self.engine.end(error)
+            self.driver.end(error)
             passing.set_exception(error)
         except asyncio.CancelledError:
             passing.set_exception(UnavailableError("the client was closed in a barrier"))
             raise
         else:
             self._opened.generation = response.generation
-            self.engine.set_view(response.view)
-            with self.engine as session:
+            self.driver.set_view(response.view)
+            with self.driver as session:
                 session.leave_barrier(response.generation, time.monotonic())
             passing.set_result(None)
 

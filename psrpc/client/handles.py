@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from psrpc.client import arrays
-from psrpc.client.engine import Engine
-from psrpc.client.gather import SMALL_BYTES
+from psrpc.client.coalesce import SMALL_BYTES
+from psrpc.client.driver import Driver
 from psrpc.client.outcome import Outcome
 from psrpc.errors import InvalidArgumentError
 from psrpc.kernels.keys import same, unique
@@ -38,8 +38,8 @@ _REMEMBERED_KEYS = range(256, 2**20)
 class Handle:
     """A table or a tensor."""
 
-    def __init__(self, engine: Engine, table: OpenTable) -> None:
-        self._engine = engine
+    def __init__(self, driver: Driver, table: OpenTable) -> None:
+        self._driver = driver
         self._table = table
         self._spec = table.spec
         self._dtype = np.dtype(table.spec.dtype)
@@ -73,9 +73,9 @@ class Handle:
 
     def _push_now(self, given: Any) -> None:
         if self._spec.clocked:
-            self._engine.run(self._push(given))
+            self._driver.run(self._push(given))
         else:
-            self._engine.run_step(self._table, self._push_step(given))
+            self._driver.run_step(self._table, self._push_step(given))
 
     def _push_pull(self, given: Any, keys: Any, out: Any) -> Call:
         return pushing([self], lambda: [self._push_step(given), self._pull_step(keys, out)])
@@ -118,7 +118,7 @@ class TableHandle(Handle):
         keys, last = arrays.as_keys(keys), self._last
         later = last and last[1].inverse is None and len(keys) in _REMEMBERED_KEYS and self._fits_slab(keys)
         step = self._pull_step(keys, out, not later)
-        self._engine.run_step(self._table, step, partial(self._distinct, step.keys) if later else None)
+        self._driver.run_step(self._table, step, partial(self._distinct, step.keys) if later else None)
         return step.finish()
 
     def _push_pull(self, given: Any, keys: Any, out: Any) -> Call:
@@ -139,13 +139,13 @@ class TableHandle(Handle):
 
     def _gather(self, keys: Any, values: Any) -> Outcome | None:
         """Join a small push to others, if some are on their way already."""
-        engine, spec = self._engine, self._spec
-        if not (engine.is_pushing and engine.may_gather) or spec.clocked or spec.codec:
+        driver, spec = self._driver, self._spec
+        if not (driver.is_pushing and driver.may_gather) or spec.clocked or spec.codec:
             return None
         keys = arrays.as_keys(keys)
         if not 0 < len(keys) * (8 + spec.row_bytes) <= SMALL_BYTES or unique(keys)[1] is not None:
             return None
-        return engine.gather(
+        return driver.gather(
             self._table, keys, np.asarray(arrays.as_rows(values, len(keys), spec), self._dtype)
         )
 
@@ -161,7 +161,7 @@ class TableHandle(Handle):
         return _Count([self._table], [Step(self._table.id, COUNT)])
 
     def _scans(self) -> list["Scan"]:
-        return [Scan(self._table, shard, 0) for shard in range(self._engine.session.view.shards)]
+        return [Scan(self._table, shard, 0) for shard in range(self._driver.session.view.shards)]
 
     def _blocks(self, keys: Array) -> list[Array]:
         return [keys[cut] for cut in cuts(len(keys), 8 + self._spec.row_bytes, SLAB_BYTES)]
@@ -215,8 +215,8 @@ class _PullMany(Call):
         return {table: step.finish() for table, step in zip(self.asked, self.steps, strict=True)}  # type: ignore[attr-defined]
 
 
-def pull_many(engine: Engine, pulls: Mapping[Any, Any]) -> Call | None:
-    if not (handles := _handles(engine, pulls)):
+def pull_many(driver: Driver, pulls: Mapping[Any, Any]) -> Call | None:
+    if not (handles := _handles(driver, pulls)):
         return None
     steps: list[Step] = [handle._pull_step(keys, None) for handle, keys in pulls.items()]
     call = _PullMany([handle._table for handle in handles], steps)
@@ -224,8 +224,8 @@ def pull_many(engine: Engine, pulls: Mapping[Any, Any]) -> Call | None:
     return call
 
 
-def push_many(engine: Engine, pushes: Mapping[Any, Any]) -> Call | None:
-    if not (handles := _handles(engine, pushes)):
+def push_many(driver: Driver, pushes: Mapping[Any, Any]) -> Call | None:
+    if not (handles := _handles(driver, pushes)):
         return None
     return pushing(handles, lambda: [handle._push_step(given) for handle, given in pushes.items()])
 
@@ -254,9 +254,9 @@ def table_options(arguments: dict[str, Any]) -> dict[str, Any]:
     return options
 
 
-def _handles(engine: Engine, given: Mapping[Any, Any]) -> list[Handle]:
+def _handles(driver: Driver, given: Mapping[Any, Any]) -> list[Handle]:
     if not isinstance(given, Mapping) or not all(
-        isinstance(h, Handle) and h._engine is engine for h in given
+        isinstance(h, Handle) and h._driver is driver for h in given
     ):
         raise InvalidArgumentError("pass a dict whose keys are this client's tables, as in {users: keys}")
     if len({handle._table for handle in given}) < len(given):
@@ -273,5 +273,5 @@ def pushing(handles: list[Handle], make_steps: Callable[[], list[Step]]) -> Call
     except InvalidArgumentError:
         for handle in handles:
             if handle._table.clock is not None:  # The others must not wait for a batch that is skipped.
-                handle._engine.start(tick_call(handle._table))
+                handle._driver.start(tick_call(handle._table))
         raise

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from psrpc.client import arrays
-from psrpc.client.engine import Engine
+from psrpc.client.driver import Driver
 from psrpc.client.handles import TableHandle, pushing
 from psrpc.errors import InvalidArgumentError
 from psrpc.protocol.client.call import Call, OpenTable
@@ -39,10 +39,10 @@ def definitions(options: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 class RaggedHandle:
-    def __init__(self, engine: Engine, tables: list[OpenTable]) -> None:
-        self._engine = engine
+    def __init__(self, driver: Driver, tables: list[OpenTable]) -> None:
+        self._driver = driver
         self._tables = tables
-        self._handles = [TableHandle(engine, table) for table in tables]
+        self._handles = [TableHandle(driver, table) for table in tables]
         self._lengths, *self._segments = self._handles
 
     @property

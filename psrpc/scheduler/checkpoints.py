@@ -13,9 +13,9 @@ from psrpc.checkpoint.folder import NAME, Folder, absolute
 from psrpc.errors import Error, InvalidArgumentError, ResourceExhaustedError, UnavailableError
 from psrpc.protocol.cluster.membership import LIVE
 from psrpc.protocol.wire.shard_map import head_routes
-from psrpc.scheduler.errands import Errands
 from psrpc.scheduler.restore import Restore, clear
 from psrpc.scheduler.save import Save, lost_shards, set_ceilings
+from psrpc.scheduler.server_calls import ServerCalls
 from psrpc.scheduler.state import State
 from psrpc.spec import check_count
 
@@ -46,7 +46,7 @@ class Checkpoints:
     def __init__(self, state: State, settings: CheckpointSettings) -> None:
         self.last_saved_at: float | None = None
         self._state, self._settings = state, settings
-        self._errands = Errands(state)
+        self._server_calls = ServerCalls(state)
         self._directory = Folder.at(settings.directory) if settings.directory else None
         # A restore that a crash cut short comes first: the tables that it left are of no use.
         self._first = state.view.restoring or settings.restore
@@ -176,7 +176,7 @@ class Checkpoints:
         folder = await asyncio.to_thread(Folder.within, [directory.url], directory.child(name).url)
         await _tidy(catalog.sweep, folder)
         try:
-            await Save(self._state, self._errands, folder, patience_s).run()
+            await Save(self._state, self._server_calls, folder, patience_s).run()
         except Error as error:
             await _tidy(catalog.sweep, folder)
             raise type(error)(f"checkpoint {folder.url} was not saved: {error}") from None
@@ -196,7 +196,7 @@ class Checkpoints:
 
     async def _restore(self, folder: Folder) -> str:
         started_s = time.monotonic()
-        await Restore(self._state, self._errands, folder).run()
+        await Restore(self._state, self._server_calls, folder).run()
         log.info("restored checkpoint %s in %.1f s", folder.url, time.monotonic() - started_s)
         return folder.url
 
@@ -209,11 +209,11 @@ class Checkpoints:
             return {server for chain in chains for server in chain.servers}
 
         def has_live_shards() -> bool:
-            return bool(holders() & self._errands.reachable().keys())
+            return bool(holders() & self._server_calls.reachable().keys())
 
         def is_replaced() -> bool:
             may_return = holders() & {member.id for member in view.servers if member.state == LIVE}
-            newcomers = self._errands.reachable().keys() & servers.eligible()
+            newcomers = self._server_calls.reachable().keys() & servers.eligible()
             return not may_return and len(newcomers) >= (1 if view.restoring else servers.first_servers)
 
         if not holders():  # Refuse a bad path at once, and do not keep clients waiting for nothing.

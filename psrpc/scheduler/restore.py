@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from psrpc.checkpoint import manifest
 from psrpc.checkpoint.folder import Folder
 from psrpc.errors import DataLostError, DeadlineError, Error, ResourceExhaustedError, UnavailableError
-from psrpc.scheduler.errands import Errands, share_out
+from psrpc.scheduler.server_calls import ServerCalls, share_out
 from psrpc.scheduler.state import State
 from psrpc.v1 import checkpoint_pb2 as pb
 from psrpc.v1 import common_pb2, server_pb2
@@ -30,8 +30,8 @@ def clear(state: State, restoring: str = "") -> None:
 
 
 class Restore:
-    def __init__(self, state: State, errands: Errands, folder: Folder) -> None:
-        self._state, self._errands, self._folder = state, errands, folder
+    def __init__(self, state: State, server_calls: ServerCalls, folder: Folder) -> None:
+        self._state, self._server_calls, self._folder = state, server_calls, folder
 
     async def run(self) -> None:
         saved = await asyncio.to_thread(manifest.read_complete, self._folder)
@@ -63,11 +63,11 @@ class Restore:
 
         async def prepare(_: int, server: common_pb2.Member) -> None:
             for table in saved.tables:  # Refused if the server lacks a plugin.
-                await self._errands.ask(
+                await self._server_calls.ask(
                     server, "PrepareTable", server_pb2.PrepareTableRequest(spec=table.spec)
                 )
 
-        servers = list(self._errands.reachable().values())
+        servers = list(self._server_calls.reachable().values())
         await share_out(servers, range(len(servers)), prepare)
         await self._send(saved, [common_pb2.Table(spec=table.spec) for table in saved.tables], True)
 
@@ -105,17 +105,19 @@ class Restore:
 
         if not (loaders := self._loaders()):
             raise UnavailableError("no server is live")
-        await share_out(requests(), loaders, lambda server, job: self._errands.ask(server, "LoadParts", job))
+        await share_out(
+            requests(), loaders, lambda server, job: self._server_calls.ask(server, "LoadParts", job)
+        )
 
     def _loaders(self) -> list[common_pb2.Member]:
-        return [member for member in self._errands.reachable().values() if not member.draining]
+        return [member for member in self._server_calls.reachable().values() if not member.draining]
 
     async def _await_servers(self, need_every_shard: bool) -> None:
         view = self._state.view
 
         def is_ready() -> bool:
             holders = {server for chain in view.chains for server in chain.servers if need_every_shard}
-            return bool(view.epoch and self._loaders()) and holders <= self._errands.reachable().keys()
+            return bool(view.epoch and self._loaders()) and holders <= self._server_calls.reachable().keys()
 
         try:
             async with asyncio.timeout(WAIT_S):

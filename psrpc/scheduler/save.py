@@ -12,7 +12,7 @@ from psrpc.protocol.wire import clocks
 from psrpc.protocol.wire.clocks import Clock
 from psrpc.protocol.wire.shard_map import head_routes, last_holders
 from psrpc.protocol.wire.shards import Shards, every_shard, from_bitmap, to_bitmap
-from psrpc.scheduler.errands import Errands, share_out
+from psrpc.scheduler.server_calls import ServerCalls, share_out
 from psrpc.scheduler.state import State
 from psrpc.v1 import checkpoint_pb2 as pb
 from psrpc.v1 import common_pb2
@@ -38,9 +38,14 @@ def set_ceilings(state: State, ceilings: dict[int, Clock]) -> None:
 
 
 class Save:
-    def __init__(self, state: State, errands: Errands, folder: Folder, patience_s: float) -> None:
+    def __init__(self, state: State, server_calls: ServerCalls, folder: Folder, patience_s: float) -> None:
         """`patience_s` is how long shards may go without a head that answers."""
-        self._state, self._errands, self._folder, self._patience_s = state, errands, folder, patience_s
+        self._state, self._server_calls, self._folder, self._patience_s = (
+            state,
+            server_calls,
+            folder,
+            patience_s,
+        )
         self._parts_folder = manifest.new_parts_folder()
         self._calls = itertools.count()
         self._tables = {table.id: pb.SavedTable(spec=table.spec) for table in state.view.tables}
@@ -73,7 +78,7 @@ class Save:
 
         async def ask(head: common_pb2.Member, _: Shards) -> Shards:
             request = pb.GetRoundsRequest(version=self._state.view.version)
-            response = await self._errands.ask(head, "GetRounds", request)
+            response = await self._server_calls.ask(head, "GetRounds", request)
             for table_id, clock in response.rounds.items():
                 ceilings[table_id] = max(ceilings[table_id], clocks.from_proto(clock))
             return from_bitmap(response.shards)
@@ -95,7 +100,7 @@ class Save:
                 path=self._folder.url,
                 prefix=f"{self._parts_folder}/{next(self._calls)}",
             )
-            response = await self._errands.ask(head, "SaveParts", request)
+            response = await self._server_calls.ask(head, "SaveParts", request)
             saved.parts.extend(response.parts)
             if response.shards and saved.spec.HasField("optimizer"):
                 saved.lr = response.lr
@@ -131,7 +136,7 @@ class Save:
                     f"{last_holders(view, left)} could not be reached for {self._patience_s:g} s{trouble}; "
                     "see `psrpc status`"
                 )
-            reachable, heads = self._errands.reachable(), head_routes(view)
+            reachable, heads = self._server_calls.reachable(), head_routes(view)
             routes = [(reachable[h], heads[h] & left) for h in heads if h in reachable and heads[h] & left]
             await share_out(routes, range(len(routes)), try_head)
             if left == before:

@@ -15,10 +15,10 @@ from psrpc.runtime import loop, parent
 from psrpc.scheduler.checkpoints import Checkpoints, CheckpointSettings
 from psrpc.scheduler.clients import Clients
 from psrpc.scheduler.commands import Commands
+from psrpc.scheduler.ephemeral import end_with_workers
 from psrpc.scheduler.jobs import Jobs
 from psrpc.scheduler.meter import Meter
 from psrpc.scheduler.metrics import Report
-from psrpc.scheduler.one_job import end_with_workers
 from psrpc.scheduler.servers import Servers
 from psrpc.scheduler.state import State
 from psrpc.scheduler.state_file import StateFile

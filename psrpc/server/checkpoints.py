@@ -83,13 +83,13 @@ class Checkpoints:
             for part in request.parts:
                 await asyncio.to_thread(parts.read, folder, part, parts.spec_of(part, spec))
             return pb.LoadPartsResponse()
-        engine = await self._host.client()
-        table = engine.adopt(request.table)
+        driver = await self._host.client()
+        table = driver.adopt(request.table)
         if request.HasField("lr"):
-            await engine.perform(Call([table], [Step(table.id, SET_LR, lr=request.lr)]))
+            await driver.perform(Call([table], [Step(table.id, SET_LR, lr=request.lr)]))
         for part in request.parts:
             keys, records = await asyncio.to_thread(_read_records, folder, part, parts.spec_of(part, spec))
-            await engine.perform(Call([table], [_Load(table.id, keys, records, part.candidates)]))
+            await driver.perform(Call([table], [_Load(table.id, keys, records, part.candidates)]))
         return pb.LoadPartsResponse()
 
     async def _save_shard(self, table_id: int, shard: int, writer: "_PartWriter") -> None:

@@ -5,7 +5,7 @@ import contextlib
 
 import numpy as np
 
-from psrpc.client.engine import Engine
+from psrpc.client.driver import Driver
 from psrpc.errors import InvalidArgumentError, UnavailableError
 from psrpc.kernels.keys import unique
 from psrpc.protocol.client.call import Call, OpenTable
@@ -32,7 +32,7 @@ class Gateway:
     async def push(self, request: pb.PushRequest) -> pb.PushResponse:
         if bool(request.session) != bool(request.sequence):
             raise InvalidArgumentError("give both a session and a sequence from 1, or neither")
-        engine, table, clock = await self._open(request)
+        driver, table, clock = await self._open(request)
         identity = (request.session, request.sequence) if request.session else None
         try:
             if table.spec.clocked and clock is None:
@@ -40,23 +40,23 @@ class Gateway:
             call = Call([table], [_push_step(request, table)])
         except InvalidArgumentError:
             if clock:  # A refused push still ticks its worker's clock.
-                await _perform(engine, tick_call(table), identity, clock)
+                await _perform(driver, tick_call(table), identity, clock)
             raise
-        await _perform(engine, call, identity, clock)
+        await _perform(driver, call, identity, clock)
         return pb.PushResponse()
 
     async def pull(self, request: pb.PullRequest) -> pb.PullResponse:
-        engine, table, clock = await self._open(request)
+        driver, table, clock = await self._open(request)
         spec = table.spec
         _check_size(len(request.keys), table)
         out = np.empty((len(request.keys), spec.dim), spec.dtype)
         call = Call([table], [Pull(table.id, spec, Distinct(np.array(request.keys, np.uint64), None), out)])
-        rows = await _perform(engine, call, (request.session or engine.session.id, 1), clock)
+        rows = await _perform(driver, call, (request.session or driver.session.id, 1), clock)
         return pb.PullResponse(values=pb.Values(**{spec.dtype: rows.reshape(-1).tolist()}), dim=spec.dim)
 
     async def _open(
         self, request: pb.PushRequest | pb.PullRequest
-    ) -> tuple[Engine, OpenTable, clocks.Clock | None]:
+    ) -> tuple[Driver, OpenTable, clocks.Clock | None]:
         check_name(request.table)
         node = self._host.node
 
@@ -84,10 +84,10 @@ class Gateway:
             raise InvalidArgumentError(
                 f"there is no table {request.table!r}; make it with Scheduler.OpenTable"
             )
-        engine = await self._host.client()
-        table = engine.adopt(found[0])
+        driver = await self._host.client()
+        table = driver.adopt(found[0])
         is_clocked = table.spec.clocked and request.session and request.HasField("clock")
-        return engine, table, clocks.from_proto(request.clock) if is_clocked else None
+        return driver, table, clocks.from_proto(request.clock) if is_clocked else None
 
 
 def _check_size(count: int, table: OpenTable) -> None:
@@ -113,10 +113,10 @@ def _push_step(request: pb.PushRequest, table: OpenTable) -> SummedPush:
 
 
 async def _perform(
-    engine: Engine, call: Call, identity: tuple[int, int] | None, clock: clocks.Clock | None
+    driver: Driver, call: Call, identity: tuple[int, int] | None, clock: clocks.Clock | None
 ) -> np.ndarray:
-    if len(engine.session.calls) >= MAX_CALLS or engine.session.unanswered_bytes > MAX_BYTES_IN_FLIGHT:
+    if len(driver.session.calls) >= MAX_CALLS or driver.session.unanswered_bytes > MAX_BYTES_IN_FLIGHT:
         raise UnavailableError("too many unary calls are waiting at this server; try again, or try another")
     call.identity, call.clock, call.is_lent = identity, clock, False
-    rows: np.ndarray = await engine.perform(call)
+    rows: np.ndarray = await driver.perform(call)
     return rows

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from psrpc.client.connection import Connection, Options
-from psrpc.client.engine import Engine
+from psrpc.client.driver import Driver
 from psrpc.codecs import RowCodec
 from psrpc.errors import Error
 from psrpc.kernels import keys
@@ -24,7 +24,7 @@ from psrpc.transport.dialer import Dialer
 from psrpc.transport.lane import Lane, tapped
 from psrpc.transport.security import Security
 from psrpc.transport.settings import Settings
-from psrpc.transport.spin import Vigil
+from psrpc.transport.spin import BusyPoll
 from psrpc.v1 import common_pb2, server_pb2
 
 _RECHECK_S = 0.05
@@ -62,7 +62,7 @@ class Host:
         self._lanes: dict[Inbox, Lane] = {}
         self._dialer = Dialer(self, "auto", security, settings.drop_percent)
         self._alarm = loop.Alarm(self._tick)
-        self._vigil = Vigil()
+        self._busy_poll = BusyPoll()
         self._views = loop.Changes()
         self._connection: Connection | None = None
         self._connecting = asyncio.Lock()
@@ -105,7 +105,7 @@ class Host:
             if self.node.outbox.requests:
                 self._tick()
             elif is_direct:
-                self._vigil.renew()
+                self._busy_poll.renew()
 
         log.info("a %s lane from %s opened", lane.name, peer)
         try:
@@ -118,11 +118,11 @@ class Host:
             del self._lanes[inbox]
             self.node.close_inbox(inbox)
 
-    async def client(self) -> Engine:
+    async def client(self) -> Driver:
         """A session of this server's own, for work that spans servers."""
         async with self._connecting:
             if self._connection:
-                session, node = self._connection.engine.session, self.node
+                session, node = self._connection.driver.session, self.node
                 if session.ended or (
                     session.id <= node.view.version and session.id not in node.replica.sessions
                 ):
@@ -132,7 +132,7 @@ class Host:
                 connection = Connection(Options(self._scheduler, workers=0, restorer=True), self._security)
                 await connection.open()
                 self._connection = connection
-            return self._connection.engine
+            return self._connection.driver
 
     async def close(self) -> None:
         for lane in list(self._lanes.values()):

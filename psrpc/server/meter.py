@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from psrpc.observe import trace
 from psrpc.observe.metrics import Histogram, Stopwatch
-from psrpc.protocol.server.observer import Witness
+from psrpc.protocol.server.observer import Observer
 from psrpc.protocol.wire.operation import PULL, PUSH, READS, WRITES, Operation
 from psrpc.spec import TableSpec
 from psrpc.v1 import common_pb2, load_pb2, server_pb2
@@ -44,7 +44,7 @@ class SessionLoad:
     """By table: its pushes when this session last pulled, and this session's own since."""
 
 
-class Meter(Witness):
+class Meter(Observer):
     def __init__(self) -> None:
         self.tables: dict[int, TableLoad] = {}
         self.sessions: dict[int, SessionLoad] = {}

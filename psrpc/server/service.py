@@ -13,12 +13,12 @@ from psrpc.errors import UnavailableError
 from psrpc.observe import logs, metrics
 from psrpc.runtime import handlers, loop
 from psrpc.server.checkpoints import Checkpoints
-from psrpc.server.enrolment import Enrolment, NewClusterError
+from psrpc.server.ephemeral import end_with_scheduler
 from psrpc.server.gateway import Gateway
 from psrpc.server.heartbeat import Heartbeat
 from psrpc.server.host import Host, prepare
 from psrpc.server.metrics import report
-from psrpc.server.one_job import end_with_scheduler
+from psrpc.server.registration import NewClusterError, Registration
 from psrpc.spec import check_name
 from psrpc.transport import addresses
 from psrpc.transport.direct import Doors
@@ -124,18 +124,18 @@ async def _serve_one_cluster(stop: asyncio.Event, settings: ServerSettings) -> N
         settings.listen, security, servicer, SERVICE, servicer.add_to, is_serving=False
     ) as listener:
         control, heartbeat = Control(scheduler, security), Heartbeat(host, scheduler, security)
-        enrolment = Enrolment(host, control, listener, heartbeat)
+        registration = Registration(host, control, listener, heartbeat)
 
         async def join() -> None:
             me.address = await listener.advertised(settings.advertise, scheduler)
             me.name = settings.name or f"{socket.gethostname()}:{listener.port}"
             logs.identify("server", me.name)
             await prepare(common_pb2.TableSpec(name="first"))  # Most of what any table needs.
-            await enrolment.follow()
+            await registration.follow()
 
         async def leave() -> None:
             await stop.wait()
-            await enrolment.leave()
+            await registration.leave()
 
         try:
             with metrics.reporting(lambda: report(host)):

@@ -88,7 +88,7 @@ def _draw(quantile: Callable[[float], float], dtype: str) -> Kernel:
     return draw
 
 
-def drawer(spec: TableSpec) -> Callable[[Array, Array], None] | None:
+def initializer_for(spec: TableSpec) -> Callable[[Array, Array], None] | None:
     """A function that writes the initial rows of keys at addresses, or None if they are not random."""
     match spec.init:
         case init.Uniform(low=low, high=high):

@@ -68,7 +68,7 @@ class TableStore:
         self._scatter = records.scatter(spec.dtype).run
         if self._index.inline:
             self._unpack = records.unpack(spec.dtype).run
-        self._draw = initializers.drawer(spec)
+        self._draw = initializers.initializer_for(spec)
 
     def pull(self, keys: Array, out: Array | None = None) -> Array:
         """The keys' rows. An unknown key gets its initial value, and is not stored."""

@@ -130,7 +130,7 @@ class Parameters:
             parameter.copy_(numbers.narrow(0, rows.start * ROW, parameter.numel()).view_as(parameter))
 
     def _join(self, ps: Client, layout: Array) -> None:
-        name, timeout_s = self.table.name, ps._engine.timeout_s
+        name, timeout_s = self.table.name, ps._driver.timeout_s
         deadline_s = time.monotonic() + timeout_s
         while not (stored := self.table.pull(_LAYOUT_KEY)).any():
             if not ps.rank and self._fill(ps, layout):

@@ -39,7 +39,7 @@ class Spin:
         self._rest_s = max(0.9 * self._rest_s, _SHORTEST_REST_S)
 
 
-class Vigil:
+class BusyPoll:
     """Keeps an event loop polling after a request, for the client's next one."""
 
     def __init__(self) -> None:

@@ -20,7 +20,7 @@ from psrpc.transport.rpc import abort, listen, open_channel, unary
 from psrpc.transport.security import Security
 from psrpc.v1 import command_pb2, job_pb2, scheduler_pb2_grpc, worker_pb2, worker_pb2_grpc
 from psrpc.worker.clients import Clients
-from psrpc.worker.shift import Shift
+from psrpc.worker.task_runner import TaskRunner
 
 # A stopping worker has this long to finish the task in hand, so that none of it is trained twice.
 GRACE_S = 5.0
@@ -34,7 +34,7 @@ log = logging.getLogger(__name__)
 class WorkerService(worker_pb2_grpc.WorkerServicer):
     def __init__(self, scheduler: str, data_root: Path) -> None:
         self.clients, self._data_root = Clients(scheduler), data_root
-        self._shifts: dict[Shift, asyncio.Future[None]] = {}
+        self._runners: dict[TaskRunner, asyncio.Future[None]] = {}
         self._leaving = False
         self.name = ""
         self.RunCommand = unary(self._run_command)  # type: ignore[method-assign]
@@ -48,23 +48,23 @@ class WorkerService(worker_pb2_grpc.WorkerServicer):
             await abort(context, InvalidArgumentError("a Work stream must begin with an assignment"))
         if self._leaving:
             await abort(context, UnavailableError("it is stopping"))
-        shift = Shift(first.assignment, self.clients, self._data_root)
-        self._shifts[shift] = asyncio.get_running_loop().create_future()
-        listening = asyncio.create_task(_take_tasks(requests, shift))
+        runner = TaskRunner(first.assignment, self.clients, self._data_root)
+        self._runners[runner] = asyncio.get_running_loop().create_future()
+        listening = asyncio.create_task(_take_tasks(requests, runner))
         try:
-            while (response := await shift.responses.get()) is not None:
+            while (response := await runner.responses.get()) is not None:
                 yield response
         finally:
-            shift.cancel()
+            runner.cancel()
             listening.cancel()
-            self._shifts.pop(shift).set_result(None)
+            self._runners.pop(runner).set_result(None)
 
     async def leave(self) -> None:
         self._leaving = True
-        for shift in self._shifts:
-            shift.leave()
-        if self._shifts:
-            await asyncio.wait(self._shifts.values(), timeout=GRACE_S)
+        for runner in self._runners:
+            runner.leave()
+        if self._runners:
+            await asyncio.wait(self._runners.values(), timeout=GRACE_S)
             # Lets the scheduler read the last reports before it hears that this worker is gone.
             await asyncio.sleep(_RETRY_S)
 
@@ -72,12 +72,12 @@ class WorkerService(worker_pb2_grpc.WorkerServicer):
         return await handlers.run(handlers.Place(self.name, "worker", self.clients.scheduler), request)
 
 
-async def _take_tasks(requests: AsyncIterator[worker_pb2.WorkRequest], shift: Shift) -> None:
+async def _take_tasks(requests: AsyncIterator[worker_pb2.WorkRequest], runner: TaskRunner) -> None:
     try:
         async for request in requests:
-            shift.add(request.task)
+            runner.add(request.task)
     finally:
-        shift.close()
+        runner.close()
 
 
 async def serve(

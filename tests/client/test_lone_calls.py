@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import psrpc
-from psrpc.client.engine import Engine
+from psrpc.client.driver import Driver
 from psrpc.protocol.client.lone_call import LoneCall
 from psrpc.protocol.client.session import Session
 from psrpc.runtime import loop
@@ -42,7 +42,7 @@ def frozen(cluster):
 
 
 def test_calls_in_turn_go_alone_with_repeats_and_any_layout(table, monkeypatch):
-    monkeypatch.delattr(Engine, "run")
+    monkeypatch.delattr(Driver, "run")
     keys, out = np.concatenate([KEYS, KEYS[:5]]), np.empty((3, 3005), np.float32).T
     for step in range(4):
         assert table.pull(keys, out=out)[[0, 5, -1], 1].tolist() == [-2 * step, -step, -2 * step]
@@ -66,7 +66,7 @@ def test_a_flush_in_another_thread_waits_for_it(table, request, monkeypatch):
     with ThreadPoolExecutor(1) as pool:
         pushing = pool.submit(table.push, KEYS, np.ones((3000, 3)))
         assert sent.wait(30)
-        flushing = loop.start(table._engine.flush())
+        flushing = loop.start(table._driver.flush())
         with pytest.raises(TimeoutError):
             flushing.result(0.1)
         thaw()

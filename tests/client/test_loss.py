@@ -26,7 +26,7 @@ def test_sums_are_exact_at_20_percent_loss(lossy, name, lane, consistency):
                 if step % 10 == 0:
                     assert table.pull([1]).item() > step
             ps.barrier()
-            return table.pull(keys).ravel(), ps._engine.session.outbox.resends
+            return table.pull(keys).ravel(), ps._driver.session.outbox.resends
 
     with ThreadPoolExecutor(3) as pool:
         sums, resends = zip(*pool.map(work, range(3)), strict=True)

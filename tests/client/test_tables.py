@@ -13,7 +13,7 @@ from psrpc.optim import SGD, Adagrad
 @pytest.fixture
 def ps(cluster, lane):
     with psrpc.connect(cluster.address, transport=lane) as client:
-        assert {opened.name for opened in client._engine.dialer.lanes.values()} <= {lane}
+        assert {opened.name for opened in client._driver.dialer.lanes.values()} <= {lane}
         yield client
 
 

@@ -67,7 +67,7 @@ def test_the_cluster_awaits_a_late_worker_and_a_late_server_and_not_a_dead_worke
 
 @pytest.mark.slow
 def test_a_server_does_not_outlive_its_scheduler(track):
-    source = "import psrpc.server.one_job; psrpc.server.one_job.PATIENCE_S = 1; psrpc.start().table('t')"
+    source = "import psrpc.server.ephemeral; psrpc.server.ephemeral.PATIENCE_S = 1; psrpc.start().table('t')"
     scheduler, server, worker = (track(role, source) for role in dmlc.ROLES)
     finish(worker)
     scheduler.kill()
@@ -139,7 +139,7 @@ def test_a_bad_variable_is_named(tracked, variables, cause):
 def test_dmlc_local_takes_shared_memory_or_fails(cluster, monkeypatch):
     monkeypatch.setenv("DMLC_LOCAL", "1")
     with psrpc.start(cluster.address) as ps:
-        assert {lane.name for lane in ps._engine.dialer.lanes.values()} == {"shm"}
+        assert {lane.name for lane in ps._driver.dialer.lanes.values()} == {"shm"}
     monkeypatch.setattr("psrpc.transport.ring.attach", lambda _: open("/"))  # noqa: SIM115
     with pytest.raises(psrpc.UnavailableError, match="shm lane"):
         psrpc.start(cluster.address)
@@ -153,7 +153,7 @@ def test_the_water_mark_bounds_requests_in_flight(cluster, name, monkeypatch, ma
         table = ps.table(name)
         for key in range(10):
             table.pull_async([key])
-        assert len(ps._engine.session.outbox.requests) == in_flight
+        assert len(ps._driver.session.outbox.requests) == in_flight
 
 
 def test_the_resend_timeout_is_in_milliseconds(cluster, name, monkeypatch):
@@ -165,7 +165,7 @@ def test_the_resend_timeout_is_in_milliseconds(cluster, name, monkeypatch):
         with psrpc.start(cluster.address, transport="tcp") as ps:
             with pytest.raises(TimeoutError):
                 ps.table(name).pull_async([1]).result(0.3)
-            assert any(link.probes for link in ps._engine.session.outbox.links.values()) == is_probed
+            assert any(link.probes for link in ps._driver.session.outbox.links.values()) == is_probed
 
 
 @pytest.mark.parametrize(("value", "is_on"), [("", True), ("1", True), ("0", False)])

@@ -70,7 +70,7 @@ def test_claimed_sizes_are_refused_before_memory_is_taken(with_token, table):
     ]:
         assert with_token.call(service, method, **fields)[0] is INVALID, method
     with with_token.connect() as ps:
-        batch = {"index": 1, "sequence": 1, "session": ps._engine.session.id}
+        batch = {"index": 1, "sequence": 1, "session": ps._driver.session.id}
         pull = {"kind": pb.OPERATION_KIND_PULL, "table": table.id}
         for cause, operation, payload in [
             ("claim", pull | {"count": most}, b""),

@@ -7,8 +7,8 @@ from psrpc import optim
 from psrpc.protocol.client import session
 from psrpc.protocol.client.session import Session
 from psrpc.protocol.cluster import placement
-from psrpc.protocol.server.dedup import Marks
-from psrpc.protocol.server.eviction import Upkeep
+from psrpc.protocol.server.dedup import Dedup
+from psrpc.protocol.server.eviction import Eviction
 from psrpc.protocol.server.node import Node
 from psrpc.protocol.server.table_replica import TableReplica
 from psrpc.protocol.wire import clocks
@@ -68,7 +68,7 @@ _JOINS = {"faults": ["join", "join"], "workers": 3, "servers": 1, "replicas": 1}
 
 PLANTED = {
     "no duplicate detection": Planted(
-        patch.object(Marks, "unseen", lambda marks, session, sequence, shards: shards),
+        patch.object(Dedup, "unseen", lambda marks, session, sequence, shards: shards),
         "applied twice",
         _ledger(**_LOSSY),
     ),
@@ -81,7 +81,7 @@ PLANTED = {
         _ledger(faults=["crash_server"], replicas=2, servers=2, workers=3, loss=0.2, resend=ResendPolicy()),
     ),
     "marks left behind in a move": Planted(
-        patch.object(Marks, "export", lambda *_: None), "applied twice", _ledger(**_LOSSY | _JOINS)
+        patch.object(Dedup, "export", lambda *_: None), "applied twice", _ledger(**_LOSSY | _JOINS)
     ),
     "held pushes left behind in a move": Planted(
         patch.object(TableReplica, "held_operations", lambda *_: []), "lacks", _ledger("sync", **_JOINS)
@@ -92,12 +92,12 @@ PLANTED = {
         _ledger(faults=["join"], replicas=3, servers=2, workers=3, phases=2),
     ),
     "refusals forgotten early": Planted(
-        patch.object(Marks, "settle", lambda marks, session, _: marks._refusals.pop(session, None)),
+        patch.object(Dedup, "settle", lambda marks, session, _: marks._refusals.pop(session, None)),
         "lacks",
         _ledger(**_LOSSY | {"faults": ["squeeze_memory"] * 3}),
     ),
     "marks kept for ended sessions": Planted(
-        patch.object(Marks, "keep_only", lambda *_: None), "outlived", _ledger(faults=[])
+        patch.object(Dedup, "keep_only", lambda *_: None), "outlived", _ledger(faults=[])
     ),
     "staleness one too high": Planted(
         patch.object(clocks, "behind", lambda clock, steps: (clock[0], max(clock[1] - steps - 1, 0))),
@@ -121,7 +121,7 @@ PLANTED = {
         _limited(expire_after_s=60),
     ),
     "no eviction": Planted(
-        patch.object(Upkeep, "evict", lambda *_: None), "too many rows", _limited(max_rows=3)
+        patch.object(Eviction, "evict", lambda *_: None), "too many rows", _limited(max_rows=3)
     ),
     "lost shards skipped in silence": Planted(
         patch.object(session.SessionRequest, "on_unrouted", lambda *_: None),

@@ -178,7 +178,7 @@ class Simulation:
 
     def _check_nothing_is_left(self):
         for each in self._nodes():
-            assert not len(each.replica.marks), "marks outlived their session"
+            assert not len(each.replica.dedup), "marks outlived their session"
             assert not each.finished_moves()
             for table in each.replica.tables.values():
                 assert not table.held_bytes, "writes are held for a round that will never close"

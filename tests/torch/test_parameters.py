@@ -169,7 +169,7 @@ def test_a_sync_worker_whose_gradient_is_refused_keeps_in_step(cluster, name):
 def test_a_missing_rank_0_is_named(cluster, name):
     with psrpc.connect(cluster.address, rank=1, workers=2, group=name) as ps:
         ps.table(name, psrpc.torch.parameters.ROW)
-        ps._engine.timeout_s = 0.1
+        ps._driver.timeout_s = 0.1
         with pytest.raises(psrpc.DeadlineError, match="rank 0"):
             Parameters(ps, name, nn.Linear(1, 1))
 

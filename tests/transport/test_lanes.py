@@ -131,7 +131,7 @@ def test_auto_takes_shared_memory_and_does_without_it(cluster, name, monkeypatch
     def lanes():
         with psrpc.connect(cluster.address) as ps:
             assert ps.table(name).size() == 0
-            return {lane.name for lane in ps._engine.dialer.lanes.values()}
+            return {lane.name for lane in ps._driver.dialer.lanes.values()}
 
     def refuse(_):
         raise OSError("cannot allocate memory")

@@ -17,7 +17,7 @@ LEASE_S = 60.0
 MAX_LEASE_S = 3600.0
 
 
-class Roster:
+class Sessions:
     """Changes `view` in place, raising its version each time. Ids are versions, so they only rise."""
 
     def __init__(self, view: pb.View, worker_lease_s: float, now_s: float) -> None:

@@ -2,7 +2,7 @@
 
 from psrpc.errors import ResourceExhaustedError
 from psrpc.protocol.cluster.membership import LIVE, RESTART_GRACE_S, SILENT, Membership
-from psrpc.protocol.cluster.sessions import Roster
+from psrpc.protocol.cluster.sessions import Sessions
 from psrpc.spec import TableSpec
 from psrpc.v1 import common_pb2 as pb
 
@@ -13,7 +13,7 @@ class Cluster:
     def __init__(self, view: pb.View, first_servers: int, timeout_s: float, now_s: float) -> None:
         self.view = view
         self.servers = Membership(view, first_servers, timeout_s, now_s)
-        self.clients = Roster(view, timeout_s, now_s)
+        self.clients = Sessions(view, timeout_s, now_s)
         self._timeout_s = timeout_s
         self._ticked_s = now_s
         self._alone_until_s = now_s

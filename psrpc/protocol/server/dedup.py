@@ -9,7 +9,7 @@ MAX_UNSETTLED = 2**16
 """A client keeps its newest write within this many of its oldest unanswered one."""
 
 
-class Marks:
+class Dedup:
     def __init__(self) -> None:
         self._applied: dict[int, ShardValues[int]] = {}
         self._refusals: dict[int, dict[int, list[tuple[Shards, pb.Result]]]] = {}

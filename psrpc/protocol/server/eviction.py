@@ -47,7 +47,7 @@ class _Tended:
         self.is_in_flight = False
 
 
-class Upkeep:
+class Eviction:
     def __init__(self, replica: Replica, order: Callable[[Entry, float], None]) -> None:
         self.tables: dict[int, _Tended] = {}
         """Those with limits."""

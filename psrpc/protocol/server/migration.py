@@ -16,7 +16,7 @@ PIECE_BYTES = 2**19
 PIECES_IN_FLIGHT = 2  # Live writes queue behind these.
 
 
-class Move:
+class Migration:
     def __init__(
         self,
         chain: common_pb2.Chain,

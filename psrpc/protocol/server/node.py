@@ -2,9 +2,9 @@
 
 from psrpc.errors import Error, ResourceExhaustedError
 from psrpc.protocol.server import checks
-from psrpc.protocol.server.eviction import Upkeep
-from psrpc.protocol.server.migration import Move
-from psrpc.protocol.server.observer import Witness
+from psrpc.protocol.server.eviction import Eviction
+from psrpc.protocol.server.migration import Migration
+from psrpc.protocol.server.observer import Observer
 from psrpc.protocol.server.reads import SCAN_KEYS, Reads, Wait, dropped_error
 from psrpc.protocol.server.replica import Entry, Replica
 from psrpc.protocol.server.shortcut import Shortcut
@@ -38,7 +38,7 @@ HELD_BUDGET_BYTES = 2**26
 
 
 class Node:
-    def __init__(self, me: common_pb2.Member, policy: ResendPolicy, witness: Witness | None = None) -> None:
+    def __init__(self, me: common_pb2.Member, policy: ResendPolicy, observer: Observer | None = None) -> None:
         self.view = common_pb2.View()
         self.epoch = 0
         self.duties = Duties.of(self.view, me.incarnation)
@@ -47,14 +47,14 @@ class Node:
         self.inboxes: dict[Inbox, None] = {}
         self.duplicates = 0
         self._me = me
-        self._witness = witness or Witness()
-        self._reads = Reads(self.replica, self._witness)
+        self._observer = observer or Observer()
+        self._reads = Reads(self.replica, self._observer)
         self._tables: dict[int, common_pb2.Table] = {}
         self._group_sizes: dict[int, int] = {}
-        self._moves: dict[tuple[int, bytes], Move] = {}
+        self._moves: dict[tuple[int, bytes], Migration] = {}
         self._stamps = 0
         self._refusals: list[Entry] = []  # Those that may not have reached every replica.
-        self._upkeep = Upkeep(self.replica, self._order)
+        self._eviction = Eviction(self.replica, self._order)
         self._shortcut = Shortcut(self.replica, self.view, self.duties, me)
 
     def open_inbox(self, send: Send, room: Room | None = None) -> Inbox:
@@ -77,7 +77,7 @@ class Node:
         self.replica.set_view(view)
         if released := held & ~self.duties.held:
             self.replica.forget(released)
-        self._upkeep.set_duties(self.duties)
+        self._eviction.set_duties(self.duties)
         self._shortcut = Shortcut(self.replica, view, self.duties, self._me)
         self.outbox.version = view.version
         if view.epoch != self.outbox.epoch:
@@ -96,7 +96,7 @@ class Node:
 
     def tick(self, now_s: float) -> float:
         """Do what is due, and return when to call again. Call after a view or an ack, too."""
-        return min(self._upkeep.tick(now_s), self.outbox.tick(now_s))
+        return min(self._eviction.tick(now_s), self.outbox.tick(now_s))
 
     def advance_moves(self, now_s: float) -> None:
         """Call after the outbox has taken an ack."""
@@ -120,7 +120,7 @@ class Node:
         if self._refusals and self._open_refusals():
             return False
         if (answer := self._shortcut.answer(batch, operation, room)) is not False:
-            self._witness.count(batch.session, [operation])
+            self._observer.count(batch.session, [operation])
         return answer
 
     def handle(self, reply: Reply, batch: pb.Batch, operations: list[Operation], now_s: float) -> None:
@@ -133,7 +133,7 @@ class Node:
             ended = failures.session_ended(batch.session)
             reply.message.ack.results.extend(failures.refusal(at, ended) for at in range(len(operations)))
             return
-        self._witness.count(batch.session, operations)
+        self._observer.count(batch.session, operations)
         wait = Wait(reply, shards, [], [], batch.session)
         writes: list[tuple[int, Operation]] = []
         for position, operation in enumerate(operations):
@@ -197,7 +197,7 @@ class Node:
     def _write(
         self, reply: Reply, batch: pb.Batch, shards: Shards, writes: list[tuple[int, Operation]], now_s: float
     ) -> None:
-        fresh = self.replica.marks.unseen(batch.session, batch.sequence, shards)
+        fresh = self.replica.dedup.unseen(batch.session, batch.sequence, shards)
         refused = False
         if fresh:
             if fresh != shards:
@@ -257,7 +257,7 @@ class Node:
 
     def _report_refusals(self, reply: Reply, batch: pb.Batch, shards: Shards, positions: list[int]) -> None:
         refused: dict[int, tuple[Shards, pb.Result]] = {}
-        for part, refusal in self.replica.marks.refusals(batch.session, batch.sequence, shards):
+        for part, refusal in self.replica.dedup.refusals(batch.session, batch.sequence, shards):
             refused[refusal.operation] = part | refused.get(refusal.operation, (0, refusal))[0], refusal
         for index, position in enumerate(positions):
             if index in refused:
@@ -284,13 +284,13 @@ class Node:
 
     def _order(self, entry: Entry, now_s: float, target: int = 0) -> None:
         """Give an entry its place, as the head of its shards."""
-        growing = self._upkeep.date(entry, now_s) if self._upkeep.tables and not target else ()
+        growing = self._eviction.date(entry, now_s) if self._eviction.tables and not target else ()
         if entry.shards & self.duties.forwarded:
             self._stamps += 1
             entry.stamp = pb.Stamp(epoch=self.epoch, count=self._stamps, target=target)
         self._pass_on(entry, now_s)
         for table_id in growing:
-            self._upkeep.evict(table_id, now_s)
+            self._eviction.evict(table_id, now_s)
 
     def _repeat(self, reply: Reply, batch: pb.Batch, operations: list[Operation], now_s: float) -> None:
         entry = Entry(from_bitmap(batch.shards), operations)
@@ -321,5 +321,5 @@ class Node:
         for chain in self.view.chains:
             if chain.since and chain.servers[0] == self.duties.member:
                 name = chain.since, chain.shards
-                moves[name] = self._moves.get(name) or Move(chain, self.replica, self._order, now_s)
+                moves[name] = self._moves.get(name) or Migration(chain, self.replica, self._order, now_s)
         self._moves = moves

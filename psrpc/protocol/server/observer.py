@@ -3,7 +3,7 @@
 from psrpc.protocol.wire.operation import Operation
 
 
-class Witness:
+class Observer:
     def count(self, session: int, operations: list[Operation]) -> None:
         """A live session's batch has reached its head."""
 

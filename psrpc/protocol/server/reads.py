@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from psrpc.errors import InvalidArgumentError
-from psrpc.protocol.server.observer import Witness
+from psrpc.protocol.server.observer import Observer
 from psrpc.protocol.server.replica import Replica
 from psrpc.protocol.server.table_replica import TableReplica
 from psrpc.protocol.wire import clocks, failures
@@ -39,8 +39,8 @@ def _room_for_rows(wait: Wait, table: TableReplica, count: int) -> Array | None:
 
 
 class Reads:
-    def __init__(self, replica: Replica, witness: Witness) -> None:
-        self._witness = witness
+    def __init__(self, replica: Replica, observer: Observer) -> None:
+        self._observer = observer
         self._replica = replica
         self._waits: list[Wait] = []
 
@@ -51,7 +51,7 @@ class Reads:
         wait.reply.holds += 1
         for _, operation in wait.reads:
             operation.detach()
-        self._witness.hold(wait.session)
+        self._observer.hold(wait.session)
         self._waits.append(wait)
 
     def wake(self) -> None:
@@ -61,7 +61,7 @@ class Reads:
             if wait.reply.is_wanted and not self._is_due(wait):
                 self._waits.append(wait)
                 continue
-            self._witness.release(wait.session)
+            self._observer.release(wait.session)
             if wait.reply.is_wanted:
                 self._answer(wait)
                 wait.reply.release()

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from psrpc.errors import Error
-from psrpc.protocol.server.dedup import Marks
+from psrpc.protocol.server.dedup import Dedup
 from psrpc.protocol.server.table_replica import TableReplica
 from psrpc.protocol.wire import failures
 from psrpc.protocol.wire.operation import INSTALL, REFUSE, Operation
@@ -27,7 +27,7 @@ class Entry(Request):
 class Replica:
     def __init__(self) -> None:
         self.tables: dict[int, TableReplica] = {}
-        self.marks = Marks()
+        self.dedup = Dedup()
         self.sessions: dict[int, common_pb2.Session] = {}
         self._stamps: ShardValues[tuple[int, int]] = ShardValues((0, 0))
         self._shard_count = 0
@@ -39,7 +39,7 @@ class Replica:
     def set_view(self, view: common_pb2.View) -> None:
         self._shard_count = view.shards
         self.sessions = {session.id: session for session in view.sessions}
-        self.marks.keep_only(self.sessions)
+        self.dedup.keep_only(self.sessions)
         self.tables = {
             table.id: self.tables.get(table.id) or TableReplica(TableSpec.from_proto(table.spec), view.shards)
             for table in view.tables
@@ -58,8 +58,8 @@ class Replica:
             if shards != entry.shards:
                 operations = [operation.within(shards, self._shard_count) for operation in operations]
         if is_live := entry.session in self.sessions:
-            self.marks.record(entry.session, entry.sequence, shards)
-            self.marks.settle(entry.session, entry.settled)
+            self.dedup.record(entry.session, entry.sequence, shards)
+            self.dedup.settle(entry.session, entry.settled)
         for index, operation in enumerate(operations):
             header = operation.header
             if header.kind == INSTALL:
@@ -76,13 +76,13 @@ class Replica:
                 self._refuse(entry, shards, failures.refusal(index, error))
 
     def forget(self, shards: Shards) -> None:
-        self.marks.forget(shards)
+        self.dedup.forget(shards)
         for table in self.tables.values():
             table.forget(shards)
 
     def export(self, shards: Shards) -> Operation:
         header = server_pb2.Operation(kind=INSTALL)
-        self.marks.export(shards, header.state)
+        self.dedup.export(shards, header.state)
         for table_id, table in self.tables.items():
             table.export(shards, header.state.tables.add(table=table_id))
         return Operation(header)
@@ -90,14 +90,14 @@ class Replica:
     def _refuse(self, entry: Entry, shards: Shards, refusal: server_pb2.Result) -> None:
         """A kept refusal names its operation by its place in the entry, since replicas see no reads."""
         entry.has_refusal = True
-        self.marks.record_refusal(entry.session, entry.sequence, shards, refusal)
+        self.dedup.record_refusal(entry.session, entry.sequence, shards, refusal)
 
     def _install(self, shards: Shards, state: server_pb2.ShardState) -> None:
         self.forget(shards)
         for held in self.tables.values():
             held.store.drop(held.flags(shards))  # Now, since the copy follows.
-        self.marks.install(shards, state)
-        self.marks.keep_only(self.sessions)
+        self.dedup.install(shards, state)
+        self.dedup.keep_only(self.sessions)
         for table_state in state.tables:
             if table := self.tables.get(table_state.table):
                 table.install(shards, table_state)

@@ -21,7 +21,7 @@ class Shortcut:
     def __init__(
         self, replica: Replica, view: common_pb2.View, duties: Duties, me: common_pb2.Member
     ) -> None:
-        self._marks, self._sessions = replica.marks, replica.sessions
+        self._marks, self._sessions = replica.dedup, replica.sessions
         self._version = view.version
         self._shards, self._bitmap = duties.headed, to_bitmap(duties.headed)
         self._allowed = (

@@ -1,12 +1,12 @@
 import random
 
-from psrpc.protocol.server.dedup import Marks
+from psrpc.protocol.server.dedup import Dedup
 from psrpc.protocol.wire.shards import each_shard
 from psrpc.v1 import server_pb2 as pb
 
 
 def test_marks_match_one_number_per_shard():
-    rng, marks, plain = random.Random(0), Marks(), [0] * 10
+    rng, marks, plain = random.Random(0), Dedup(), [0] * 10
     for step in range(2000):
         shards, sequence = rng.getrandbits(10), step + rng.randint(1, 8)
         assert marks.unseen(1, sequence, shards) == sum(
@@ -19,7 +19,7 @@ def test_marks_match_one_number_per_shard():
 
 
 def test_marks_and_refusals_move_with_their_shards():
-    source, target, state, refusal = Marks(), Marks(), pb.ShardState(), pb.Result(operation=2)
+    source, target, state, refusal = Dedup(), Dedup(), pb.ShardState(), pb.Result(operation=2)
     source.record(1, 5, 0b111)
     source.record_refusal(1, 5, 0b110, refusal)
     source.export(0b011, state)
@@ -29,7 +29,7 @@ def test_marks_and_refusals_move_with_their_shards():
 
 
 def test_a_refusal_is_kept_until_it_is_settled_or_its_session_ends():
-    marks = Marks()
+    marks = Dedup()
     for sequence in (1, 2):
         marks.record(7, sequence, 1)
         marks.record_refusal(7, sequence, 1, pb.Result())

@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from psrpc.client.gather import FULL_BYTES, FULL_COUNT, SmallPush, take_calls
+from psrpc.client.coalesce import FULL_BYTES, FULL_COUNT, SmallPush, take_calls
 from psrpc.client.lone import AwaitedLoneCall
 from psrpc.client.meter import Meter, waiting
 from psrpc.client.outcome import Outcome
@@ -35,7 +35,7 @@ Meanwhile = Callable[[], object] | None
 """Work for the caller to do while the servers do theirs."""
 
 
-class Engine:
+class Driver:
     def __init__(
         self, session_id: int, transport: str, timeout_s: float, security: Security, settings: Settings
     ) -> None:

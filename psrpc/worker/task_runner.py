@@ -33,7 +33,7 @@ _HANDOVER_S, _POLL_S = 60.0, 0.1
 log = logging.getLogger(__name__)
 
 
-class Shift:
+class TaskRunner:
     """Its methods belong to the event loop.
 
     Attributes:
@@ -47,7 +47,7 @@ class Shift:
         self._tasks: queue.SimpleQueue[job_pb2.Task | None] = queue.SimpleQueue()
         self._cancelled = threading.Event()
         self._leaving = False
-        threading.Thread(target=self._run, name="psrpc-shift", daemon=True).start()
+        threading.Thread(target=self._run, name="psrpc-tasks", daemon=True).start()
 
     def add(self, task: job_pb2.Task) -> None:
         if self._tasks.qsize() < _MOST_TASKS_AHEAD:

@@ -28,7 +28,7 @@ class NewClusterError(Error):
     """The scheduler has started afresh, and this server has no rows to keep from it."""
 
 
-class Enrolment:
+class Registration:
     def __init__(self, host: Host, control: Control, listener: Listener, heartbeat: Heartbeat) -> None:
         self._host = host
         self._control = control

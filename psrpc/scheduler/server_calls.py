@@ -19,7 +19,7 @@ Hand = TypeVar("Hand")
 Job = TypeVar("Job")
 
 
-class Errands:
+class ServerCalls:
     def __init__(self, state: State) -> None:
         self._state = state
 
