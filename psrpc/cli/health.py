@@ -17,7 +17,7 @@ def command(address: str, service: str) -> None:
     import grpc
     from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-    from psrpc.transport.rpc import open_blocking_channel, translate
+    from psrpc.transport.grpc.rpc import open_blocking_channel, translate
     from psrpc.transport.security import Security
 
     channel = open_blocking_channel(address, Security.from_environment())

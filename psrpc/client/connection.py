@@ -32,11 +32,11 @@ from psrpc.protocol.wire.failures import SessionEndedError
 from psrpc.protocol.wire.operation import ENTER
 from psrpc.runtime import loop
 from psrpc.spec import check_choice, check_count, check_name, options_to_proto
-from psrpc.transport import direct
+from psrpc.transport.grpc.rpc import translate
 from psrpc.transport.lane import LANES
-from psrpc.transport.rpc import translate
 from psrpc.transport.security import Security
 from psrpc.transport.settings import Settings
+from psrpc.transport.socket import direct
 from psrpc.v1 import checkpoint_pb2, common_pb2
 from psrpc.v1 import scheduler_pb2 as pb
 

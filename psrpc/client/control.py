@@ -13,8 +13,8 @@ from psrpc.errors import Error, InvalidArgumentError, UnavailableError
 from psrpc.protocol.wire.failures import SessionEndedError
 from psrpc.runtime import loop
 from psrpc.transport import addresses
-from psrpc.transport.refusals import diagnose
-from psrpc.transport.rpc import open_channel
+from psrpc.transport.grpc.refusals import diagnose
+from psrpc.transport.grpc.rpc import open_channel
 from psrpc.transport.security import Security
 from psrpc.transport.settings import flag
 from psrpc.v1.scheduler_pb2_grpc import SchedulerStub

@@ -12,7 +12,7 @@ from psrpc.protocol.wire import failures
 from psrpc.runtime import handlers
 from psrpc.scheduler.jobs import Jobs
 from psrpc.scheduler.state import State
-from psrpc.transport.rpc import MAX_MESSAGE_BYTES, open_channel, translate
+from psrpc.transport.grpc.rpc import MAX_MESSAGE_BYTES, open_channel, translate
 from psrpc.transport.security import Security
 from psrpc.v1 import command_pb2 as pb
 from psrpc.v1.worker_pb2_grpc import WorkerStub

@@ -9,7 +9,7 @@ import grpc
 
 from psrpc.errors import Error, InvalidArgumentError, ResourceExhaustedError, UnavailableError
 from psrpc.scheduler.job_pass import Excuse, Pass, Worker
-from psrpc.transport.rpc import abort, open_channel
+from psrpc.transport.grpc.rpc import abort, open_channel
 from psrpc.transport.security import Security
 from psrpc.v1 import job_pb2 as pb
 

@@ -10,7 +10,7 @@ from psrpc.errors import Error, UnavailableError
 from psrpc.protocol.cluster.membership import LIVE
 from psrpc.protocol.wire.shard_map import describe
 from psrpc.scheduler.state import State
-from psrpc.transport.rpc import translate
+from psrpc.transport.grpc.rpc import translate
 from psrpc.v1 import common_pb2 as pb
 
 TIMEOUT_S = 600.0

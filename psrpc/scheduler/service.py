@@ -23,7 +23,7 @@ from psrpc.scheduler.servers import Servers
 from psrpc.scheduler.state import State
 from psrpc.scheduler.state_file import StateFile
 from psrpc.scheduler.status import describe_cluster
-from psrpc.transport.rpc import listen, streaming, unary
+from psrpc.transport.grpc.rpc import listen, streaming, unary
 from psrpc.transport.security import Security
 from psrpc.transport.settings import number
 from psrpc.v1 import checkpoint_pb2, common_pb2

@@ -16,7 +16,7 @@ from psrpc.protocol.wire.shard_map import describe
 from psrpc.runtime import loop
 from psrpc.scheduler.state_file import StateFile
 from psrpc.transport import addresses
-from psrpc.transport.rpc import open_channel
+from psrpc.transport.grpc.rpc import open_channel
 from psrpc.transport.security import Security
 from psrpc.v1 import common_pb2 as pb
 from psrpc.v1.server_pb2_grpc import ServerStub

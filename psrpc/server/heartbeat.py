@@ -8,7 +8,7 @@ import time
 import grpc
 
 from psrpc.server.host import Host
-from psrpc.transport.rpc import open_blocking_channel
+from psrpc.transport.grpc.rpc import open_blocking_channel
 from psrpc.transport.security import Security
 from psrpc.v1.scheduler_pb2 import HeartbeatRequest
 from psrpc.v1.scheduler_pb2_grpc import SchedulerStub

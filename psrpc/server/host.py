@@ -89,7 +89,7 @@ class Host:
 
     async def serve(self, lane: Lane, peer: str) -> None:
         """Serve one stream to its end. It raises the Error that ended it, if any."""
-        inbox = self.node.open_inbox(lane.send, lane.room)
+        inbox = self.node.open_inbox(lane.send, lane.reserve)
         is_direct = lane.name != "grpc"  # gRPC's own threads need the core.
         self._lanes[inbox] = lane
 

@@ -12,7 +12,7 @@ from psrpc.protocol.wire.failures import SessionEndedError
 from psrpc.runtime import parent
 from psrpc.server.heartbeat import Heartbeat
 from psrpc.server.host import Host, prepare
-from psrpc.transport.rpc import Listener
+from psrpc.transport.grpc.rpc import Listener
 from psrpc.v1 import scheduler_pb2 as pb
 
 RETRY_PAUSE_S = 0.1

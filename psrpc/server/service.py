@@ -21,11 +21,11 @@ from psrpc.server.metrics import report
 from psrpc.server.registration import NewClusterError, Registration
 from psrpc.spec import check_name
 from psrpc.transport import addresses
-from psrpc.transport.direct import Doors
-from psrpc.transport.grpc_lane import INCARNATION_KEY, GrpcLane
-from psrpc.transport.rpc import Context, listen, unary
+from psrpc.transport.grpc.lane import INCARNATION_KEY, GrpcLane
+from psrpc.transport.grpc.rpc import Context, listen, unary
 from psrpc.transport.security import Security
 from psrpc.transport.settings import Settings
+from psrpc.transport.socket.direct import DirectListener
 from psrpc.v1 import command_pb2, common_pb2, server_pb2_grpc
 from psrpc.v1 import server_pb2 as pb
 
@@ -43,9 +43,9 @@ class ServerSettings:
 
 
 class Servicer:
-    def __init__(self, host: Host, doors: Doors, settings: ServerSettings) -> None:
+    def __init__(self, host: Host, direct: DirectListener, settings: ServerSettings) -> None:
         self._host = host
-        self._doors = doors
+        self._direct = direct
         self._settings = settings
         gateway, checkpoints = Gateway(host), Checkpoints(host)
         self.Push, self.Pull = unary(gateway.push), unary(gateway.pull)
@@ -71,7 +71,7 @@ class Servicer:
     async def OpenLane(self, request: pb.OpenLaneRequest, context: Context) -> Any:
         async def offer(_: object) -> pb.OpenLaneResponse:
             self._check_incarnation(context)
-            return self._doors.offer(
+            return self._direct.offer(
                 request.lane, addresses.split(self._settings.listen)[0], self._settings.tcp_port
             )
 
@@ -118,8 +118,8 @@ async def _serve_one_cluster(stop: asyncio.Event, settings: ServerSettings) -> N
     scheduler, security = scheduler_address(settings.scheduler), Security.from_environment()
     me = common_pb2.Member(incarnation=secrets.token_hex(16), max_memory_bytes=settings.max_memory_bytes)
     host = Host(me, scheduler, security, Settings.from_environment())
-    doors = Doors(security, host.serve)
-    servicer = Servicer(host, doors, settings)
+    direct = DirectListener(security, host.serve)
+    servicer = Servicer(host, direct, settings)
     async with listen(
         settings.listen, security, servicer, SERVICE, servicer.add_to, is_serving=False
     ) as listener:
@@ -141,6 +141,6 @@ async def _serve_one_cluster(stop: asyncio.Event, settings: ServerSettings) -> N
             with metrics.reporting(lambda: report(host)):
                 await loop.race(join(), leave(), heartbeat.run(), end_with_scheduler(control))
         finally:
-            await doors.close()
+            await direct.close()
             await host.close()
             await control.close()

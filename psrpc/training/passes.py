@@ -10,7 +10,7 @@ from psrpc.errors import DeadlineError, UnavailableError
 from psrpc.protocol.cluster.job import from_failure
 from psrpc.runtime.loop import run
 from psrpc.training.plan import Plan
-from psrpc.transport.rpc import open_channel, translate
+from psrpc.transport.grpc.rpc import open_channel, translate
 from psrpc.transport.security import Security
 from psrpc.v1 import checkpoint_pb2, scheduler_pb2, scheduler_pb2_grpc
 from psrpc.v1 import job_pb2 as pb

@@ -13,13 +13,14 @@ from psrpc.errors import DeadlineError, Error, ResourceExhaustedError, Unavailab
 from psrpc.protocol.wire.operation import Send
 from psrpc.protocol.wire.shard_map import describe
 from psrpc.runtime import loop
-from psrpc.transport import addresses, direct
-from psrpc.transport.grpc_lane import EXCHANGE, INCARNATION_KEY, GrpcLane
+from psrpc.transport import addresses
+from psrpc.transport.grpc.lane import EXCHANGE, INCARNATION_KEY, GrpcLane
+from psrpc.transport.grpc.refusals import diagnose
+from psrpc.transport.grpc.rpc import open_channel
 from psrpc.transport.lane import Lane, LaneRefusedError, tapped
 from psrpc.transport.readers import Readers
-from psrpc.transport.refusals import diagnose
-from psrpc.transport.rpc import open_channel
 from psrpc.transport.security import Security
+from psrpc.transport.socket import direct
 from psrpc.v1 import common_pb2, server_pb2, server_pb2_grpc
 
 FIRST_PAUSE_S, LONGEST_PAUSE_S = 0.02, 0.5

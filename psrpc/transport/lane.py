@@ -28,7 +28,7 @@ class Lane(Protocol):
     def send(self, header: bytes, payload: list[Array]) -> None:
         """Never blocks or fails. Any thread may call it, one at a time. It may keep the arrays."""
 
-    def room(self, shape: tuple[int, int], dtype: Any) -> Array | None:
+    def reserve(self, shape: tuple[int, int], dtype: Any) -> Array | None:
         """An array, if there is one, from which the very next `send` takes its payload without a copy."""
 
     def detach(self) -> None:

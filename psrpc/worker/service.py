@@ -15,8 +15,8 @@ import grpc
 from psrpc.errors import InvalidArgumentError, PermissionDeniedError, UnavailableError
 from psrpc.runtime import handlers
 from psrpc.runtime.parent import announce_ready
-from psrpc.transport.refusals import diagnose
-from psrpc.transport.rpc import abort, listen, open_channel, unary
+from psrpc.transport.grpc.refusals import diagnose
+from psrpc.transport.grpc.rpc import abort, listen, open_channel, unary
 from psrpc.transport.security import Security
 from psrpc.v1 import command_pb2, job_pb2, scheduler_pb2_grpc, worker_pb2, worker_pb2_grpc
 from psrpc.worker.clients import Clients

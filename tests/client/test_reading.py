@@ -7,7 +7,7 @@ import pytest
 
 import psrpc
 from psrpc.runtime import loop
-from psrpc.transport.socket_lane import SocketLane
+from psrpc.transport.socket.lane import SocketLane
 
 
 def test_callbacks_run_on_the_loop_whoever_read_the_answer(cluster, name):

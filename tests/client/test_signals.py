@@ -12,7 +12,7 @@ from psrpc.client.outcome import Outcome
 from psrpc.protocol.client.lone_call import LoneCall
 from psrpc.protocol.wire.outbox import Outbox
 from psrpc.runtime import loop, signals
-from psrpc.transport.socket_lane import SocketLane
+from psrpc.transport.socket.lane import SocketLane
 
 # A push goes as a lone call, and a push_pull as an ordinary one.
 PLACES = [

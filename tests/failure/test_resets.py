@@ -6,7 +6,7 @@ import socket
 import pytest
 
 from psrpc.runtime import loop
-from psrpc.transport.socket_lane import MESSAGE, PREFIX, SocketLane
+from psrpc.transport.socket.lane import MESSAGE, PREFIX, SocketLane
 from psrpc.v1.server_pb2 import ExchangeResponse
 from tests.failure.tools import PATIENCE_S
 

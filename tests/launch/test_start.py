@@ -140,7 +140,7 @@ def test_dmlc_local_takes_shared_memory_or_fails(cluster, monkeypatch):
     monkeypatch.setenv("DMLC_LOCAL", "1")
     with psrpc.start(cluster.address) as ps:
         assert {lane.name for lane in ps._driver.dialer.lanes.values()} == {"shm"}
-    monkeypatch.setattr("psrpc.transport.ring.attach", lambda _: open("/"))  # noqa: SIM115
+    monkeypatch.setattr("psrpc.transport.shm.ring.attach", lambda _: open("/"))  # noqa: SIM115
     with pytest.raises(psrpc.UnavailableError, match="shm lane"):
         psrpc.start(cluster.address)
 

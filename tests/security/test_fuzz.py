@@ -15,9 +15,9 @@ import pytest
 
 import psrpc
 from psrpc.protocol.wire.failures import ProtocolError
-from psrpc.transport import grpc_lane
-from psrpc.transport.rpc import MAX_MESSAGE_BYTES
-from psrpc.transport.socket_lane import MESSAGE, PREFIX, SocketLane
+from psrpc.transport.grpc import lane as grpc_lane
+from psrpc.transport.grpc.rpc import MAX_MESSAGE_BYTES
+from psrpc.transport.socket.lane import MESSAGE, PREFIX, SocketLane
 from psrpc.v1 import server_pb2 as pb
 from tests.protocol.rig import pull
 from tests.protocol.test_malformed import KEYS, damage, damage_field, rows, start, valid_message

@@ -7,9 +7,9 @@ import psutil
 import pytest
 
 import psrpc
-from psrpc.transport import direct
-from psrpc.transport.rpc import open_blocking_channel
+from psrpc.transport.grpc.rpc import open_blocking_channel
 from psrpc.transport.security import Security
+from psrpc.transport.socket import direct
 from psrpc.v1 import server_pb2, server_pb2_grpc
 from tests.security.guarded import SERVICES, TOKEN, call, path_of, security
 
@@ -52,15 +52,15 @@ def test_a_direct_lane_admits_one_connection_for_each_ticket(with_token, kind):
 
 
 async def test_a_ticket_expires(monkeypatch):
-    doors = direct.Doors(Security(), serve=None)
+    listener = direct.DirectListener(Security(), serve=None)
     with monkeypatch.context() as patch:
         patch.setattr(direct, "TICKET_S", -1)
-        offer = doors.offer("tcp", "127.0.0.1", 0)
+        offer = listener.offer("tcp", "127.0.0.1", 0)
     try:
         with pytest.raises(ConnectionResetError):
             await direct.dial("127.0.0.1", offer)
     finally:
-        await doors.close()
+        await listener.close()
 
 
 @pytest.mark.parametrize(

@@ -10,8 +10,9 @@ import pytest
 
 import psrpc
 from psrpc.protocol.wire.failures import ProtocolError
-from psrpc.transport import grpc_lane, ring
-from psrpc.transport.socket_lane import MESSAGE, PREFIX, SocketLane
+from psrpc.transport.grpc import lane as grpc_lane
+from psrpc.transport.shm import ring
+from psrpc.transport.socket.lane import MESSAGE, PREFIX, SocketLane
 from psrpc.v1 import server_pb2 as pb
 
 needs_shm = pytest.mark.skipif(sys.platform != "linux", reason="the shm lane needs Linux")

@@ -2,7 +2,7 @@ import grpc
 import pytest
 
 from psrpc.errors import DeadlineError, Error, UnavailableError
-from psrpc.transport.rpc import translate
+from psrpc.transport.grpc.rpc import translate
 
 
 @pytest.mark.parametrize("details", ["Deadline Exceeded", "Stream removed (Deadline Exceeded)"])

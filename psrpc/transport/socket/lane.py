@@ -19,10 +19,10 @@ from psrpc.errors import Error
 from psrpc.protocol.wire import failures
 from psrpc.protocol.wire.failures import ProtocolError
 from psrpc.runtime import loop
+from psrpc.transport.grpc.rpc import MAX_MESSAGE_BYTES
 from psrpc.transport.lane import MAX_UNSENT_BYTES, Array, Receive, parse
 from psrpc.transport.readers import Readers
-from psrpc.transport.ring import Ring
-from psrpc.transport.rpc import MAX_MESSAGE_BYTES
+from psrpc.transport.shm.ring import Ring
 from psrpc.v1 import server_pb2 as pb
 
 PREFIX = struct.Struct("<IIII")
@@ -81,7 +81,7 @@ class SocketLane:
         if was_idle:
             loop.call(self._watch_writable)
 
-    def room(self, shape: tuple[int, int], dtype: Any) -> Array | None:
+    def reserve(self, shape: tuple[int, int], dtype: Any) -> Array | None:
         if self._ring_out and shape[0] * shape[1] * dtype.itemsize > _INLINE_BYTES:
             return self._ring_out.lend(shape, dtype)
         return None

@@ -13,11 +13,11 @@ from collections.abc import Awaitable, Callable
 
 from psrpc.errors import Error, InvalidArgumentError, ResourceExhaustedError
 from psrpc.runtime import loop
-from psrpc.transport import ring
 from psrpc.transport.lane import LaneRefusedError
 from psrpc.transport.readers import Readers
 from psrpc.transport.security import Security
-from psrpc.transport.socket_lane import SocketLane
+from psrpc.transport.shm import ring
+from psrpc.transport.socket.lane import SocketLane
 from psrpc.v1 import server_pb2 as pb
 
 TICKET_BYTES = 32
@@ -78,7 +78,7 @@ async def dial(host: str, offer: pb.OpenLaneResponse, readers: Readers | None = 
     return SocketLane(connection, pb.ExchangeResponse, rings, is_server=False, readers=readers)
 
 
-class Doors:
+class DirectListener:
     """A server's side. A lane's socket opens when that lane is first asked for."""
 
     def __init__(self, security: Security, serve: Callable[[SocketLane, str], Awaitable[None]]) -> None:

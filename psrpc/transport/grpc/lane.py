@@ -64,7 +64,7 @@ class GrpcLane:
         if len(self._unsent) == 1:
             loop.call(self._has_unsent.set)
 
-    def room(self, shape: tuple[int, int], dtype: Any) -> None:
+    def reserve(self, shape: tuple[int, int], dtype: Any) -> None:
         pass
 
     def detach(self) -> None:

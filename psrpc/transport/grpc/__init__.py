@@ -1,0 +1,1 @@
+"""gRPC: channels and listeners for every service, and the lane that every server has."""

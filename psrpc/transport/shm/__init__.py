@@ -1,0 +1,1 @@
+"""The shm lane: shared memory beside a Unix socket."""
