@@ -7,6 +7,7 @@ import time
 import traceback
 from collections import Counter
 
+from tests.simulator.planted import PLANTED, find_seed
 from tests.simulator.simulation import simulate
 
 MAX_FAILURES = 10
@@ -18,7 +19,23 @@ def main():
     parser.add_argument(
         "--seeds", type=int, default=1000, help="how many; with 1, a failure prints its story"
     )
+    parser.add_argument(
+        "--planted", choices=PLANTED, metavar="NAME", help="find a seed that shows this fault of planted.py"
+    )
     options = parser.parse_args()
+    return search(options) if options.planted else run(options)
+
+
+def search(options):
+    seed = find_seed(PLANTED[options.planted], options.first, options.seeds)
+    if seed is None:
+        print(f"none of {options.seeds} seeds shows the fault; try more --seeds, or check its plant")
+        return 1
+    print(f"first_seed={seed} fails with the fault planted, and passes without it")
+    return 0
+
+
+def run(options):
     counts, passed, failed, start_s = Counter(), 0, 0, time.process_time()
     for seed in range(options.first, options.first + options.seeds):
         try:

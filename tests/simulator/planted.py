@@ -1,5 +1,6 @@
 """Faults to plant in the protocol, each of which the simulator must find."""
 
+import re
 from typing import NamedTuple
 from unittest.mock import patch
 
@@ -7,16 +8,19 @@ from psrpc import optim
 from psrpc.protocol.client import session
 from psrpc.protocol.client.session import Session
 from psrpc.protocol.cluster import placement
+from psrpc.protocol.cluster.membership import LIVE, Membership
 from psrpc.protocol.server.dedup import Dedup
 from psrpc.protocol.server.eviction import Eviction
 from psrpc.protocol.server.node import Node
 from psrpc.protocol.server.table_replica import TableReplica
 from psrpc.protocol.wire import clocks
 from psrpc.protocol.wire.inbox import Inbox
+from psrpc.protocol.wire.outbox import Link
 from psrpc.protocol.wire.resend import ResendPolicy
 from psrpc.spec import TableSpec
 from psrpc.store.limited import LimitedStore, ShardTimes
 from tests.simulator.plan import LEDGER_COLUMNS, MODEL
+from tests.simulator.simulation import simulate
 
 
 class Planted(NamedTuple):
@@ -24,6 +28,11 @@ class Planted(NamedTuple):
     symptom: str
     overrides: dict
     """Of the plan, so that a few seeds are enough."""
+    first_seed: int = 0
+    """Where the search begins, for a fault that stays rare. A stale one makes the test slow, not wrong.
+
+    `python -m tests.simulator --planted NAME` finds a new one.
+    """
 
 
 def _take_any_index(take):
@@ -49,6 +58,40 @@ def _hold_in_arrival_order(hold):
     return lambda table, held: hold(table, held._replace(rank=0))
 
 
+def _overlook_detached_servers(tick):
+    def tick_membership(membership, now_s):
+        membership.detached = list
+        tick(membership, now_s)
+        del membership.detached
+
+    return tick_membership
+
+
+def _keep_moving_from_the_dead(without_failed):
+    def keep_moving(membership, chain, *rest):
+        after = without_failed(membership, chain, *rest)
+        can_join = any(m.id == chain.joining and m.state == LIVE for m in membership.view.servers)
+        return chain if can_join and after.servers == chain.servers else after
+
+    return keep_moving
+
+
+def _overlook_a_smaller_share(set_duties):
+    def overlook(eviction, duties):
+        eviction._headed = duties.headed
+        set_duties(eviction, duties)
+
+    return overlook
+
+
+def _reuse_keys_under_any_policy(start):
+    def start_link(link, *arguments):
+        start(link, *arguments)
+        link._may_resend = True
+
+    return start_link
+
+
 def _ledger(consistency="async", **overrides):
     return {"tables": [TableSpec("t", LEDGER_COLUMNS, "int32", consistency=consistency)], **overrides}
 
@@ -65,6 +108,10 @@ def _model(**overrides):
 
 _LOSSY = {"loss": 0.2, "resend": ResendPolicy(), "faults": [], "servers": 1, "replicas": 1}
 _JOINS = {"faults": ["join", "join"], "workers": 3, "servers": 1, "replicas": 1}
+_LAST_COPY = {"servers": 1, "replicas": 1, "loss": 0}
+_SMALL = {"shards": 4, "workers": 3, "latency_s": 0.02}
+_NO_RESENDS = {"loss": 0, "resend": ResendPolicy(enabled=False), "faults": []}
+_REFUSE_THEN_DRAIN = {"servers": 2, "replicas": 2, "faults": ["squeeze_memory", "drain"], "phases": 1}
 
 PLANTED = {
     "no duplicate detection": Planted(
@@ -128,4 +175,44 @@ PLANTED = {
         "lacks|lost rows gave None",
         _ledger(faults=["crash_server"], replicas=1),
     ),
+    "a restarted server revived by its own late message": Planted(
+        patch.object(Membership, "tick", _overlook_detached_servers(Membership.tick)),
+        "stuck before .* shards wait for server",
+        _ledger(**_LAST_COPY, faults=["partition_server", "crash_server"], workers=1, latency_s=0.002),
+        first_seed=85,  # About one seed in 250.
+    ),
+    "a copy kept when its source is lost": Planted(
+        patch.object(Membership, "_without_failed", _keep_moving_from_the_dead(Membership._without_failed)),
+        "a round that will never close|stray rows",
+        _ledger("sync", **_LAST_COPY, **_SMALL, faults=["join", "crash_server"], phases=2, piece_bytes=500),
+    ),
+    "no eviction after paused shards leave": Planted(
+        patch.object(Eviction, "set_duties", _overlook_a_smaller_share(Eviction.set_duties)),
+        "too many rows",
+        _limited(max_rows=3) | {"faults": ["join"], "shards": 4, "loss": 0, "phases": 1},
+    ),
+    "keys left out where nothing is resent": Planted(
+        patch.object(Link, "__init__", _reuse_keys_under_any_policy(Link.__init__)),
+        "stuck before the work ends",
+        _ledger("sync", **_NO_RESENDS, reordering=0.3, workers=3, servers=3, replicas=1, phases=2),
+    ),
+    "pulls answered past a refusal that a new head may overturn": Planted(
+        patch.object(Node, "_open_refusals", lambda node: []),
+        "lacks",
+        _ledger(**_LOSSY | _SMALL | _REFUSE_THEN_DRAIN, has_outsider=False, limits=session.Limits()),
+        first_seed=126,  # About one seed in 70.
+    ),
 }
+
+
+def find_seed(planted, first, count):
+    """The first seed that fails with the fault's symptom and passes without the fault, or None."""
+    for seed in range(first, first + count):
+        try:
+            with planted.plant:
+                simulate(seed, **planted.overrides)
+        except AssertionError as error:
+            simulate(seed, **planted.overrides)
+            if re.search(planted.symptom, str(error)):
+                return seed
+    return None
