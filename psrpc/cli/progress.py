@@ -11,7 +11,8 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.table import Table
 from rich.text import Text
 
-from psrpc.training.result import TITLES, Result, Watcher
+from psrpc.training.metrics import TITLES
+from psrpc.training.result import Result, Watcher
 
 if TYPE_CHECKING:
     from psrpc.training.journal import Epoch

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
 from numbers import Real
-from typing import TYPE_CHECKING
+from typing import Protocol
 from weakref import WeakSet, WeakValueDictionary
 
 import numpy as np
@@ -18,11 +18,20 @@ from psrpc.protocol.wire.operation import NO_KEYS, Array
 from psrpc.torch.devices import Download
 from psrpc.torch.pulls import Pulls
 
-if TYPE_CHECKING:
-    from psrpc.torch.parameters import Parameters
-
 _lock = threading.Lock()
 _updaters: WeakValueDictionary[int, "Updater"] = WeakValueDictionary()
+
+
+class DenseParameters(Protocol):
+    """What a push needs of a `Parameters`."""
+
+    table: Table
+    _keys: Array
+
+    def pull(self) -> None: ...
+    def _take_gradients(self) -> tuple[Array, Download] | None: ...
+    def _drop_gradients(self) -> None: ...
+    def _load(self, values: Array) -> None: ...
 
 
 class Update:
@@ -30,7 +39,7 @@ class Update:
 
     def __init__(self) -> None:
         self.rows: dict[Table, list[tuple[Array, Download]]] = {}
-        self.parameters: set[Parameters] = set()
+        self.parameters: set[DenseParameters] = set()
 
     def add(self, table: Table, keys: Array, gradients: Download) -> None:
         self.rows.setdefault(table, []).append((keys, gradients))
@@ -54,7 +63,7 @@ class Updater:
     def __init__(self, ps: Client) -> None:
         self.ps = ps
         self.pulls = Pulls(ps)
-        self.parameters: WeakSet[Parameters] = WeakSet()
+        self.parameters: WeakSet[DenseParameters] = WeakSet()
         self.step: Update | None = None
         self._tables: WeakValueDictionary[str, Table] = WeakValueDictionary()
         self._passes: WeakValueDictionary[int, Update] = WeakValueDictionary()

@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from psrpc.training.journal import Epoch
-from psrpc.training.result import TITLES
+from psrpc.training.metrics import TITLES
 
 
 def draw_curves(history: Sequence[Epoch], chosen: int, loss: str, test: dict[str, float], path: Path) -> None:

@@ -8,6 +8,8 @@ import safetensors.numpy
 from psrpc.kernels.jit import Array
 from psrpc.training.losses import Logistic, Loss, Softmax, Squared
 
+TITLES = {"logloss": "log-loss", "auc": "AUC", "accuracy": "accuracy", "rmse": "RMSE"}
+
 # AUC counts two examples in one bin as a tie. Bins are even in asinh(logit): 0.0002 wide near a logit of 0.
 _BINS = 2**16
 _REACH = 6.0

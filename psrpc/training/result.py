@@ -14,7 +14,6 @@ if TYPE_CHECKING:
     from psrpc.training.model import Model
 
 VERSION = 1
-TITLES = {"logloss": "log-loss", "auc": "AUC", "accuracy": "accuracy", "rmse": "RMSE"}
 log = logging.getLogger("psrpc.training")
 
 
