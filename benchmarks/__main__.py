@@ -19,7 +19,6 @@ from benchmarks.environments import ROOT, SCRATCH
 from benchmarks.jobs import JobError
 from benchmarks.publish import publish
 from benchmarks.sections import SECTIONS, Settings
-from psrpc.bench.workloads import WORKLOADS
 
 RESULTS, TRIALS = SCRATCH / "results", SCRATCH / "trials"
 COUNT = click.IntRange(min=1)
@@ -62,7 +61,7 @@ def run_section(name: str, settings: Settings) -> bool:
 
 @click.command()
 @click.argument("sections", nargs=-1, type=click.Choice(list(SECTIONS)))
-@click.option("-w", "--workload", "workloads", multiple=True, type=click.Choice(list(WORKLOADS)))
+@click.option("-w", "--workload", "workloads", multiple=True, type=click.Choice(Settings.workloads))
 @click.option("-c", "--contender", "contenders", multiple=True, type=click.Choice(list(CONTENDERS)))
 @click.option("--transport", type=click.Choice(["auto", *LANES]), help="For sections that use one lane.")
 @click.option("--servers", multiple=True, type=COUNT, help="A server count for scaling.")

@@ -7,6 +7,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 SCRATCH = ROOT / ".bench"
+TREE_VARIABLE = "BENCH_TREE"  # Tells a job which folder its psrpc must come from.
 INSTALL_TIMEOUT_S = 1800
 REQUIREMENTS = {
     "torch": ["torch==2.13.0", "numpy", "psutil"],

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from benchmarks import click_model, report
+from benchmarks import click_model, report, steps
 from benchmarks.contenders import CONTENDERS, LANES
 from benchmarks.environments import peer_python
 from benchmarks.jobs import run_job
-from psrpc.bench.workloads import WORKLOADS
+from psrpc.bench.workloads import REAL_STEPS, WORKLOADS
 
 SETUP_TIMEOUT_S = 300
 IDLE_SECONDS = 5
@@ -19,7 +19,7 @@ SATURATED_SECONDS = 10
 
 @dataclass(frozen=True)
 class Settings:
-    workloads: tuple[str, ...] = tuple(WORKLOADS)
+    workloads: tuple[str, ...] = (*REAL_STEPS, *WORKLOADS)
     contenders: tuple[str, ...] = tuple(CONTENDERS)
     servers: tuple[int, ...] = (1, 2, 4)
     clients: tuple[int, ...] = (1, 2, 8, 32)
@@ -49,8 +49,9 @@ def _pythons(names: list[str]) -> dict[str, Path | str]:
 
 
 def peers(settings: Settings) -> dict[str, Any]:
-    pythons = _pythons(list(settings.contenders))
-    timings = {name: {workload: [] for workload in settings.workloads} for name in pythons}
+    workloads = [name for name in settings.workloads if name in WORKLOADS]
+    pythons = _pythons(list(settings.contenders) if workloads else [])
+    timings = {name: {workload: [] for workload in workloads} for name in pythons}
     for index in range(settings.rounds):
         # Every other round runs backwards, so that no contender always follows the same one.
         for name in reversed(pythons) if index % 2 else pythons:
@@ -59,13 +60,14 @@ def peers(settings: Settings) -> dict[str, Any]:
                 "seconds",
                 python=pythons[name],
                 contender=name,
-                names=settings.workloads,
+                names=workloads,
             )
             for workload, timing in launch.items():
                 timings[name][workload].append(timing)
             rates = ", ".join(f"{w} {timing['steps_per_s']:,.0f}" for w, timing in launch.items())
             print(f"  round {index + 1}, {name}: {rates}", file=sys.stderr)
-    return {"timings": timings, "skipped": [name for name in settings.contenders if name not in pythons]}
+    skipped = [name for name in settings.contenders if workloads and name not in pythons]
+    return {"timings": timings, "skipped": skipped}
 
 
 def memory(settings: Settings) -> dict[str, dict[str, float]]:
@@ -139,6 +141,7 @@ class Section(NamedTuple):
 
 
 SECTIONS = {
+    "steps": Section(steps.measure, steps.report),
     "peers": Section(peers, report.peers),
     "memory": Section(memory, report.memory),
     "growth": Section(growth, report.growth),

@@ -31,6 +31,7 @@ class Workload:
     """A step of kind `sparse` pulls a batch, then pushes its gradients (SGD).
 
     `dense` adds to one tensor of `dim` numbers, then pulls it. `tiny` adds to one row.
+    With several `tables`, row `r` is in table `r % tables`, and a batch holds an equal run of rows from each.
     """
 
     name: str
@@ -41,6 +42,12 @@ class Workload:
     batch_count: int = 1
     in_flight: int = 1
     zipf: bool = False
+    tables: int = 1
+    calls: Literal["blocking", "futures", "asyncio"] = "blocking"
+    sync: bool = False
+    servers: int = 1
+    replicas: int = 1
+    max_memory: str | None = None
 
     def shrunk(self, factor: int) -> Self:
         """Return the same step on a smaller table, and with fewer batches to match."""
@@ -57,6 +64,22 @@ TINY = Workload("tiny", "tiny", 64, 1, batch_count=64)
 PIPELINED = replace(TINY, name="pipelined", in_flight=64)
 ZIPF = replace(EMBEDDING, name="zipf", zipf=True)
 WORKLOADS = {workload.name: workload for workload in (EMBEDDING, SCALAR, DENSE, TINY, PIPELINED)}
+
+# 82 rows are one of 100 servers' share of 8,192.
+SMALL = replace(EMBEDDING, name="small", batch_rows=82, batch_count=8192, max_memory="8GiB")
+TABLES = replace(EMBEDDING, name="tables", tables=26, batch_rows=26 * 315, max_memory="8GiB")
+REAL_STEPS = {
+    workload.name: workload
+    for workload in (
+        SMALL,
+        replace(SMALL, name="small_async", calls="futures"),
+        replace(SMALL, name="small_sync", sync=True),
+        replace(SMALL, name="small_replicated", servers=2, replicas=2, max_memory=None),
+        TABLES,
+        replace(EMBEDDING, name="spread", servers=8),
+        replace(TABLES, name="tables_spread", servers=8, max_memory=None),
+    )
+}
 
 
 class Load:
@@ -94,7 +117,7 @@ class Load:
         return (self.initial(rows) + scale * np.outer(totals[rows], self._by_column)).astype(np.float32)
 
     def verify(self, rows: Rows, got: Values, pushed: list[range]) -> None:
-        """Raise unless `got` is exact. Batches overlap, so one batch shows any lost or doubled push."""
+        """Raise unless `got` is exact. Large batches overlap, so one of them shows any lost or doubled push."""
         wanted = self.expected(rows, pushed)
         wrong = np.flatnonzero(got.ravel() != wanted.ravel())
         if len(wrong):
@@ -113,7 +136,12 @@ def _batches(workload: Workload) -> list[Rows]:
         shares = np.cumsum(np.arange(1, workload.rows + 1) ** -ZIPF_EXPONENT)
         by_rank = rng.permutation(workload.rows)
         return [by_rank[shares.searchsorted(rng.random(workload.batch_rows) * shares[-1])] for _ in indexes]
-    return [rng.choice(workload.rows, workload.batch_rows, replace=False) for _ in indexes]
+    tables = workload.tables
+    rows, batch_rows = workload.rows // tables, workload.batch_rows // tables
+    return [
+        np.concatenate([rng.choice(rows, batch_rows, replace=False) * tables + t for t in range(tables)])
+        for _ in indexes
+    ]
 
 
 @dataclass(frozen=True)
@@ -151,8 +179,8 @@ class Driver(ABC):
         else:
             self.load.verify(np.arange(workload.rows), self.result(), [range(self.steps)])
 
-    def run(self, seconds: float) -> Timing:
-        """Take steps for `seconds`, and at least one."""
+    def take_steps(self, seconds: float) -> list[float]:
+        """Return the time of the start, then the time at which each step ended."""
         step, count, now = self.step, len(self.load.batches), time.perf_counter
         index, stamps = self.steps, [now()]
         end = stamps[0] + seconds
@@ -161,10 +189,15 @@ class Driver(ABC):
             index += 1
             stamps.append(now())
             if stamps[-1] >= end:
-                break
+                return stamps
+
+    def run(self, seconds: float) -> Timing:
+        """Take steps for `seconds`, and at least one."""
+        stamps = self.take_steps(seconds)
         self.settle()
-        stamps[-1] = now()
-        taken, self.steps = index - self.steps, index
+        stamps[-1] = time.perf_counter()
+        taken = len(stamps) - 1
+        self.steps += taken
         # A pipelined push is waited for `in_flight` steps after it was sent.
         lag, times = min(self.load.workload.in_flight, taken), np.array(stamps)
         waits_ms = (times[lag:] - times[:-lag]) * 1000
