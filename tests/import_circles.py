@@ -9,7 +9,8 @@ from importlinter import Contract, ContractCheck, output
 class NoCircles(Contract):
     def check(self, graph, verbose):
         # The top `__init__` loads its names on first use, and imports them only for type checkers.
-        graph.remove_module("psrpc")
+        for imported in graph.find_modules_directly_imported_by("psrpc"):
+            graph.remove_import(importer="psrpc", imported=imported)
         circles = {
             frozenset(chain): (module, *chain)
             for module in sorted(graph.modules)
