@@ -1,9 +1,9 @@
 """Run a measurement in a process of its own, and leave nothing of it behind."""
 
 import contextlib
+import importlib
 import json
 import os
-import pkgutil
 import signal
 import subprocess
 import sys
@@ -125,8 +125,9 @@ def _die_with_parent() -> None:
 
 
 def _answer_calls(name: str, pipe: Connection) -> None:
-    subject = pkgutil.resolve_name(name)
-    subject = subject() if ":" in name else subject
+    module, _, kind = name.partition(":")
+    subject = importlib.import_module(module)
+    subject = getattr(subject, kind)() if kind else subject
     while True:
         try:
             function, arguments = json.loads(pipe.recv_bytes())
