@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from benchmarks import click_model, report, steps
+from benchmarks import asyncio_rate, click_model, delay, model, report, steps, tls
 from benchmarks.contenders import CONTENDERS, LANES
 from benchmarks.environments import peer_python
 from benchmarks.jobs import run_job
@@ -142,6 +142,9 @@ class Section(NamedTuple):
 
 SECTIONS = {
     "steps": Section(steps.measure, steps.report),
+    "asyncio": Section(asyncio_rate.measure, asyncio_rate.report),
+    "tls": Section(tls.measure, tls.report),
+    "delay": Section(delay.measure, delay.report),
     "peers": Section(peers, report.peers),
     "memory": Section(memory, report.memory),
     "growth": Section(growth, report.growth),
@@ -155,4 +158,5 @@ SECTIONS = {
     "click_model": Section(click_model.measure, click_model.report),
     "codecs": Section(codecs, report.codecs),
     "metrics": Section(metrics, report.metrics),
+    "model": Section(model.measure, model.report),
 }

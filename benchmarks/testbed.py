@@ -1,42 +1,70 @@
 """A cluster and its clients, which stay up between turns. This runs as a job, on either version of psrpc."""
 
+import asyncio
+import sys
+import time
 from contextlib import ExitStack
 from dataclasses import asdict
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
+
+import psutil
 
 import psrpc
 from benchmarks import origin
-from psrpc.bench.drivers import Sparse, temporary_driver
+from benchmarks.asyncio_driver import AsyncioTables
+from psrpc.bench.drivers import Sparse, open_driver, temporary_driver
 from psrpc.bench.workloads import Driver, Load, Workload
 
 UNTIMED_SHARE = 0.2  # Of a turn. The other side's turn has emptied the caches, and this side's threads sleep.
-_load = lru_cache(maxsize=1)(Load)  # Lanes take one workload after another.
+_load = lru_cache(maxsize=8)(Load)  # Each lane takes the same batches.
 
 
 class Testbed:
     def __init__(self) -> None:
         self._drivers: dict[str, tuple[Driver, ExitStack]] = {}
+        self._server_pids: list[int] = []
 
-    def launch(self, servers: int, replicas: int, max_memory: str | None) -> None:
+    def launch(self, servers: int, replicas: int, max_memory: str | None, address: str | None = None) -> None:
+        """Start a cluster on loopback, or with its scheduler at `address`."""
         flags = [f"--plugin={origin.__name__}", *([f"--max-memory={max_memory}"] if max_memory else [])]
-        self._cluster = psrpc.LocalCluster(servers, replicas, server_args=flags)
-        self._address = self._cluster.address
+        listen = [f"--listen={address}"] if address else []
+        if address:
+            flags += [f"--scheduler={address}", f"--listen={address.rpartition(':')[0]}:0", "--tcp-port=0"]
+        cluster = psrpc.LocalCluster(servers, replicas, scheduler_args=listen, server_args=flags)
+        self._server_pids = [server.pid for server in cluster.servers.values()]
+        self.use(address or cluster.address)
+
+    def use(self, address: str) -> None:
+        """Choose the cluster that clients connect to, which another job may have launched."""
+        self._address = address
 
     def open(self, side: str, workload: dict[str, Any], lane: str, warmup_s: float) -> None:
         """Connect a client, fill its tables and warm it up."""
         load, stack = _load(Workload(**workload)), ExitStack()
         group = {"group": f"{side}-{lane}", "rank": 0, "workers": 1} if load.workload.sync else {}
         ps = stack.enter_context(psrpc.connect(self._address, transport=lane, **group))
-        driver = stack.enter_context(temporary_driver(ps, load))
+        make = open_driver
+        if load.workload.calls == "asyncio":
+            runner = stack.enter_context(asyncio.Runner())
+            client = runner.run(psrpc.aio.connect(self._address, transport=lane))
+            stack.callback(lambda: runner.run(client.close()))
+            make = partial(AsyncioTables, runner, client)
+        driver = stack.enter_context(temporary_driver(ps, load, make))
         driver.run(0)  # The first step may compile or connect, and so use up the warm-up.
         driver.run(warmup_s)
         self._drivers[side] = driver, stack
 
     def turn(self, side: str, seconds: float) -> dict[str, float]:
+        """Return a `Timing`'s fields, and the processor time of a step in this process and in its servers."""
         driver, _ = self._drivers[side]
         driver.run(seconds * UNTIMED_SHARE)
-        return asdict(driver.run(seconds * (1 - UNTIMED_SHARE)))
+        first, before = driver.steps, self._cpu_s()
+        timing = driver.run(seconds * (1 - UNTIMED_SHARE))
+        steps = driver.steps - first
+        return asdict(timing) | {
+            name: (cpu_s - before[name]) / steps for name, cpu_s in self._cpu_s().items()
+        }
 
     def close(self, side: str) -> None:
         """Check the results of all the client's steps, and drop its tables."""
@@ -45,3 +73,12 @@ class Testbed:
             driver.check()
             if isinstance(driver, Sparse):
                 driver.check_every_batch()
+
+    def _cpu_s(self) -> dict[str, float]:
+        return {"client_cpu_s": time.process_time(), "server_cpu_s": sum(map(_cpu_s_of, self._server_pids))}
+
+
+def _cpu_s_of(pid: int) -> float:
+    if sys.platform == "linux":  # There, psutil counts in ticks of 10 ms, which is too coarse for a turn.
+        return time.clock_gettime(~pid << 3 | 2)  # The clock that clock_getcpuclockid(3) gives.
+    return sum(psutil.Process(pid).cpu_times()[:2])

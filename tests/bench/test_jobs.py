@@ -5,7 +5,7 @@ import sys
 import psutil
 import pytest
 
-from benchmarks.jobs import JobError, run_job
+from benchmarks.jobs import Job, JobError, run_job
 
 SLEEPER = [sys.executable, "-c", "import time; time.sleep(60)"]
 
@@ -33,3 +33,9 @@ def test_a_stuck_job_is_ended():
 def test_the_callers_cluster_settings_do_not_reach_a_job(monkeypatch):
     monkeypatch.setenv("PS_DROP_MSG", "50")
     assert run_job("os:getenv", timeout_s=60, key="PS_DROP_MSG") is None
+
+
+def test_a_job_keeps_its_object_between_calls():
+    with Job("collections:UserList", timeout_s=60) as job:
+        job.call("append", item=7)
+        assert job.call("pop") == 7

@@ -1,0 +1,1 @@
+"""Two network namespaces, joined by a link that delays packets."""
