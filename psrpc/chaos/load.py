@@ -1,7 +1,6 @@
 """Clients on every lane and in every consistency mode, and a ledger of all that they were told is applied."""
 
 import contextlib
-import sys
 import threading
 import time
 
@@ -10,6 +9,7 @@ import numpy as np
 from psrpc.client.blocking import Client, Table, connect
 from psrpc.errors import Error
 from psrpc.protocol.wire.operation import Array
+from psrpc.transport import registry
 from psrpc.transport.security import Security
 
 MODES = ("async", "bounded", "sync")
@@ -31,9 +31,7 @@ class BrokenPromiseError(Error):
 
 
 def usable_lanes() -> list[str]:
-    if Security.from_environment().uses_tls:
-        return ["grpc"]
-    return ["grpc", "tcp", "shm"] if sys.platform == "linux" else ["grpc", "tcp"]
+    return [kind.name for kind in registry.usable(Security.from_environment())]
 
 
 class Load:

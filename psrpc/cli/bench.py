@@ -6,6 +6,7 @@ from dataclasses import asdict
 import click
 
 from psrpc.cli.options import scheduler_option, security_options
+from psrpc.transport import registry
 
 
 @click.command("bench")
@@ -17,9 +18,7 @@ from psrpc.cli.options import scheduler_option, security_options
     type=click.Choice(["embedding", "scalar", "dense", "tiny", "pipelined"]),
     help="Only this one. Repeatable.",
 )
-@click.option(
-    "--transport", type=click.Choice(["auto", "grpc", "tcp", "shm"]), default="auto", help="The lane."
-)
+@click.option("--transport", type=click.Choice(registry.TRANSPORTS), default=registry.AUTO, help="The lane.")
 @click.option("--seconds", type=float, default=2, help="For each workload, up to 3600.")
 @click.option("--full-size", is_flag=True, help="Use tables ten times as large.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")

@@ -1,5 +1,6 @@
 """A cluster's status, drawn for a terminal."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -21,10 +22,15 @@ def _count(number: float) -> str:
     return f"{number:.0f}" if number >= 10 else f"{number:.2g}"
 
 
+def _streams(lanes: dict[str, int]) -> str:
+    return printable(", ".join(f"{count} {lane}" for lane, count in sorted(lanes.items()))) or "none"
+
+
 _NUMBERS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "rows": ("rows", "{:,}".format),
     "memory_bytes": ("memory", decimal),
     "shards": ("shards", str),
+    "lanes": ("lanes", _streams),
     "dim": ("dim", str),
     "rank": ("rank", str),
     "examples": ("examples", "{:,}".format),
@@ -41,8 +47,8 @@ _NUMBERS: dict[str, tuple[str, Callable[[Any], str]]] = {
 def draw(status: Row) -> RenderableType:
     """`status` is what `psrpc status --json` prints."""
     parts: list[RenderableType] = [Text(printable(line)) for line in _headlines(status)]
-    # With rates there is no room for addresses in 80 columns.
-    hidden = ("draining", "address") if "ranks" in status else ("draining",)
+    # With rates there is no room for addresses or lanes in 80 columns.
+    hidden = ("draining", "address", "lanes") if "ranks" in status else ("draining",)
     servers = [
         {key: value for key, value in server.items() if key not in hidden}
         | {"name": server["name"] + " (draining)" * server["draining"]}
@@ -67,6 +73,8 @@ def _headlines(status: Row) -> Iterator[str]:
     shares = [f"{share:.2f}x the mean {what}" for what, share in status["balance"].items() if share]
     if shares and len(status["servers"]) > 1:
         yield "balance: the largest share is " + ", ".join(shares)
+    if lanes := sum((Counter(server["lanes"]) for server in status["servers"]), Counter[str]()):
+        yield f"streams by lane: {_streams(lanes)}"
     for rank in status.get("slowest_ranks", []):
         pace = (
             f"{1000 * seconds_per_push(rank):,.1f} ms of work a push" if rank["pushes_per_s"] else "no pushes"

@@ -23,7 +23,11 @@ from psrpc.cli.plugins import plugin_option
 @setting(
     "max-memory", type=Size(), help="Refuse new rows once tables hold this much, such as 4GiB. 0 is no limit."
 )
-@setting("tcp-port", type=click.IntRange(0, 65535), default=0, help="For the tcp lane. 0 takes a free one.")
+@setting(
+    "tcp-port",
+    type=click.IntRange(0, 65535),
+    help="Offer the tcp lane on this port, to clients and servers on other hosts. 0 takes a free one.",
+)
 @metrics_options
 @plugin_option
 @security_options
@@ -33,7 +37,7 @@ def command(
     listen: str,
     advertise: str | None,
     max_memory: int | None,
-    tcp_port: int,
+    tcp_port: int | None,
     metrics_port: int | None,
     metrics_host: str | None,
 ) -> None:

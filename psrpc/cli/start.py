@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from psrpc.errors import Error
 from psrpc.launch import dmlc
 from psrpc.runtime.parent import GROUP_VARIABLE
+from psrpc.transport import registry
 from psrpc.transport.security import Security
 from psrpc.transport.settings import flag
 
@@ -29,7 +30,7 @@ def start(
     if (role := dmlc.role()) == "worker":
         from psrpc.client.blocking import connect
 
-        transport = "shm" if transport == "auto" and flag("DMLC_LOCAL") else transport
+        transport = registry.on_one_host(transport) if flag("DMLC_LOCAL") else transport
         return connect(address, group=group, transport=transport, timeout_s=timeout_s, token=token)
 
     from psrpc.cli.main import main

@@ -98,6 +98,7 @@ def summarize(status: GetStatusResponse) -> Row:
             "memory_bytes": server.memory_bytes if server.HasField("memory_bytes") else None,
             "shards": server.shards,
             "draining": server.draining,
+            "lanes": dict(sorted(server.lanes.streams.items())) if server.HasField("lanes") else None,
         }
         for server in status.servers
     ]

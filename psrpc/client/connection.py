@@ -31,12 +31,11 @@ from psrpc.protocol.wire import clocks
 from psrpc.protocol.wire.failures import SessionEndedError
 from psrpc.protocol.wire.operation import ENTER
 from psrpc.runtime import loop
-from psrpc.spec import check_choice, check_count, check_name, options_to_proto
+from psrpc.spec import check_count, check_name, options_to_proto
+from psrpc.transport import registry
 from psrpc.transport.grpc.rpc import translate
-from psrpc.transport.lane import LANES
 from psrpc.transport.security import Security
 from psrpc.transport.settings import Settings
-from psrpc.transport.socket import direct
 from psrpc.v1 import checkpoint_pb2, common_pb2
 from psrpc.v1 import scheduler_pb2 as pb
 
@@ -64,11 +63,9 @@ class Connection:
     driver: Driver
 
     def __init__(self, options: Options, security: Security) -> None:
-        check_choice("transport", options.transport, ("auto", *LANES))
+        self._choice = registry.choose(options.transport, security)
         check_name(options.group, "group")
         check_timeout(options.timeout_s)
-        if options.transport in ("tcp", "shm"):
-            direct.check_allowed(options.transport, security)
         self.address = scheduler_address(options.address)
         self.rank: int | None = None
         self.workers: int | None = None
@@ -113,7 +110,7 @@ class Connection:
             if opened.group:  # Until it is watched, the scheduler cannot tell that this worker has died.
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(self._is_watched.wait(), min(self._timeout_s, 5))
-            if options.transport in ("tcp", "shm"):
+            if self._choice.may_be_refused:
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(self.driver.dialer.first_attempts(), min(self._timeout_s, 5))
                 self._check_open()

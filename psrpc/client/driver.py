@@ -21,7 +21,6 @@ from psrpc.protocol.client.session import Limits, Session
 from psrpc.protocol.wire.operation import Array, Send
 from psrpc.runtime import loop, signals
 from psrpc.spec import TableSpec
-from psrpc.transport import readers
 from psrpc.transport.dialer import Dialer
 from psrpc.transport.security import Security
 from psrpc.transport.settings import Settings
@@ -41,9 +40,7 @@ class Driver:
     ) -> None:
         limits = Limits(timeout_s=timeout_s, window_requests=settings.window_requests)
         self.session = Session(session_id, limits, settings.resend)
-        self.dialer = Dialer(self, transport, security, settings.drop_percent)
-        if readers.IS_SUPPORTED and transport != "grpc":
-            self.dialer.readers = readers.Readers()
+        self.dialer = Dialer(self, transport, security, settings.drop_percent, callers_read=True)
         self.timeout_s = timeout_s
         self.may_gather = False
         """Only while every server is live and takes any row, since gathered pushes fail together."""

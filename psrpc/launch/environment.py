@@ -12,6 +12,7 @@ from psrpc.transport.security import Security
 _FORWARDED = ("PSRPC_", "PS_", "DMLC_PS_WATER_MARK")
 # Each describes one process, so no two may share it.
 _PERSONAL = {f"PSRPC_{name}" for name in ("NAME", "LISTEN", "ADVERTISE", "TCP_PORT", "METRICS_PORT")}
+_SERVICE_DEFAULTS = {"OPENBLAS_NUM_THREADS": "1", "PSRPC_TCP_PORT": "0"}
 
 
 @dataclass(frozen=True)
@@ -36,4 +37,4 @@ class Environments:
                     "an --env names no variable that is set; set it, or write NAME=VALUE"
                 )
             shared[name] = value if has_value else os.environ[name]
-        return cls(agent, {"OPENBLAS_NUM_THREADS": "1"} | shared, shared)
+        return cls(agent, _SERVICE_DEFAULTS | shared, shared)

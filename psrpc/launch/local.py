@@ -19,7 +19,15 @@ START_S = 300.0
 """A first start compiles kernels."""
 LAST_CHECKPOINT_S = 600.0
 MAX_PROCESSES = 256
-_INHERITED = ("PSRPC_TOKEN", "PSRPC_TLS_", "PSRPC_LOG_", "PSRPC_TRACE", "PSRPC_PLUGIN", "PSRPC_MAX_MEMORY")
+_INHERITED = (
+    "PSRPC_TOKEN",
+    "PSRPC_TLS_",
+    "PSRPC_LOG_",
+    "PSRPC_TRACE",
+    "PSRPC_PLUGIN",
+    "PSRPC_MAX_MEMORY",
+    "PSRPC_TRANSPORT",
+)
 
 Process = subprocess.Popen[bytes]
 Path = str | os.PathLike[str]

@@ -33,6 +33,8 @@ async def describe_cluster(state: State, meter: Meter, skip_rows: bool) -> pb.Ge
             server.rows = sum(table.rows for table in stats.tables)
             server.memory_bytes = sum(table.memory_bytes for table in stats.tables)
             server.load.CopyFrom(stats.load)
+            if stats.HasField("lanes"):
+                server.lanes.CopyFrom(stats.lanes)
             for seen in stats.ranks:  # A rank pushes to, and waits on, all servers at once.
                 if seen.session in ranks:
                     rank, in_barriers_s = ranks[seen.session]

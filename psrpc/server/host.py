@@ -20,6 +20,7 @@ from psrpc.runtime import loop
 from psrpc.server.meter import Meter
 from psrpc.spec import TableSpec
 from psrpc.store import limited
+from psrpc.transport import registry
 from psrpc.transport.dialer import Dialer
 from psrpc.transport.lane import Lane, tapped
 from psrpc.transport.security import Security
@@ -60,7 +61,7 @@ class Host:
         self._security = security
         self._settings = settings
         self._lanes: dict[Inbox, Lane] = {}
-        self._dialer = Dialer(self, "auto", security, settings.drop_percent)
+        self._dialer = Dialer(self, registry.AUTO, security, settings.drop_percent)
         self._alarm = loop.Alarm(self._tick)
         self._busy_poll = BusyPoll()
         self._views = loop.Changes()
@@ -90,7 +91,7 @@ class Host:
     async def serve(self, lane: Lane, peer: str) -> None:
         """Serve one stream to its end. It raises the Error that ended it, if any."""
         inbox = self.node.open_inbox(lane.send, lane.reserve)
-        is_direct = lane.name != "grpc"  # gRPC's own threads need the core.
+        is_polled = registry.LANES[lane.name].is_polled
         self._lanes[inbox] = lane
 
         def receive(request: server_pb2.ExchangeRequest, payload: memoryview) -> None:
@@ -104,7 +105,7 @@ class Host:
                 raise inbox.broken
             if self.node.outbox.requests:
                 self._tick()
-            elif is_direct:
+            elif is_polled:
                 self._busy_poll.renew()
 
         log.info("a %s lane from %s opened", lane.name, peer)

@@ -3,6 +3,7 @@
 import asyncio
 import secrets
 import socket
+from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,13 +21,14 @@ from psrpc.server.host import Host, prepare
 from psrpc.server.metrics import report
 from psrpc.server.registration import NewClusterError, Registration
 from psrpc.spec import check_name
-from psrpc.transport import addresses
-from psrpc.transport.grpc.lane import INCARNATION_KEY, GrpcLane
+from psrpc.transport import addresses, registry
+from psrpc.transport.grpc import lane as grpc_lane
 from psrpc.transport.grpc.rpc import Context, listen, unary
+from psrpc.transport.lane import Lane
+from psrpc.transport.listener import DirectListener
 from psrpc.transport.security import Security
 from psrpc.transport.settings import Settings
-from psrpc.transport.socket.direct import DirectListener
-from psrpc.v1 import command_pb2, common_pb2, server_pb2_grpc
+from psrpc.v1 import command_pb2, common_pb2, load_pb2, server_pb2_grpc
 from psrpc.v1 import server_pb2 as pb
 
 SERVICE = "psrpc.v1.Server"
@@ -39,13 +41,16 @@ class ServerSettings:
     advertise: str | None = None
     name: str | None = None
     max_memory_bytes: int = 0
-    tcp_port: int = 0
+    tcp_port: int | None = None
+    """If set, the tcp lane is offered to `auto`. 0 is any free port."""
 
 
 class Servicer:
-    def __init__(self, host: Host, direct: DirectListener, settings: ServerSettings) -> None:
+    def __init__(self, host: Host, settings: ServerSettings, security: Security) -> None:
+        ports = {} if settings.tcp_port is None else {registry.TCP: settings.tcp_port}
+        self.direct = DirectListener(addresses.split(settings.listen)[0], ports, security, self._serve)
         self._host = host
-        self._direct = direct
+        self._streams: Counter[str] = Counter()
         self._settings = settings
         gateway, checkpoints = Gateway(host), Checkpoints(host)
         self.Push, self.Pull = unary(gateway.push), unary(gateway.pull)
@@ -63,28 +68,36 @@ class Servicer:
     async def Exchange(self, _: object, context: Context) -> None:
         async def exchange(_: object) -> None:
             self._check_incarnation(context)
-            await context.send_initial_metadata(())
-            await self._host.serve(GrpcLane(context, pb.ExchangeRequest, is_server=True), context.peer())
+            await self._serve(await grpc_lane.accept(context, self.direct.offered), context.peer())
 
         await unary(exchange)(None, context)
 
     async def OpenLane(self, request: pb.OpenLaneRequest, context: Context) -> Any:
         async def offer(_: object) -> pb.OpenLaneResponse:
             self._check_incarnation(context)
-            return self._direct.offer(
-                request.lane, addresses.split(self._settings.listen)[0], self._settings.tcp_port
-            )
+            return self.direct.offer(request.lane)
 
         return await unary(offer)(None, context)
 
+    async def _serve(self, lane: Lane, peer: str) -> None:
+        self._streams[lane.name] += 1
+        try:
+            await self._host.serve(lane, peer)
+        finally:
+            self._streams[lane.name] -= 1
+
     def _check_incarnation(self, context: Context) -> None:
         incarnation = self._host.me.incarnation
-        if dict(context.invocation_metadata() or ()).get(INCARNATION_KEY, incarnation) != incarnation:
+        if (
+            dict(context.invocation_metadata() or ()).get(grpc_lane.INCARNATION_KEY, incarnation)
+            != incarnation
+        ):
             raise UnavailableError("another server has taken that address")
 
     async def _get_stats(self, _: pb.GetStatsRequest) -> pb.GetStatsResponse:
         node, meter = self._host.node, self._host.meter
-        response = pb.GetStatsResponse(load=meter.load(), ranks=meter.ranks())
+        lanes = load_pb2.LaneLoad(streams=+self._streams)
+        response = pb.GetStatsResponse(load=meter.load(), ranks=meter.ranks(), lanes=lanes)
         for table_id, table in node.replica.tables.items():
             store = table.store
             head_rows = store.size(table.flags(node.duties.headed))
@@ -118,8 +131,7 @@ async def _serve_one_cluster(stop: asyncio.Event, settings: ServerSettings) -> N
     scheduler, security = scheduler_address(settings.scheduler), Security.from_environment()
     me = common_pb2.Member(incarnation=secrets.token_hex(16), max_memory_bytes=settings.max_memory_bytes)
     host = Host(me, scheduler, security, Settings.from_environment())
-    direct = DirectListener(security, host.serve)
-    servicer = Servicer(host, direct, settings)
+    servicer = Servicer(host, settings, security)
     async with listen(
         settings.listen, security, servicer, SERVICE, servicer.add_to, is_serving=False
     ) as listener:
@@ -138,9 +150,10 @@ async def _serve_one_cluster(stop: asyncio.Event, settings: ServerSettings) -> N
             await registration.leave()
 
         try:
+            servicer.direct.start()  # Only now, since `listen` has judged whether this host may be listened on.
             with metrics.reporting(lambda: report(host)):
                 await loop.race(join(), leave(), heartbeat.run(), end_with_scheduler(control))
         finally:
-            await direct.close()
+            await servicer.direct.close()
             await host.close()
             await control.close()

@@ -2,6 +2,7 @@
 
 import logging
 import random
+import socket
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -10,12 +11,17 @@ from numpy.typing import NDArray
 
 from psrpc.errors import Error
 from psrpc.protocol.wire.failures import ProtocolError
+from psrpc.transport.readers import Readers
+from psrpc.transport.security import Security
+from psrpc.v1 import server_pb2 as pb
 
 Array = NDArray[Any]
 Receive = Callable[[Any, memoryview], None]
 """Takes a message and its payload, which is aligned to 8 bytes and only lent."""
 
-LANES = ("grpc", "tcp", "shm")
+TICKET_BYTES = 32
+TICKET_S = 10.0
+"""How long a ticket is good for, and so how long either end waits for a direct lane to be set up."""
 MAX_UNSENT_BYTES = 2**26
 """A server reads no more from a client that leaves this much of its answers unread."""
 
@@ -24,6 +30,7 @@ log = logging.getLogger(__name__)
 
 class Lane(Protocol):
     name: str
+    """Its entry in the registry."""
 
     def send(self, header: bytes, payload: list[Array]) -> None:
         """Never blocks or fails. Any thread may call it, one at a time. It may keep the arrays."""
@@ -39,6 +46,29 @@ class Lane(Protocol):
 
     def close(self, error: Error | None = None) -> None:
         """End the stream. For the loop's thread only."""
+
+    def is_black_holed(self) -> bool:
+        """Whether the network seems to drop all that is sent, although the stream has not ended yet."""
+
+
+class Setup(Protocol):
+    """The module of a direct lane. Such a lane begins as a connection to a socket, on which a ticket is shown."""
+
+    def listen(self, host: str, port: int) -> socket.socket:
+        """Port 0 is any free one."""
+
+    def locate(self, listening: socket.socket) -> pb.OpenLaneResponse:
+        """Where a client is to connect."""
+
+    async def accept(
+        self, connection: socket.socket, security: Security, redeem: Callable[[bytes], None], /
+    ) -> Lane:
+        """`redeem` raises unless the ticket is good. The caller bounds the wait, and closes `connection`."""
+
+    async def dial(
+        self, host: str, offer: pb.OpenLaneResponse, security: Security, readers: Readers | None
+    ) -> Lane:
+        """The caller bounds the wait. With `readers`, a polled lane is read through that, not by the loop."""
 
 
 class LaneRefusedError(Error):

@@ -5,6 +5,7 @@ import hmac
 import os
 import ssl
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 import grpc
@@ -28,6 +29,7 @@ class Security:
     insecure: bool = False
     identity_files: tuple[str, str] | None = None
     """The paths of `certificate` and `key`."""
+    ca_file: str | None = None
 
     @classmethod
     def from_environment(cls, token: str | None = None) -> "Security":
@@ -45,6 +47,7 @@ class Security:
             os.environ.get("PSRPC_TLS_SERVER_NAME") or None,
             flag("PSRPC_INSECURE"),
             (certificate, key) if certificate and key else None,
+            os.environ.get("PSRPC_TLS_CA") or None,
         )
         if bool(security.certificate) != bool(security.key):
             raise InvalidArgumentError("--tls-cert and --tls-key (PSRPC_TLS_CERT, PSRPC_TLS_KEY) go together")
@@ -53,7 +56,7 @@ class Security:
         if security.server_name and not security.uses_tls:
             raise InvalidArgumentError("--tls-server-name does not turn TLS on; give --tls-ca too")
         if security.uses_tls:
-            _check_tls_files()
+            _check_tls_files(security)
         return security
 
     @property
@@ -79,6 +82,36 @@ class Security:
             raise InvalidArgumentError("to listen with TLS, give --tls-cert and --tls-key")
         return grpc.ssl_server_credentials([(self.key, self.certificate)], self.ca, self.mutual)
 
+    @cached_property
+    def client_context(self) -> ssl.SSLContext:
+        """`channel_credentials`, for the tcp lane."""
+        context = self._context(ssl.PROTOCOL_TLS_CLIENT)
+        if not self.ca:  # The roots that gRPC would trust.
+            if roots := os.environ.get("GRPC_DEFAULT_SSL_ROOTS_FILE_PATH"):
+                context.load_verify_locations(roots)
+            else:
+                context.load_default_certs()
+        return context
+
+    @cached_property
+    def server_context(self) -> ssl.SSLContext:
+        """`server_credentials`, for the tcp lane."""
+        context = self._context(ssl.PROTOCOL_TLS_SERVER)
+        context.verify_mode = ssl.CERT_REQUIRED if self.mutual else ssl.CERT_NONE
+        context.num_tickets = 0  # No connection is resumed, so each shows its certificate.
+        return context
+
+    def _context(self, protocol: int) -> ssl.SSLContext:
+        context = ssl.SSLContext(protocol)
+        context.minimum_version = (
+            ssl.TLSVersion.TLSv1_3
+        )  # It never renegotiates, so sending never has to read.
+        if self.ca_file:
+            context.load_verify_locations(self.ca_file)
+        if self.identity_files:
+            context.load_cert_chain(*self.identity_files, password=b"")
+        return context
+
 
 def _is_token(text: str) -> bool:
     return 0 < len(text) <= 1024 and text.isascii() and text.isprintable()
@@ -101,14 +134,10 @@ def _read(variable: str) -> bytes | None:
     return content
 
 
-def _check_tls_files() -> None:
-    """gRPC would report a bad file only as a failure to connect."""
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+def _check_tls_files(security: Security) -> None:
+    """gRPC would report a bad file only as a failure to connect. The contexts are kept, as the files may change."""
     try:
-        if ca := os.environ.get("PSRPC_TLS_CA"):
-            context.load_verify_locations(ca)
-        if certificate := os.environ.get("PSRPC_TLS_CERT"):
-            context.load_cert_chain(certificate, os.environ["PSRPC_TLS_KEY"], password=b"")
+        _ = security.client_context, security.server_context
     except OSError as error:
         raise InvalidArgumentError(
             f"the TLS files cannot be used ({error}); give PEM files, with an unencrypted key that fits the certificate"

@@ -24,15 +24,21 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x13psrpc/v1/load.proto\x12\x08psrpc.v1\"m\n\nServerLoad\x12\x10\n\x08uptime_s\x18\x01 \x01(\x01\x12\x0e\n\x06\x62usy_s\x18\x02 \x01(\x01\x12\x13\n\x0bkeys_pushed\x18\x03 \x01(\x04\x12\x13\n\x0bkeys_pulled\x18\x04 \x01(\x04\x12\x13\n\x0b\x62ytes_moved\x18\x05 \x01(\x04\"Z\n\x08RankLoad\x12\x0f\n\x07session\x18\x01 \x01(\x04\x12\r\n\x05group\x18\x02 \x01(\t\x12\x0c\n\x04rank\x18\x03 \x01(\r\x12\x0e\n\x06pushes\x18\x04 \x01(\x04\x12\x10\n\x08waited_s\x18\x05 \x01(\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x13psrpc/v1/load.proto\x12\x08psrpc.v1\"m\n\nServerLoad\x12\x10\n\x08uptime_s\x18\x01 \x01(\x01\x12\x0e\n\x06\x62usy_s\x18\x02 \x01(\x01\x12\x13\n\x0bkeys_pushed\x18\x03 \x01(\x04\x12\x13\n\x0bkeys_pulled\x18\x04 \x01(\x04\x12\x13\n\x0b\x62ytes_moved\x18\x05 \x01(\x04\"Z\n\x08RankLoad\x12\x0f\n\x07session\x18\x01 \x01(\x04\x12\r\n\x05group\x18\x02 \x01(\t\x12\x0c\n\x04rank\x18\x03 \x01(\r\x12\x0e\n\x06pushes\x18\x04 \x01(\x04\x12\x10\n\x08waited_s\x18\x05 \x01(\x01\"l\n\x08LaneLoad\x12\x30\n\x07streams\x18\x01 \x03(\x0b\x32\x1f.psrpc.v1.LaneLoad.StreamsEntry\x1a.\n\x0cStreamsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'psrpc.v1.load_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
+  _globals['_LANELOAD_STREAMSENTRY']._loaded_options = None
+  _globals['_LANELOAD_STREAMSENTRY']._serialized_options = b'8\001'
   _globals['_SERVERLOAD']._serialized_start=33
   _globals['_SERVERLOAD']._serialized_end=142
   _globals['_RANKLOAD']._serialized_start=144
   _globals['_RANKLOAD']._serialized_end=234
+  _globals['_LANELOAD']._serialized_start=236
+  _globals['_LANELOAD']._serialized_end=344
+  _globals['_LANELOAD_STREAMSENTRY']._serialized_start=298
+  _globals['_LANELOAD_STREAMSENTRY']._serialized_end=344
 # @@protoc_insertion_point(module_scope)

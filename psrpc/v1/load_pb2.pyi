@@ -1,5 +1,7 @@
+from google.protobuf.internal import containers as _containers
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
+from collections.abc import Mapping as _Mapping
 from typing import ClassVar as _ClassVar, Optional as _Optional
 
 DESCRIPTOR: _descriptor.FileDescriptor
@@ -31,3 +33,16 @@ class RankLoad(_message.Message):
     pushes: int
     waited_s: float
     def __init__(self, session: _Optional[int] = ..., group: _Optional[str] = ..., rank: _Optional[int] = ..., pushes: _Optional[int] = ..., waited_s: _Optional[float] = ...) -> None: ...
+
+class LaneLoad(_message.Message):
+    __slots__ = ("streams",)
+    class StreamsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    STREAMS_FIELD_NUMBER: _ClassVar[int]
+    streams: _containers.ScalarMap[str, int]
+    def __init__(self, streams: _Optional[_Mapping[str, int]] = ...) -> None: ...

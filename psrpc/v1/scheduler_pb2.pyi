@@ -157,7 +157,7 @@ class GetStatusResponse(_message.Message):
     def __init__(self, healthy: _Optional[bool] = ..., problems: _Optional[_Iterable[str]] = ..., view: _Optional[_Union[_common_pb2.View, _Mapping]] = ..., servers: _Optional[_Iterable[_Union[ServerStatus, _Mapping]]] = ..., workers: _Optional[_Iterable[_Union[_job_pb2.WorkerStatus, _Mapping]]] = ..., table_rows: _Optional[_Mapping[str, int]] = ..., ranks: _Optional[_Iterable[_Union[_load_pb2.RankLoad, _Mapping]]] = ...) -> None: ...
 
 class ServerStatus(_message.Message):
-    __slots__ = ("name", "address", "rows", "memory_bytes", "shards", "draining", "load")
+    __slots__ = ("name", "address", "rows", "memory_bytes", "shards", "draining", "load", "lanes")
     NAME_FIELD_NUMBER: _ClassVar[int]
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
     ROWS_FIELD_NUMBER: _ClassVar[int]
@@ -165,6 +165,7 @@ class ServerStatus(_message.Message):
     SHARDS_FIELD_NUMBER: _ClassVar[int]
     DRAINING_FIELD_NUMBER: _ClassVar[int]
     LOAD_FIELD_NUMBER: _ClassVar[int]
+    LANES_FIELD_NUMBER: _ClassVar[int]
     name: str
     address: str
     rows: int
@@ -172,7 +173,8 @@ class ServerStatus(_message.Message):
     shards: int
     draining: bool
     load: _load_pb2.ServerLoad
-    def __init__(self, name: _Optional[str] = ..., address: _Optional[str] = ..., rows: _Optional[int] = ..., memory_bytes: _Optional[int] = ..., shards: _Optional[int] = ..., draining: _Optional[bool] = ..., load: _Optional[_Union[_load_pb2.ServerLoad, _Mapping]] = ...) -> None: ...
+    lanes: _load_pb2.LaneLoad
+    def __init__(self, name: _Optional[str] = ..., address: _Optional[str] = ..., rows: _Optional[int] = ..., memory_bytes: _Optional[int] = ..., shards: _Optional[int] = ..., draining: _Optional[bool] = ..., load: _Optional[_Union[_load_pb2.ServerLoad, _Mapping]] = ..., lanes: _Optional[_Union[_load_pb2.LaneLoad, _Mapping]] = ...) -> None: ...
 
 class DrainRequest(_message.Message):
     __slots__ = ("name", "stopping", "incarnation")

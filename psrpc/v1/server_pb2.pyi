@@ -331,14 +331,16 @@ class GetStatsRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class GetStatsResponse(_message.Message):
-    __slots__ = ("tables", "load", "ranks")
+    __slots__ = ("tables", "load", "ranks", "lanes")
     TABLES_FIELD_NUMBER: _ClassVar[int]
     LOAD_FIELD_NUMBER: _ClassVar[int]
     RANKS_FIELD_NUMBER: _ClassVar[int]
+    LANES_FIELD_NUMBER: _ClassVar[int]
     tables: _containers.RepeatedCompositeFieldContainer[TableStats]
     load: _load_pb2.ServerLoad
     ranks: _containers.RepeatedCompositeFieldContainer[_load_pb2.RankLoad]
-    def __init__(self, tables: _Optional[_Iterable[_Union[TableStats, _Mapping]]] = ..., load: _Optional[_Union[_load_pb2.ServerLoad, _Mapping]] = ..., ranks: _Optional[_Iterable[_Union[_load_pb2.RankLoad, _Mapping]]] = ...) -> None: ...
+    lanes: _load_pb2.LaneLoad
+    def __init__(self, tables: _Optional[_Iterable[_Union[TableStats, _Mapping]]] = ..., load: _Optional[_Union[_load_pb2.ServerLoad, _Mapping]] = ..., ranks: _Optional[_Iterable[_Union[_load_pb2.RankLoad, _Mapping]]] = ..., lanes: _Optional[_Union[_load_pb2.LaneLoad, _Mapping]] = ...) -> None: ...
 
 class TableStats(_message.Message):
     __slots__ = ("table", "rows", "head_rows", "memory_bytes")

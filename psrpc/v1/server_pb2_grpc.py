@@ -97,6 +97,8 @@ class ServerServicer:
         """Carries one client's batches and their acks. No message may pass 32 MiB. The optional metadata
         "psrpc-incarnation" names the Member.incarnation expected; any other server answers UNAVAILABLE.
         A message that breaks the rules below changes nothing, and ends the stream with INVALID_ARGUMENT.
+        The response's initial metadata "psrpc-lanes", if present, lists with commas the direct lanes that the
+        operator offers to other hosts.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -71,11 +71,10 @@ def test_a_client_with_tls_does_not_fall_back(with_token, authority):
         with_token.connect(timeout_s=10)
 
 
-@pytest.mark.parametrize("kind", ["tcp", "shm"])
-def test_both_ends_refuse_a_direct_lane(with_mutual_tls, kind):
+def test_both_ends_refuse_shared_memory(with_mutual_tls):
     with pytest.raises(psrpc.InvalidArgumentError, match="cannot use TLS"):
-        with_mutual_tls.connect(transport=kind)
-    status, details = with_mutual_tls.call("Server", "OpenLane", lane=kind)
+        with_mutual_tls.connect(transport="shm")
+    status, details = with_mutual_tls.call("Server", "OpenLane", lane="shm")
     assert status is grpc.StatusCode.INVALID_ARGUMENT
     assert "cannot use TLS" in details
     for server in with_mutual_tls.cluster.servers.values():

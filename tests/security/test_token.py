@@ -8,8 +8,9 @@ import pytest
 
 import psrpc
 from psrpc.transport.grpc.rpc import open_blocking_channel
+from psrpc.transport.listener import DirectListener
 from psrpc.transport.security import Security
-from psrpc.transport.socket import direct
+from psrpc.transport.socket import setup
 from psrpc.v1 import server_pb2, server_pb2_grpc
 from tests.security.guarded import SERVICES, TOKEN, call, path_of, security
 
@@ -52,13 +53,13 @@ def test_a_direct_lane_admits_one_connection_for_each_ticket(with_token, kind):
 
 
 async def test_a_ticket_expires(monkeypatch):
-    listener = direct.DirectListener(Security(), serve=None)
+    listener = DirectListener("127.0.0.1", {}, Security(), serve=None)
     with monkeypatch.context() as patch:
-        patch.setattr(direct, "TICKET_S", -1)
-        offer = listener.offer("tcp", "127.0.0.1", 0)
+        patch.setattr("psrpc.transport.listener.TICKET_S", -1)
+        offer = listener.offer("tcp")
     try:
         with pytest.raises(ConnectionResetError):
-            await direct.dial("127.0.0.1", offer)
+            await setup.dial("127.0.0.1", offer, Security(), None)
     finally:
         await listener.close()
 

@@ -14,9 +14,11 @@ import grpc
 from psrpc.errors import Error
 from psrpc.runtime import loop
 from psrpc.transport.lane import MAX_UNSENT_BYTES, Array, Receive, parse
+from psrpc.v1 import server_pb2 as pb
 
 EXCHANGE = "/psrpc.v1.Server/Exchange"
 INCARNATION_KEY = "psrpc-incarnation"
+OFFER_KEY = "psrpc-lanes"
 _TAGS = b"\x72\x00\x7a"  # An empty field 14, then field 15's tag.
 
 
@@ -79,6 +81,9 @@ class GrpcLane:
         self._error = self._error or error
         self._closed.set()
 
+    def is_black_holed(self) -> bool:
+        return False  # gRPC's pings end such a stream.
+
     async def _read(self, receive: Receive) -> None:
         while (data := await self._stream.read()) is not grpc.aio.EOF and not self._closed.is_set():
             receive(*unpack(self._incoming, data))
@@ -100,3 +105,17 @@ class GrpcLane:
                 self._drained.notify()
         if not self._is_server:  # A failed write hides the stream's status, which the read gets.
             await self._closed.wait()
+
+
+async def accept(context: Any, offered: list[str]) -> GrpcLane:
+    """`offered` names the direct lanes that the operator offers to `auto`."""
+    await context.send_initial_metadata(((OFFER_KEY, ",".join(offered)),) if offered else ())
+    return GrpcLane(context, pb.ExchangeRequest, is_server=True)
+
+
+async def dial(channel: grpc.aio.Channel) -> tuple[GrpcLane, list[str]]:
+    """A stream, and the direct lanes that its server offers."""
+    call: grpc.aio.StreamStreamCall[bytes, bytes] = channel.stream_stream(EXCHANGE)()
+    await call.wait_for_connection()
+    offered = (await call.initial_metadata()).get(OFFER_KEY) or ""
+    return GrpcLane(call, pb.ExchangeResponse, is_server=False), str(offered).split(",")

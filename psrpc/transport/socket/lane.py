@@ -1,4 +1,4 @@
-"""The Exchange stream over a plain socket: TCP, or a Unix socket beside shared memory.
+"""The Exchange stream over a socket: TCP, with or without TLS, or a Unix socket beside shared memory.
 
 A frame is four little-endian uint32 (kind, header bytes, payload bytes, place), the protobuf header padded to
 8 bytes, and the payload. If place is not 0, the payload lies there in the shared ring instead.
@@ -23,11 +23,12 @@ from psrpc.transport.grpc.rpc import MAX_MESSAGE_BYTES
 from psrpc.transport.lane import MAX_UNSENT_BYTES, Array, Receive, parse
 from psrpc.transport.readers import Readers
 from psrpc.transport.shm.ring import Ring
+from psrpc.transport.socket.connections import Connection, is_black_holed
 from psrpc.v1 import server_pb2 as pb
 
 PREFIX = struct.Struct("<IIII")
 MESSAGE, FAILURE = 1, 2
-_READ_AHEAD_BYTES = 2**16
+_READ_AHEAD_BYTES = 2**16  # TLS reads nothing into less than a record, which is 16 KiB.
 _INLINE_BYTES = 2**12  # Below this, the socket is quicker than the ring.
 _MAX_PIECES = 512  # In one system call.
 _PADDING = [bytes(-size % 8) for size in range(8)]
@@ -37,7 +38,7 @@ _NO_SIGNAL = getattr(socket, "MSG_NOSIGNAL", 0)
 class SocketLane:
     def __init__(
         self,
-        connection: socket.socket,
+        connection: Connection,
         incoming: Any,
         rings: tuple[Ring, Ring] | None,
         *,
@@ -119,6 +120,9 @@ class SocketLane:
             self._socket.close()
             self._unsent.clear()
             self._receive, self._readers = None, self._loop
+
+    def is_black_holed(self) -> bool:
+        return is_black_holed(self._socket)
 
     def _write(self, pieces: list[Any]) -> int:
         try:

@@ -1,0 +1,116 @@
+"""A server's side of the direct lanes. A ticket from an authenticated gRPC call admits one connection."""
+
+import asyncio
+import contextlib
+import logging
+import secrets
+import socket
+import time
+from collections.abc import Awaitable, Callable, Mapping
+
+from psrpc.errors import Error, InvalidArgumentError, ResourceExhaustedError
+from psrpc.runtime import loop
+from psrpc.transport.lane import TICKET_BYTES, TICKET_S, Lane, LaneRefusedError
+from psrpc.transport.registry import LANES, LaneKind
+from psrpc.transport.security import Security
+from psrpc.transport.socket.connections import readable
+from psrpc.v1 import server_pb2 as pb
+
+MAX_TICKETS = 4096
+MAX_GREETINGS = 256
+"""Connections that have shown no ticket yet. Strangers must not use up the descriptors."""
+
+log = logging.getLogger(__name__)
+
+
+class DirectListener:
+    """The lanes in `ports` are offered to `auto`. Any other opens on a free port when it is first asked for."""
+
+    def __init__(
+        self,
+        host: str,
+        ports: Mapping[LaneKind, int],
+        security: Security,
+        serve: Callable[[Lane, str], Awaitable[None]],
+    ) -> None:
+        self.offered = [kind.name for kind in ports]
+        self._host = host
+        self._ports = ports
+        self._security = security
+        self._serve = serve
+        self._sockets: dict[LaneKind, socket.socket] = {}
+        self._tickets: dict[bytes, float] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._greetings = 0
+
+    def start(self) -> None:
+        """Take the operator's ports now, so that one in use is an error and not a silent stay on gRPC."""
+        for kind in self._ports:
+            self._listening(kind)
+
+    def offer(self, lane: str) -> pb.OpenLaneResponse:
+        if (kind := LANES.get(lane)) is None or not kind.is_direct:
+            names = " and ".join(name for name, other in LANES.items() if other.is_direct)
+            raise InvalidArgumentError(f"the direct lanes are {names}, not {lane!r:.40}")
+        if obstacle := kind.obstacle(self._security):
+            raise InvalidArgumentError(obstacle)
+        now_s = time.monotonic()
+        self._tickets = {ticket: end_s for ticket, end_s in self._tickets.items() if end_s > now_s}
+        if len(self._tickets) >= MAX_TICKETS:
+            raise ResourceExhaustedError(f"{MAX_TICKETS} lanes are being opened; try again")
+        offer = kind.setup().locate(self._listening(kind))
+        offer.ticket = secrets.token_bytes(TICKET_BYTES)
+        self._tickets[offer.ticket] = now_s + TICKET_S
+        return offer
+
+    async def close(self) -> None:
+        await loop.cancel(*self._tasks)
+        for listening in self._sockets.values():
+            listening.close()
+
+    def _listening(self, kind: LaneKind) -> socket.socket:
+        if kind not in self._sockets:
+            self._sockets[kind] = listening = kind.setup().listen(self._host, self._ports.get(kind, 0))
+            listening.setblocking(False)
+            self._spawn(self._accept(kind, listening))
+        return self._sockets[kind]
+
+    def _spawn(self, work: Awaitable[None]) -> None:
+        task = asyncio.ensure_future(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    async def _accept(self, kind: LaneKind, listening: socket.socket) -> None:
+        while True:
+            await readable(listening)
+            try:
+                connection, peer = listening.accept()
+            except OSError as error:
+                log.warning("cannot accept a %s lane: %s", kind.name, error)
+                await asyncio.sleep(0.1)
+                continue
+            if self._greetings >= MAX_GREETINGS:
+                connection.close()
+            else:
+                self._spawn(
+                    self._admit(kind, connection, peer[0] if isinstance(peer, tuple) else "this host")
+                )
+
+    async def _admit(self, kind: LaneKind, connection: socket.socket, peer: str) -> None:
+        with connection:
+            self._greetings += 1
+            try:
+                connection.setblocking(False)
+                async with asyncio.timeout(TICKET_S):
+                    lane = await kind.setup().accept(connection, self._security, self._redeem)
+            except (OSError, Error) as error:
+                log.info("refused a %s lane from %s: %s", kind.name, peer, str(error) or "no ticket came")
+                return
+            finally:
+                self._greetings -= 1
+            with contextlib.suppress(Error):
+                await self._serve(lane, peer)
+
+    def _redeem(self, ticket: bytes) -> None:
+        if self._tickets.pop(ticket, 0) < time.monotonic():
+            raise LaneRefusedError("its ticket is not valid")

@@ -1,0 +1,108 @@
+"""The lanes that exist, what each can do, and which of them a `transport` setting stands for.
+
+A new lane is a module that fits `lane.Setup`, and an entry in `LANES`.
+"""
+
+import importlib
+import os
+import sys
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, cast
+
+from psrpc.errors import InvalidArgumentError
+
+if TYPE_CHECKING:
+    from psrpc.transport.lane import Setup
+    from psrpc.transport.security import Security
+
+AUTO = "auto"
+VARIABLE = "PSRPC_TRANSPORT"
+
+
+@dataclass(frozen=True)
+class LaneKind:
+    name: str
+    module: str | None = None
+    """What sets up a direct lane. It is imported on first use, so a lane that is not used loads nothing."""
+    has_tls: bool = False
+    is_same_host: bool = False
+    """It reaches only this host. So trying it is quick, and needs no offer from the server's operator."""
+    is_polled: bool = False
+    """Its reader may poll it, from any thread. A lane with threads of its own needs the core for those."""
+    needs_linux: bool = False
+
+    @property
+    def is_direct(self) -> bool:
+        return self.module is not None
+
+    def setup(self) -> "Setup":
+        assert self.module is not None
+        return cast("Setup", importlib.import_module(self.module))
+
+    def obstacle(self, security: "Security") -> str | None:
+        """Why this process cannot use the lane, if it cannot."""
+        if security.uses_tls and not self.has_tls:
+            return f"the {self.name} lane cannot use TLS"
+        if self.needs_linux and sys.platform != "linux":
+            return f"the {self.name} lane needs Linux"
+        return None
+
+
+GRPC = LaneKind("grpc", has_tls=True)
+TCP = LaneKind("tcp", "psrpc.transport.socket.setup", has_tls=True, is_polled=True)
+SHM = LaneKind("shm", "psrpc.transport.shm.setup", is_same_host=True, is_polled=True, needs_linux=True)
+
+LANES = {kind.name: kind for kind in (GRPC, TCP, SHM)}
+"""From the slowest to the fastest."""
+TRANSPORTS = (AUTO, *LANES)
+
+
+@dataclass(frozen=True)
+class Choice:
+    """What a `transport` setting comes to in this process."""
+
+    kinds: tuple[LaneKind, ...]
+    """The lanes that may be used, the fastest first."""
+    remedy: str
+    """What to tell a user who cannot have them."""
+
+    @property
+    def may_be_refused(self) -> bool:
+        """Whether there is no gRPC to fall back on."""
+        return GRPC not in self.kinds
+
+    @property
+    def may_be_polled(self) -> bool:
+        return any(kind.is_polled for kind in self.kinds)
+
+
+def usable(security: "Security") -> list[LaneKind]:
+    return [kind for kind in LANES.values() if not kind.obstacle(security)]
+
+
+def choose(transport: str, security: "Security") -> Choice:
+    """A lane that is named, here or in PSRPC_TRANSPORT, is used or fails."""
+    if transport == AUTO:
+        name, remedy = _from_environment(), f"unset {VARIABLE}"
+    else:
+        name, remedy = _checked("transport", transport), f'use transport="{AUTO}"'
+    if name == AUTO:
+        return Choice(tuple(reversed(usable(security))), remedy)
+    if obstacle := LANES[name].obstacle(security):
+        raise InvalidArgumentError(f"{obstacle}; {remedy}")
+    return Choice((LANES[name],), remedy)
+
+
+def on_one_host(transport: str) -> str:
+    """The setting for a cluster that is known to be all on this host. A lane that the user has named stays."""
+    return SHM.name if transport == AUTO and _from_environment() == AUTO else transport
+
+
+def _from_environment() -> str:
+    return _checked(VARIABLE, os.environ.get(VARIABLE, "").strip() or AUTO)
+
+
+def _checked(setting: str, name: str) -> str:
+    if name not in TRANSPORTS:
+        raise InvalidArgumentError(f"{setting} must be one of {', '.join(TRANSPORTS)}, not {name!r:.60}")
+    return name
