@@ -48,7 +48,7 @@ def draw(timings: dict[str, dict[str, Rounds]], path: Path) -> None:
         LANE_COLOR if n in LANES else PEER_COLOR if CONTENDERS[n].package else FLOOR_COLOR for n in names
     ]
     workloads = list(timings[names[0]])
-    figure = Figure(figsize=(11, 2.9), layout="constrained")
+    figure = Figure(figsize=(2 + 1.8 * len(workloads), 2.9), layout="constrained")
     panels = figure.subplots(1, len(workloads), sharey=True, squeeze=False)[0]
     for panel, workload in zip(panels, workloads, strict=True):
         rates = [rate(timings[name][workload]) for name in names]

@@ -56,7 +56,8 @@ def peers(data: dict[str, Any]) -> str:
 
     def ratio(lane: str, workload: str) -> str:
         ours, theirs = timings[lane][workload], timings[BASELINES[lane]][workload]
-        return at_least(rate(ours) / rate(theirs), SPEED_TARGETS[lane][workload], "x")
+        speedup, target = rate(ours) / rate(theirs), SPEED_TARGETS[lane].get(workload)
+        return at_least(speedup, target, "x") if target else f"{number(speedup)}x"
 
     compared = [lane for lane in LANES if lane in timings and BASELINES[lane] in timings]
     wins = "\n".join(peer_wins(timings)) or "- Nowhere in this run."

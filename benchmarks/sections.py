@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from benchmarks import asyncio_rate, click_model, delay, model, report, steps, tls
-from benchmarks.contenders import CONTENDERS, LANES
+from benchmarks.contenders import CONTENDERS, LANES, SHARED_WORKLOADS
 from benchmarks.environments import peer_python
 from benchmarks.jobs import run_job
 from psrpc.bench.workloads import REAL_STEPS, WORKLOADS
@@ -49,7 +49,7 @@ def _pythons(names: list[str]) -> dict[str, Path | str]:
 
 
 def peers(settings: Settings) -> dict[str, Any]:
-    workloads = [name for name in settings.workloads if name in WORKLOADS]
+    workloads = [name for name in SHARED_WORKLOADS if name in settings.workloads]
     pythons = _pythons(list(settings.contenders) if workloads else [])
     timings = {name: {workload: [] for workload in workloads} for name in pythons}
     for index in range(settings.rounds):

@@ -13,6 +13,9 @@ _spec = importlib.util.spec_from_file_location("workloads", ROOT / "psrpc" / "be
 workloads = sys.modules["workloads"] = importlib.util.module_from_spec(_spec)
 _spec.loader.exec_module(workloads)
 
+# The peers here have one server and no replicas. They keep the fields of `tables` in one table, their best layout.
+SHARED_WORKLOADS = workloads.WORKLOADS | {"small": workloads.SMALL, "tables": workloads.TABLES}
+
 
 @dataclass(frozen=True)
 class Server:

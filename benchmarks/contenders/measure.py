@@ -6,7 +6,7 @@ from dataclasses import asdict, replace
 
 import psutil
 
-from benchmarks.contenders import CONTENDERS, Server, workloads
+from benchmarks.contenders import CONTENDERS, SHARED_WORKLOADS, Server, workloads
 
 MEMORY_ROWS = 10_000_000
 
@@ -18,7 +18,7 @@ def _launch(name: str) -> AbstractContextManager[Server]:
 
 def speed(contender: str, names: list[str], seconds: float, shrink: int) -> dict[str, dict[str, float]]:
     with _launch(contender) as server:
-        loads = (workloads.Load(workloads.WORKLOADS[name].shrunk(shrink)) for name in names)
+        loads = (workloads.Load(SHARED_WORKLOADS[name].shrunk(shrink)) for name in names)
         return {load.workload.name: asdict(server.driver(load).measure(seconds)) for load in loads}
 
 
