@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 PROTOC = $(BIN)/python -m grpc_tools.protoc -Iprotos protos/psrpc/v1/*.proto
 
-.PHONY: setup demo test test-slow simulate test-clients test-compose test-kubernetes lint protos check-protos protos-baseline bench
+.PHONY: setup demo test test-slow simulate test-upgrade test-clients test-compose test-kubernetes lint protos check-protos protos-baseline bench
 
 setup: $(READY)
 
@@ -24,6 +24,9 @@ test-slow: $(READY)
 
 simulate: $(READY)
 	$(BIN)/python -m tests.simulator --seeds 20000
+
+test-upgrade: $(READY)
+	$(BIN)/pytest tests/upgrade/check_*.py
 
 test-clients: $(READY)
 	PYTHON=$(BIN)/python tests/clients/run.sh
