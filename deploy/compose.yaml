@@ -15,6 +15,7 @@ x-container: &container
 
 x-client-environment: &client-environment
   PSRPC_SCHEDULER: scheduler:7400
+  PSRPC_TRANSPORT: ${PSRPC_TRANSPORT:-auto}
   PSRPC_TOKEN_FILE: /run/psrpc/token
 
 x-service-environment: &service-environment
@@ -74,6 +75,7 @@ services:
     command: [server]
     environment:
       <<: [*client-environment, *service-environment]
+      PSRPC_TCP_PORT: "7401"
     volumes:
       - token:/run/psrpc:ro
       - checkpoints:/checkpoints

@@ -11,6 +11,7 @@ import pytest
 import yaml
 
 from psrpc.cli.main import main
+from psrpc.transport import registry
 from psrpc.v1 import server_pb2
 from tests.deploy.real import ROOT
 
@@ -54,7 +55,7 @@ def check_command(arguments, settings):
     assert command, f"psrpc has no command {arguments[0]}"
     _, extra, _ = command.make_parser(click.Context(command)).parse_args(list(arguments[1:]))
     assert not extra
-    assert settings.keys() <= {parameter.envvar for parameter in command.params}
+    assert settings.keys() <= {registry.VARIABLE, *(parameter.envvar for parameter in command.params)}
 
 
 def test_compose_follows_its_schema():
@@ -188,6 +189,13 @@ def test_servers_can_start_and_no_disruption_takes_every_replica():
     apart = servers["template"]["spec"]["affinity"]["podAntiAffinity"]
     (term,) = apart["preferredDuringSchedulingIgnoredDuringExecution"]
     assert selected_by(term["podAffinityTerm"]["labelSelector"]["matchLabels"]) == {"psrpc-server"}
+
+
+def test_servers_offer_the_tcp_lane():
+    port = settings_of("psrpc-server")["PSRPC_TCP_PORT"]
+    assert SERVICES["server"]["environment"]["PSRPC_TCP_PORT"] == port
+    assert {"name": "tcp-lane", "containerPort": int(port)} in container_of("psrpc-server")["ports"]
+    assert int(port) in [each["port"] for each in of_kind("Service")["psrpc-server"]["spec"]["ports"]]
 
 
 def test_the_network_policy_admits_every_pod_here_and_no_stranger():

@@ -9,6 +9,7 @@ spec:
   selector: {app.kubernetes.io/name: psrpc, app.kubernetes.io/component: server}
   ports:
     - {name: grpc, port: 7400, targetPort: grpc}
+    - {name: tcp-lane, port: 7401, targetPort: tcp-lane}
     - {name: metrics, port: 9400, targetPort: metrics}
 ---
 apiVersion: policy/v1
