@@ -1,6 +1,7 @@
 """Hosts on a network of their own. Use it only inside a new network namespace, which becomes the switch."""
 
 import contextlib
+import re
 import subprocess
 import sys
 
@@ -53,6 +54,19 @@ class Host:
         """By the first rule now in force."""
         rules = subprocess.check_output([*self._enter, "iptables", "-w", "-nvxL", "INPUT"], text=True)
         return int(rules.splitlines()[2].split()[0])
+
+    @contextlib.contextmanager
+    def dropping_port(self, port):
+        chain = f"chain in {{ type filter hook input priority 0; tcp dport {port} counter drop; }}"
+        run(*self._enter, "nft", f"table inet firewall {{ {chain}; }}")
+        try:
+            yield
+        finally:
+            run(*self._enter, "nft", "delete table inet firewall")
+
+    def port_packets_dropped(self):
+        rules = subprocess.check_output([*self._enter, "nft", "list table inet firewall"], text=True)
+        return int(re.search(r"packets (\d+)", rules)[1])
 
     @contextlib.contextmanager
     def _dropping(self, *rule):
