@@ -27,7 +27,7 @@ _COUNTERS = {name: getattr(Meter, name) for name in ("count", "served")}
 @commands.handler("metrics")
 def _switch(_: commands.Node, state: bytes) -> None:
     for name, method in _COUNTERS.items():
-        setattr(Meter, name, method if state == b"on" else lambda self, first, second: None)
+        setattr(Meter, name, method if state == b"on" else lambda *_: None)
 
 
 def _scrape(port: int) -> None:

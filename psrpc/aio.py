@@ -93,10 +93,10 @@ class Table(handles.TableHandle):
         return rows
 
     async def push(self, keys: ArrayLike, values: ArrayLike) -> None:
-        if gathered := self._gather(keys, values):
-            await _Awaitable(gathered)
+        if coalesced := self._coalesce(call := self._push((keys, values))):
+            await _Awaitable(coalesced)
         else:
-            await self._driver.perform(self._push((keys, values)))
+            await self._driver.perform(call)
 
     async def push_pull(self, keys: ArrayLike, values: ArrayLike, out: Array | None = None) -> Array:
         rows: Array = await self._driver.perform(self._push_pull((keys, values), keys, out))
@@ -112,9 +112,10 @@ class Table(handles.TableHandle):
         self, keys: ArrayLike, values: ArrayLike, *, copy: bool = True, priority: int = 0
     ) -> asyncio.Future[None]:
         _check_room(self._driver)
-        if gathered := not priority and self._gather(keys, values):
-            return _Awaitable(gathered)
-        return _start(self._driver, self._push((keys, values)), copy, priority)
+        call = self._push((keys, values))
+        if coalesced := not priority and self._coalesce(call):
+            return _Awaitable(coalesced)
+        return _start(self._driver, call, copy, priority)
 
     def push_pull_async(
         self,

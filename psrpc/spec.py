@@ -7,6 +7,8 @@ from functools import cached_property
 from numbers import Integral, Real
 from typing import Any
 
+import numpy as np
+
 from psrpc import init as initializers
 from psrpc import optim
 from psrpc.errors import InvalidArgumentError
@@ -69,6 +71,11 @@ class TableSpec:
     @cached_property
     def row_bytes(self) -> int:
         return self.dim * int(self.dtype[-2:]) // 8
+
+    @cached_property
+    def number(self) -> np.dtype:
+        """`dtype` as NumPy takes it without parsing."""
+        return np.dtype(self.dtype)
 
     @cached_property
     def clocked(self) -> bool:

@@ -4,7 +4,7 @@ import importlib
 import itertools
 import pkgutil
 
-from psrpc import data, init, kernels, optim, store, training
+from psrpc import data, init, kernels, optim, protocol, server, store, training
 from psrpc.kernels import jit, keys
 from psrpc.spec import DTYPES, TableSpec
 from psrpc.store import limited, table
@@ -36,7 +36,7 @@ def compile_tables() -> None:
 
 def compile_the_rest() -> None:
     """Every kernel that a module declares, such as the file readers' and the models'."""
-    for package in (kernels, store, data, training):
+    for package in (kernels, store, protocol, server, data, training):
         for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
             declared = vars(importlib.import_module(module.name)).values()
             jit.prepare(*(each for each in declared if isinstance(each, jit.Kernel)))

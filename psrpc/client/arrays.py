@@ -6,20 +6,23 @@ from typing import Any
 import numpy as np
 
 from psrpc.errors import InvalidArgumentError
-from psrpc.protocol.client.chunks import flat
-from psrpc.protocol.server.checks import check_finite
+from psrpc.kernels.keys import all_finite
+from psrpc.protocol.client.steps import flat
 from psrpc.protocol.wire.operation import Array
-from psrpc.spec import DTYPES, TableSpec
+from psrpc.protocol.wire.refusals import not_finite_error
+from psrpc.spec import TableSpec
 
 MAX_KEYS = 2**31
 _BLOCK = 2**18  # Numbers cast at once.
-_DTYPES = {name: np.dtype(name) for name in DTYPES}  # Comparing with a name would parse it each time.
 _UINT64, _INT64 = np.dtype(np.uint64), np.dtype(np.int64)
 
 
 def as_keys(keys: Any) -> Array:
     """Contiguous uint64[n]. Signed keys are read as their 64 bits."""
-    array = keys if type(keys) is np.ndarray else as_array(keys, "keys")
+    is_array = type(keys) is np.ndarray
+    if is_array and keys.dtype is _UINT64 and keys.ndim == 1 and keys.flags.carray and len(keys) <= MAX_KEYS:
+        return keys  # type: ignore[no-any-return]
+    array = keys if is_array else as_array(keys, "keys")
     if array.ndim != 1:
         raise InvalidArgumentError(f"keys must have one axis, not shape {array.shape}; try np.ravel(keys)")
     if len(array) > MAX_KEYS:
@@ -55,12 +58,10 @@ def as_tensor(values: Any, spec: TableSpec) -> Array:
 
 
 def as_out(out: Any, shape: tuple[int, ...], spec: TableSpec) -> Array:
-    if out is None:
-        return np.empty(shape, spec.dtype)
     if not (
         isinstance(out, np.ndarray)
         and out.shape == shape
-        and out.dtype == _DTYPES[spec.dtype]
+        and out.dtype == spec.number
         and out.flags.writeable
     ):
         given = f"{out.dtype}{list(out.shape)}" if isinstance(out, np.ndarray) else type(out).__name__
@@ -68,12 +69,6 @@ def as_out(out: Any, shape: tuple[int, ...], spec: TableSpec) -> Array:
             f"out must be a writable NumPy array of {spec.dtype}{list(shape)}, not {given}"
         )
     return out
-
-
-def apart_from(out: Any, keys: Any) -> Any:
-    """Keys may be routed again after some rows have come, so those must not overwrite them."""
-    are_arrays = isinstance(out, np.ndarray) and isinstance(keys, np.ndarray)
-    return keys.copy() if are_arrays and np.may_share_memory(keys, out) else keys
 
 
 def as_array(given: Any, what: str) -> Array:
@@ -97,11 +92,12 @@ def _from_integers(keys: Any, dtype: np.dtype) -> Array:
 
 
 def _checked_numbers(array: Array, spec: TableSpec) -> Array:
-    if array.dtype == _DTYPES[spec.dtype]:
+    if array.dtype == spec.number:
         if not spec.optimizer:
             return array
         if (flags := array.flags).c_contiguous and flags.aligned:
-            check_finite(array, spec.name)
+            if not all_finite.run(array, array.itemsize):
+                raise not_finite_error(spec.name)
             return array
     elif array.dtype.kind not in "biuf":
         raise InvalidArgumentError(f"values for table {spec.name!r} must be real numbers, not {array.dtype}")
@@ -116,7 +112,7 @@ def _check_cast(block: Array, spec: TableSpec) -> None:
     with np.errstate(all="ignore"):
         cast = block.astype(spec.dtype)
     if spec.optimizer:
-        check_finite(cast, spec.name)
+        _checked_numbers(cast, spec)
     elif not np.array_equal(cast, block):
         raise InvalidArgumentError(
             f"table {spec.name!r} is {spec.dtype}, so values must be whole numbers that fit it"

@@ -49,11 +49,12 @@ class Table(handles.TableHandle):
 
     def pull(self, keys: ArrayLike, out: Array | None = None) -> Array:
         """The rows, [len(keys), dim], in the order asked. An unknown key gives its initial value."""
-        return self._pull_now(keys, out)
+        rows: Array = self._driver.run(self._pull(keys, out))
+        return rows
 
     def push(self, keys: ArrayLike, values: ArrayLike) -> None:
         """Sum the values of repeated keys, and step the optimizer once. Returns when that is applied."""
-        self._push_now((keys, values))
+        self._driver.run(self._push((keys, values)))
 
     def push_pull(self, keys: ArrayLike, values: ArrayLike, out: Array | None = None) -> Array:
         """Push, then pull the same keys, in one round trip."""
@@ -70,8 +71,8 @@ class Table(handles.TableHandle):
         self, keys: ArrayLike, values: ArrayLike, *, copy: bool = True, priority: int = 0
     ) -> Future[None]:
         _make_room(self._driver, priority)
-        gathered = None if priority else self._gather(keys, values)
-        return gathered or _start(self._driver, self._push((keys, values)), copy, priority)
+        call = self._push((keys, values))
+        return (not priority and self._coalesce(call)) or _start(self._driver, call, copy, priority)
 
     def push_pull_async(
         self,
@@ -114,11 +115,11 @@ class Tensor(handles.TensorHandle):
     """A dense array. Its calls are those of a `Table`, on all of it."""
 
     def pull(self, out: Array | None = None) -> Array:
-        self._driver.run_step(self._table, step := self._pull_step(None, out))
-        return step.finish()
+        values: Array = self._driver.run(self._pull(None, out))
+        return values
 
     def push(self, values: ArrayLike) -> None:
-        self._push_now(values)
+        self._driver.run(self._push(values))
 
     def push_pull(self, values: ArrayLike, out: Array | None = None) -> Array:
         pulled: Array = self._driver.run(self._push_pull(values, None, out))

@@ -4,24 +4,25 @@ Callers send from their own threads. Answers are read by a caller that is waitin
 """
 
 import asyncio
+import math
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
 from typing import Any
 
-from psrpc.client.coalesce import FULL_BYTES, FULL_COUNT, SmallPush, take_calls
-from psrpc.client.lone import AwaitedLoneCall
 from psrpc.client.meter import Meter, waiting
 from psrpc.client.outcome import Outcome
 from psrpc.errors import Error, UnavailableError
+from psrpc.observe import metrics, trace
 from psrpc.protocol.client.call import Call, OpenTable
-from psrpc.protocol.client.chunks import Pull, Write
+from psrpc.protocol.client.coalesce import FULL_BYTES, FULL_COUNT, SmallPush, take_calls
 from psrpc.protocol.client.session import Limits, Session
-from psrpc.protocol.wire.operation import Array, Send
+from psrpc.protocol.client.steps import Step
+from psrpc.protocol.wire.operation import Send
 from psrpc.runtime import loop, signals
 from psrpc.spec import TableSpec
 from psrpc.transport.dialer import Dialer
+from psrpc.transport.readers import Readers
 from psrpc.transport.security import Security
 from psrpc.transport.settings import Settings
 from psrpc.v1 import common_pb2, server_pb2
@@ -29,9 +30,6 @@ from psrpc.v1 import common_pb2, server_pb2
 MAX_QUEUED_BYTES = 2**25
 MAX_CALLS = 4096
 _MAX_UNSEEN = 1024
-
-Meanwhile = Callable[[], object] | None
-"""Work for the caller to do while the servers do theirs."""
 
 
 class Driver:
@@ -42,49 +40,38 @@ class Driver:
         self.session = Session(session_id, limits, settings.resend)
         self.dialer = Dialer(self, transport, security, settings.drop_percent, callers_read=True)
         self.timeout_s = timeout_s
-        self.may_gather = False
-        """Only while every server is live and takes any row, since gathered pushes fail together."""
+        self._readers = self.dialer.readers
         self._meter = Meter(self.session.outbox)
         self._lock = threading.Lock()
         self._room = threading.Condition(self._lock)
         self._crowded = 0
         self._alarm = loop.Alarm(self._on_alarm)
-        self._gathered: deque[SmallPush] = deque()  # Added to without the lock, in one step.
-        self._gathered_bytes = 0
+        self._small: deque[SmallPush] = deque()  # Added to without the lock, in one step.
+        self._small_bytes = 0
         self._is_send_due = False
         self._failed: deque[Outcome] = deque()
 
     def __enter__(self) -> Session:
-        """Take the lock, and make any lone call an ordinary one. Leaving settles the calls that have ended."""
+        """Take the lock, and send the small pushes that are waiting. Leaving settles the calls that have ended."""
         if loop.is_forked:
             loop.check_not_forked()
         self._lock.acquire()
-        if isinstance(lone := self.session.lone, AwaitedLoneCall):
+        if self._small:
             try:
-                lone.become_ordinary(self.session)
+                self._submit_small()
             except BaseException as error:
                 self.__exit__(None, error, None)
                 raise
         return self.session
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
-        session = self.session
         try:
             if error is not None:  # Such as no memory between numbering a request and sending it.
-                session.end(UnavailableError(f"this client was stopped halfway by {error!r}; connect again"))
-            self._alarm.set(session.tick(time.monotonic()))
-            if self._crowded:
-                self._room.notify_all()
-            if not session.finished and not session.overdue:
-                return
-            settled = self._take_settled()
+                self.session.end(
+                    UnavailableError(f"this client was stopped halfway by {error!r}; connect again")
+                )
         finally:
-            self._lock.release()
-        for waiter, value, failure in settled:  # Without the lock, since callbacks may call again.
-            if failure is None:
-                waiter.set_result(value)
-            else:
-                waiter.set_exception(failure)
+            self._leave(self._readers)
 
     def adopt(self, table: common_pb2.Table) -> OpenTable:
         spec = TableSpec.from_proto(table.spec)
@@ -99,52 +86,38 @@ class Driver:
             peers = (
                 [] if session.ended else [member for member in members if member.id in session.outbox.links]
             )
-            self.may_gather = all(
-                m.state == common_pb2.MEMBER_STATE_LIVE and not m.max_memory_bytes for m in members
-            )
         self.dialer.set_peers(peers)
 
     def start(self, call: Call) -> Outcome:
-        outcome = Outcome()
-        self._uninterrupted(self._submit, call, outcome)
-        return outcome
+        return signals.uninterrupted(self._submit, call, False)
 
-    def run_step(self, table: OpenTable, step: Write | Pull, meanwhile: Meanwhile = None) -> None:
-        """`run` for a call of one step, which goes as a lone call if it can."""
-        if self.session.may_go_alone(table, step) and not (loop.is_forked or loop.is_current()):
-            lone = AwaitedLoneCall(table, step)
-            try:
-                self._uninterrupted(self._send_and_await, lone, meanwhile)
-                if lone.ordinary:
-                    lone.ordinary[1].result()
-            except BaseException:
-                if lone.ordinary and not lone.ordinary[1].done():
-                    self.abandon(*lone.ordinary)
-                raise
-            if lone.was_sent:
-                return
-        self.run(Call([table], [step]), meanwhile)
-
-    def run(self, call: Call, meanwhile: Meanwhile = None) -> Any:
+    def run(self, call: Call) -> Any:
         """Start a call and wait for it, in any thread but the loop's."""
         if loop.is_forked or loop.is_current():
             loop.check_not_forked()
             raise loop.blocked_error()
-        outcome = Outcome()
+        outcome = None
         try:
-            self._uninterrupted(self._submit_and_read, call, outcome, meanwhile)
+            is_holding = signals.hold()
+            try:
+                self._read(outcome := self._submit(call, True), math.inf)
+            finally:
+                if is_holding:
+                    signals.release()
             return outcome.result()
         except BaseException:
-            if not outcome.done():
+            if outcome and not outcome.done():
                 self.abandon(call, outcome)
             raise
 
     async def perform(self, call: Call) -> Any:
-        return await self.wait(call, self.start(call))
-
-    async def wait(self, call: Call | None, outcome: Outcome) -> Any:
-        """Wait on any event loop."""
+        """Start a call and wait for it, on any event loop."""
+        outcome = self.start(call)
         try:
+            if self._readers and not loop.is_current():
+                await self._readers.poll_until(outcome, len(self.dialer.lanes))
+                if outcome.done():
+                    return outcome.result()
             return await asyncio.wrap_future(outcome)
         except asyncio.CancelledError:
             self.abandon(call, outcome)
@@ -152,24 +125,25 @@ class Driver:
 
     def abandon(self, call: Call | None, outcome: Outcome) -> None:
         """The caller has stopped waiting and takes its arrays back. A failure is left for `flush`."""
-        self._uninterrupted(self._abandon, call, outcome)
+        signals.uninterrupted(self._abandon, call, outcome)
 
     @property
     def is_pushing(self) -> bool:
-        return bool(self._gathered or self.session.pushes.requests)
+        return bool(self._small or self.session.pushes.requests)
 
-    def gather(self, table: OpenTable, keys: Array, values: Array) -> Outcome:
-        """Send a small push with any others that come before the loop's next turn."""
+    def coalesce(self, table: OpenTable, push: Step) -> Outcome:
+        """Send a small push with any others that come before the session's next event."""
         loop.check_not_forked()
-        outcome = Outcome()
-        self._gathered.append((table, keys.tobytes(), values.tobytes(), outcome))
-        self._gathered_bytes += keys.nbytes + values.nbytes
-        if self._gathered_bytes >= FULL_BYTES or len(self._gathered) >= FULL_COUNT:
-            self._uninterrupted(self._send_gathered)
+        outcome = Outcome(self._read_for)
+        push.detach()
+        self._small.append((table, push, outcome))
+        self._small_bytes += push.nbytes
+        if self._small_bytes >= FULL_BYTES or len(self._small) >= FULL_COUNT:
+            signals.uninterrupted(self._visit)
         elif not self._is_send_due:
             try:
                 self._is_send_due = True
-                loop.call_soon(self._send_gathered)
+                loop.call_soon(self._on_send_due)
             except BaseException:
                 self._is_send_due = False
                 raise
@@ -190,11 +164,10 @@ class Driver:
             while self.is_crowded(is_urgent):
                 if self.session.retired != retired:
                     retired, deadline_s = self.session.retired, time.monotonic() + self.timeout_s
-                self._uninterrupted(self._wait_a_little, is_urgent, deadline_s)
+                signals.uninterrupted(self._wait_a_little, is_urgent, deadline_s)
 
     async def wait_for_writes(self) -> None:
         with self as session:
-            self._submit_gathered()
             writes = [call for call in session.calls if call.writes]
         for call in writes:
             watcher = Outcome()
@@ -204,7 +177,7 @@ class Driver:
                     continue
                 if not call.waiters:
                     session.start_waiting(call, time.monotonic())
-                call.waiters.append(watcher)
+                call.waiters = [*call.waiters, watcher]
             try:
                 with waiting("flush"):
                     await asyncio.wrap_future(watcher)
@@ -224,7 +197,6 @@ class Driver:
     def end(self, error: Error) -> None:
         """For the loop's thread only."""
         with self as session:
-            self._submit_gathered()
             session.end(error)
         self.dialer.set_peers([])
 
@@ -233,81 +205,55 @@ class Driver:
             session.outbox.connect(peer, send, time.monotonic())
 
     def on_response(self, peer: int, response: server_pb2.ExchangeResponse, payload: memoryview) -> None:
-        with self._lock:
-            lone, now_s = self.session.lone, time.monotonic()
-            if isinstance(lone, AwaitedLoneCall) and self.session.receive_lone(
-                peer, response, payload, now_s
-            ):
-                if not lone.unanswered:
-                    lone.wake()
-                    self._meter.record_lone(lone, now_s)
-                return
-        with self as session:
-            session.outbox.receive(peer, response, payload, time.monotonic())
+        self._lock.acquire()
+        try:
+            self.session.outbox.receive(peer, response, payload, time.monotonic())
+            if self._small:
+                self._submit_small()
+        except BaseException as error:
+            self.__exit__(None, error, None)
+            raise
+        self._leave(None)
 
     def on_refusal(self, error: Error) -> None:
         self.end(error)
 
-    def _uninterrupted(self, work: Callable[..., None], *arguments: object) -> None:
-        """For whatever takes the lock in a caller's thread."""
+    def _submit(self, call: Call, will_read: bool) -> Outcome:
+        """The request leaves first, and the rest is done while the servers work."""
+        self.__enter__()
+        try:
+            self.session.submit(call, time.monotonic())
+            call.waiters = (outcome := Outcome(self._read_for),)
+        except BaseException as error:
+            self.__exit__(None, error, None)
+            raise
+        self._leave(None if will_read else self._readers)
+        return outcome
+
+    def _read_for(self, outcome: Outcome, end_s: float) -> None:
         is_holding = signals.hold()
         try:
-            work(*arguments)
+            if self._small:
+                self._visit()
+            self._read(outcome, end_s)
         finally:
             if is_holding:
                 signals.release()
 
-    def _submit(self, call: Call, outcome: Outcome) -> None:
-        call.waiters.append(outcome)
-        with self as session:
-            if self._gathered:
-                self._submit_gathered()
-            session.submit(call, time.monotonic())
-
-    def _submit_and_read(self, call: Call, outcome: Outcome, meanwhile: Meanwhile) -> None:
-        readers = self.dialer.readers
-        try:
-            turn = readers and readers.take_turn(len(self.dialer.lanes))
-            self._submit(call, outcome)
-            if meanwhile:
-                meanwhile()
-            if turn:
-                turn.read_until(outcome.done)
-        finally:
-            if readers:
-                readers.end_turn()
-
-    def _send_and_await(self, lone: AwaitedLoneCall, meanwhile: Meanwhile) -> None:
-        """Afterwards it is unsent, answered, or an ordinary call."""
-        readers = self.dialer.readers
-        try:
-            turn = readers and readers.take_turn(len(self.dialer.lanes))
-            self._send_lone(lone)
-            if lone.was_sent:
-                if meanwhile:
-                    meanwhile()
-                lone.wait(turn)
-        finally:
-            if readers:
-                readers.end_turn()
-            if lone.unanswered:
-                with self:
-                    pass
-
-    def _send_lone(self, lone: AwaitedLoneCall) -> None:
-        self._lock.acquire()
-        try:
-            lone.was_sent = not self._gathered and self.session.send_lone(lone, time.monotonic())
-        except BaseException as error:
-            self.__exit__(None, error, None)
-            raise
-        self._lock.release()
+    def _read(self, outcome: Outcome, end_s: float) -> None:
+        """Read answers for as long as they come, unless another thread does."""
+        if readers := self._readers:
+            try:
+                readers.read_until(outcome, end_s, len(self.dialer.lanes))
+            finally:
+                if self.session.calls:
+                    readers.leave_to_loop()
 
     def _abandon(self, call: Call | None, outcome: Outcome) -> None:
         with self as session:
             if call in session.calls and outcome in call.waiters:
-                call.waiters.remove(outcome)
-                call.pending.append(Outcome())
+                call.waiters = [waiter for waiter in call.waiters if waiter is not outcome]
+                call.pending = call.pending or Outcome()
                 session.take_back_arrays(call)
                 self._detach_lanes()
 
@@ -322,19 +268,38 @@ class Driver:
             finally:
                 self._crowded -= 1
 
-    def _on_alarm(self) -> None:
-        if not self.session.lone:  # Its caller watches the time.
-            with self:
-                pass
-
-    def _send_gathered(self) -> None:
+    def _visit(self) -> None:
         with self:
-            self._submit_gathered()
+            pass
 
-    def _submit_gathered(self) -> None:
-        self._is_send_due, self._gathered_bytes = False, 0  # First, so that no push is left behind.
-        for call in take_calls(self._gathered):
+    def _on_send_due(self) -> None:
+        self._is_send_due = False  # First, so that no push is left behind.
+        self._visit()
+
+    def _submit_small(self) -> None:
+        self._small_bytes = 0
+        for call in take_calls(self._small):
             self.session.submit(call, time.monotonic())
+
+    def _on_alarm(self) -> None:
+        with self as session:
+            session.tick(time.monotonic())
+
+    def _leave(self, readers: Readers | None) -> None:
+        """Release the lock. With `readers`, later answers are left to the loop."""
+        session, alarm_s = self.session, self._alarm.due_s
+        try:
+            if session.outbox.due_s < alarm_s or session.deadline_s < alarm_s:
+                self._alarm.set(min(session.outbox.due_s, session.deadline_s))
+            if self._crowded:
+                self._room.notify_all()
+            settled = self._take_settled() if session.finished or session.overdue else ()
+        finally:
+            self._lock.release()
+        for waiter, value, failure in settled:  # Without the lock, since callbacks may call again.
+            waiter.settle(value, failure)
+        if readers:
+            readers.leave_to_loop()
 
     def _detach_lanes(self) -> None:
         for lane in tuple(self.dialer.lanes.values()):
@@ -343,20 +308,28 @@ class Driver:
     def _take_settled(self) -> list[tuple[Outcome, Any, Error | None]]:
         session = self.session
         settled: list[tuple[Outcome, Any, Error | None]] = []
-        self._detach_lanes()
+        if (
+            session.overdue or session.outbox.has_repeated
+        ):  # A lane may hold a copy of a part that is settled.
+            session.outbox.has_repeated = bool(session.calls)
+            self._detach_lanes()
         for call, late in session.overdue:
             waiters, call.waiters = call.waiters, []
-            if not call.pending:
-                call.pending.append(Outcome())
-            late.pending = call.pending[0]
+            call.pending = late.pending = call.pending or Outcome()
             settled += [(waiter, None, late) for waiter in waiters]
         for call in session.finished:
-            self._meter.record(call)
-            error = call.outcome()
-            value = None if error else call.result()
-            settled += [(waiter, value, error) for waiter in call.waiters + call.pending]
-            if error and call.writes:
-                self._remember_failure(call.waiters + call.pending)
+            if metrics.is_on or trace.is_on:
+                self._meter.record(call)
+            if call.pending:
+                call.waiters = [*call.waiters, call.pending]
+            if call.error is None:
+                value = call.result()
+                for waiter in call.waiters:
+                    settled.append((waiter, value, None))
+            else:
+                settled += (failures := [(waiter, None, call.outcome(waiter)) for waiter in call.waiters])
+                if call.writes:
+                    self._remember_failure([waiter for waiter, _, error in failures if error])
         session.overdue.clear()
         session.finished.clear()
         return settled

@@ -4,6 +4,7 @@ import numpy as np
 
 from psrpc.codecs import RowCodec
 from psrpc.errors import InvalidArgumentError
+from psrpc.kernels.columns import ENCODED
 from psrpc.protocol.wire.operation import PUSH, Array, Operation
 from psrpc.spec import TableSpec
 from psrpc.store.table import TableStore, prepare
@@ -32,7 +33,7 @@ class Encoder:
             )
 
     def __call__(self, write: Operation) -> None:
-        if write.header.kind == PUSH:
+        if write.kind == PUSH:
             self._encode(write)
         elif self._residuals:  # What was left out of earlier pushes is overwritten with them.
             self._residuals.delete(write.keys)
@@ -48,6 +49,7 @@ class Encoder:
                 residuals.delete(keys)  # There is no room to remember a loss, so this chunk goes whole.
                 push.values = rows
                 return
-        push.values, push.header.encoded = self._rows.encode(rows), True
+        push.values, push.width = self._rows.encode(rows), self._rows.width
+        push.flags |= ENCODED
         if residuals:
             residuals.assign(keys, rows - self._rows.decode(push.values))

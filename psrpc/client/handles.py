@@ -2,37 +2,24 @@
 
 import contextlib
 from collections.abc import Callable, Iterable, Mapping
-from functools import partial
 from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
 
 from psrpc.client import arrays
-from psrpc.client.coalesce import SMALL_BYTES
 from psrpc.client.driver import Driver
 from psrpc.client.outcome import Outcome
 from psrpc.errors import InvalidArgumentError
-from psrpc.kernels.keys import same, unique
 from psrpc.protocol.client.call import Call, OpenTable
-from psrpc.protocol.client.chunks import (
-    SLAB_BYTES,
-    Distinct,
-    Pull,
-    Step,
-    SummedPush,
-    TensorPull,
-    TensorWrite,
-    Write,
-    cuts,
-)
+from psrpc.protocol.client.coalesce import SMALL_BYTES
 from psrpc.protocol.client.session import tick_call
-from psrpc.protocol.server import checks
+from psrpc.protocol.client.steps import SLAB_BYTES, Pull, Step, TensorPull, TensorWrite, Write, cuts
+from psrpc.protocol.wire import refusals
 from psrpc.protocol.wire.operation import ASSIGN, COUNT, DELETE, PUSH, SCAN, SET_LR, Array
 from psrpc.spec import check_count
 
 MAX_PRIORITY = 2**31
-_REMEMBERED_KEYS = range(256, 2**20)
 
 
 class Handle:
@@ -42,7 +29,7 @@ class Handle:
         self._driver = driver
         self._table = table
         self._spec = table.spec
-        self._dtype = np.dtype(table.spec.dtype)
+        self._dtype = table.spec.number
 
     @property
     def name(self) -> str:
@@ -69,13 +56,9 @@ class Handle:
         return Call([self._table], [self._pull_step(keys, out)])
 
     def _push(self, given: Any) -> Call:
-        return pushing([self], lambda: [self._push_step(given)])
-
-    def _push_now(self, given: Any) -> None:
         if self._spec.clocked:
-            self._driver.run(self._push(given))
-        else:
-            self._driver.run_step(self._table, self._push_step(given))
+            return pushing([self], lambda: [self._push_step(given)])
+        return Call([self._table], [self._push_step(given)])
 
     def _push_pull(self, given: Any, keys: Any, out: Any) -> Call:
         return pushing([self], lambda: [self._push_step(given), self._pull_step(keys, out)])
@@ -83,71 +66,39 @@ class Handle:
     def _set_lr(self, lr: float) -> Call:
         if isinstance(lr, bool) or not isinstance(lr, Real):
             raise InvalidArgumentError(f"lr must be a number, not {lr!r}")
-        checks.check_lr(float(lr), self.name, self._spec.optimizer is not None)
+        refusals.check_lr(float(lr), self.name, self._spec.optimizer is not None)
         return Call([self._table], [Step(self._table.id, SET_LR, lr=float(lr))])
 
 
 class TableHandle(Handle):
-    _last: tuple[Array, Distinct] | None = None
-
     @property
     def dim(self) -> int:
         return self._spec.dim
 
-    def _distinct(self, keys: Array) -> Distinct:
-        """A push usually has the keys of the pull before it, and comparing is cheaper than seeking repeats."""
-        if len(keys) not in _REMEMBERED_KEYS:
-            return Distinct(*unique(keys))
-        last = self._last
-        if last is None or not same(last[0], keys):
-            keys = keys.copy()
-            last = self._last = keys, Distinct(*unique(keys))
-        return last[1]
-
-    def _fits_slab(self, keys: Array) -> bool:
-        return len(keys) * (8 + self._spec.row_bytes) <= SLAB_BYTES
-
-    def _pull_step(self, keys: Any, out: Any, seeks_repeats: bool = True) -> Pull:
-        keys = arrays.apart_from(out, arrays.as_keys(keys))
-        out = arrays.as_out(out, (len(keys), self._spec.dim), self._spec)
-        distinct = self._distinct(keys) if seeks_repeats and self._fits_slab(keys) else Distinct(keys, None)
-        return Pull(self._table.id, self._spec, distinct, out)
-
-    def _pull_now(self, keys: Any, out: Any) -> Array:
-        """Pull and wait. Where the last keys had no repeats, these are sought while the servers work."""
-        keys, last = arrays.as_keys(keys), self._last
-        later = last and last[1].inverse is None and len(keys) in _REMEMBERED_KEYS and self._fits_slab(keys)
-        step = self._pull_step(keys, out, not later)
-        self._driver.run_step(self._table, step, partial(self._distinct, step.keys) if later else None)
-        return step.finish()
-
-    def _push_pull(self, given: Any, keys: Any, out: Any) -> Call:
-        keys = arrays.apart_from(out, keys)
-        return super()._push_pull((keys, given[1]), keys, out)
+    def _pull_step(self, keys: Any, out: Any) -> Pull:
+        keys, spec = arrays.as_keys(keys), self._spec
+        return Pull(
+            self._table.id,
+            spec,
+            keys,
+            None if out is None else arrays.as_out(out, (len(keys), spec.dim), spec),
+        )
 
     def _push_step(self, given: Any) -> Write:
-        if not isinstance(given, tuple | list) or len(given) != 2:
+        if not isinstance(given, (tuple, list)) or len(given) != 2:
             raise InvalidArgumentError(f"a push to table {self.name!r} is a pair, (keys, values)")
         keys = arrays.as_keys(given[0])
         values = arrays.as_rows(given[1], len(keys), self._spec)
         if self._table.encoder:
             self._table.encoder.check(values)
-        distinct = self._distinct(keys) if self._fits_slab(keys) else None
-        if distinct and distinct.inverse is None:
-            return Write(self._table.id, PUSH, keys, values, self._dtype)
-        return SummedPush(self._table.id, keys, values, self._dtype, distinct)
+        return Write(self._table.id, PUSH, keys, values, self._dtype)
 
-    def _gather(self, keys: Any, values: Any) -> Outcome | None:
+    def _coalesce(self, call: Call) -> Outcome | None:
         """Join a small push to others, if some are on their way already."""
-        driver, spec = self._driver, self._spec
-        if not (driver.is_pushing and driver.may_gather) or spec.clocked or spec.codec:
-            return None
-        keys = arrays.as_keys(keys)
-        if not 0 < len(keys) * (8 + spec.row_bytes) <= SMALL_BYTES or unique(keys)[1] is not None:
-            return None
-        return driver.gather(
-            self._table, keys, np.asarray(arrays.as_rows(values, len(keys), spec), self._dtype)
-        )
+        (push,), spec = call.steps, self._spec
+        if self._driver.is_pushing and not (spec.clocked or spec.codec) and 0 < push.nbytes <= SMALL_BYTES:
+            return self._driver.coalesce(self._table, push)
+        return None
 
     def _assign(self, keys: Any, values: Any) -> Call:
         keys = arrays.as_keys(keys)
@@ -176,7 +127,9 @@ class TensorHandle(Handle):
     def _pull_step(self, keys: Any, out: Any) -> Pull:
         if keys is not None:
             raise InvalidArgumentError(f"tensor {self.name!r} is pulled whole; give None for its keys")
-        return TensorPull(self._table.id, self._spec, arrays.as_out(out, self.shape, self._spec))
+        return TensorPull(
+            self._table.id, self._spec, None if out is None else arrays.as_out(out, self.shape, self._spec)
+        )
 
     def _push_step(self, given: Any) -> Write:
         values = arrays.as_tensor(given, self._spec)
@@ -268,7 +221,7 @@ def pushing(handles: list[Handle], make_steps: Callable[[], list[Step]]) -> Call
     try:
         for handle in handles:
             if handle._table.clock is None and handle._spec.clocked:
-                raise checks.outsider_error(handle.name, handle.consistency)
+                raise refusals.outsider_error(handle.name, handle.consistency)
         return Call([handle._table for handle in handles], make_steps())
     except InvalidArgumentError:
         for handle in handles:

@@ -5,14 +5,13 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 
-from psrpc.observe import metrics, trace
+from psrpc.observe import trace
 from psrpc.observe.metrics import Histogram, Metric
-from psrpc.protocol.client.call import Call, OpenTable
-from psrpc.protocol.client.lone_call import LoneCall
+from psrpc.protocol.client.call import Call
 from psrpc.protocol.wire.operation import PULL, PUSH
 from psrpc.protocol.wire.outbox import Outbox
 
-_KINDS = {(PUSH, PUSH): "push", (PULL, PULL): "pull", (PUSH, PULL): "push_pull"}
+_KINDS: dict[tuple[int, int], str] = {(PUSH, PUSH): "push", (PULL, PULL): "pull", (PUSH, PULL): "push_pull"}
 
 # For the whole process, since a worker opens a session for each pass.
 _seconds = {kind: Histogram() for kind in (*_KINDS.values(), "other")}
@@ -26,30 +25,17 @@ class Meter:
 
     def record(self, call: Call) -> None:
         """`call` has just ended."""
-        if not (metrics.is_on or trace.is_on):
-            return
         now_s = time.monotonic()
         kind = _KINDS.get((call.steps[0].kind, call.steps[-1].kind), "other")
-        _time(kind, call.started_s or now_s, now_s, call.tables, call.nbytes)
+        _seconds[kind].add(now_s - (started_s := call.started_s or now_s))
+        if trace.is_on:
+            names = ", ".join(table.spec.name for table in call.tables[:8])
+            trace.add(kind, started_s, now_s, overlaps=True, tables=names, bytes=call.nbytes)
         if call.error:
             _totals["failed"] += 1
         if resends := self._outbox.resends - self._resends:
             _totals["resends"] += resends
             self._resends += resends
-
-    def record_lone(self, lone: LoneCall, now_s: float) -> None:
-        if metrics.is_on or trace.is_on:
-            step = lone.step
-            _time(
-                _KINDS.get((step.kind, step.kind), "other"), lone.started_s, now_s, [lone.table], step.nbytes
-            )
-
-
-def _time(kind: str, started_s: float, now_s: float, tables: list[OpenTable], nbytes: int) -> None:
-    _seconds[kind].add(now_s - started_s)
-    if trace.is_on:
-        names = ", ".join(table.spec.name for table in tables[:8])
-        trace.add(kind, started_s, now_s, overlaps=True, tables=names, bytes=nbytes)
 
 
 @contextlib.contextmanager

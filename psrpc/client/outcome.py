@@ -1,12 +1,16 @@
 """The future of a call."""
 
+import math
 import threading
+import time
 from collections.abc import Callable, Collection
 from concurrent.futures import Future
 from functools import partial
 from typing import Any
 
 from psrpc.runtime import loop
+
+_Lock = type(threading.RLock())
 
 
 class Outcome(Future[Any]):
@@ -18,6 +22,32 @@ class Outcome(Future[Any]):
 
     is_seen = False
     _gates: Collection[threading.Lock] = ()
+    _state, _result, _exception = "PENDING", None, None
+
+    def __init__(self, read: "Callable[[Outcome, float], None] | None" = None) -> None:
+        """`read` reads answers in a thread that is about to wait, until a time on the monotonic clock."""
+        # Nothing here waits on the condition, so a lock does, and takes a tenth as long to make.
+        self._condition = _Lock()  # type: ignore[assignment]
+        self._waiters: list[Any] = []
+        self._done_callbacks: list[Any] = []
+        self._read = read
+
+    def settle(self, value: Any, error: BaseException | None) -> None:
+        with self._condition:
+            self._result, self._exception, self._state = value, error, "FINISHED"
+            for waiter in self._waiters:  # Those of `concurrent.futures.wait`.
+                (waiter.add_result if error is None else waiter.add_exception)(self)
+        if self._gates:
+            for gate in tuple(self._gates):
+                gate.release()
+        if self._done_callbacks:
+            self._invoke_callbacks()  # type: ignore[attr-defined]
+
+    def set_result(self, result: Any) -> None:
+        self.settle(result, None)
+
+    def set_exception(self, exception: BaseException | None) -> None:
+        self.settle(None, exception)
 
     def cancel(self) -> bool:
         """A numbered request cannot be taken back."""
@@ -52,19 +82,20 @@ class Outcome(Future[Any]):
         loop.check_not_forked()  # There, and in a callback, nothing could end the wait.
         if loop.is_current() and timeout_s != 0:
             raise loop.blocked_error()
+        end_s = math.inf if timeout_s is None else time.monotonic() + timeout_s
+        if self._read and timeout_s != 0:
+            self._read(self, end_s)
+            if self._state == "FINISHED":
+                return
         gates, gate = vars(self).setdefault("_gates", set()), threading.Lock()
         gate.acquire()
         gates.add(gate)
         try:
-            if not self.done() and not gate.acquire(timeout=-1 if timeout_s is None else max(timeout_s, 0)):
+            left_s = -1 if timeout_s is None else max(end_s - time.monotonic(), 0)
+            if not self.done() and not gate.acquire(timeout=left_s):
                 raise TimeoutError
         finally:
             gates.discard(gate)
-
-    def _invoke_callbacks(self) -> None:
-        for gate in tuple(self._gates):
-            gate.release()
-        super()._invoke_callbacks()  # type: ignore[misc]
 
 
 def finished(value: Any = None) -> Outcome:

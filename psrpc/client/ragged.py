@@ -14,7 +14,7 @@ from psrpc.client.driver import Driver
 from psrpc.client.handles import TableHandle, pushing
 from psrpc.errors import InvalidArgumentError
 from psrpc.protocol.client.call import Call, OpenTable
-from psrpc.protocol.client.chunks import Pull, Step
+from psrpc.protocol.client.steps import Pull, Step
 from psrpc.protocol.wire.operation import Array
 from psrpc.spec import MAX_DIM, check_count, options_to_proto, segment_name
 

@@ -11,6 +11,7 @@ from numba.extending import register_jitable
 from numpy.typing import DTypeLike, NDArray
 
 from psrpc.kernels.cache import Entry
+from psrpc.kernels.span import SpanType
 
 Array = NDArray[Any]
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -36,24 +37,35 @@ def writes(dtype: DTypeLike, ndim: int = 1) -> Any:
 class Kernel:
     """A function with one signature. Call it as `kernel.run(...)`; other types raise TypeError."""
 
-    def __init__(self, function: Any, arguments: tuple[Any, ...], variant: str) -> None:
+    def __init__(self, function: Any, arguments: tuple[Any, ...], variant: str, **options: Any) -> None:
         # The name is also the machine code's symbol, which must differ between variants.
         function.__qualname__ = "_".join(filter(None, (function.__name__, variant)))
         self._function = function
         self._arguments = arguments
+        self._options = _OPTIONS | options
         self._dispatcher: Any = None
 
     @cached_property
     def run(self) -> Callable[..., Any]:
         self.prepare()
-        return cast(Callable[..., Any], self._dispatcher)
+        takes_spans = any(isinstance(argument, SpanType) for argument in self._arguments)
+        # Spans and numbers check themselves as they are converted, so they need no dispatcher.
+        (compiled,) = self._dispatcher.overloads.values()
+        return cast(Callable[..., Any], compiled.entry_point if takes_spans else self._dispatcher)
+
+    @cached_property
+    def address(self) -> int:
+        """Of a callback, for `memory.call`."""
+        self.prepare()
+        (compiled,) = self._dispatcher.overloads.values()
+        return int(compiled.library.get_pointer_to_function(compiled.fndesc.llvm_cfunc_wrapper_name))
 
     def prepare(self, wait: bool = True) -> None:
         """Compile or load now. Without `wait`, give up if another process is compiling it."""
         if self._dispatcher is not None:
             return
         entry = Entry(Path(self._function.__code__.co_filename), self._function.__qualname__)
-        dispatcher = numba.njit(nogil=True, **_OPTIONS)(self._function)
+        dispatcher = numba.njit(nogil=True, **self._options)(self._function)
         if (compiled := entry.load()) is None:
             with entry.turn(wait) as mine:
                 if not mine:
@@ -75,8 +87,20 @@ def prepare(*kernels: Kernel) -> None:
 
 
 def kernel(*arguments: Any, variant: str = "") -> Callable[[Callable[..., Any]], Kernel]:
-    """Declare a kernel. A closure names what it closes over in `variant`."""
+    """Declare a kernel. A closure names what it closes over in `variant`. Spans cannot be mixed with arrays."""
     return lambda function: Kernel(function, arguments, variant)
+
+
+def callback(variant: str) -> Callable[[Callable[..., None]], Kernel]:
+    """Declare a kernel that other kernels call by its address. It takes integers, and must not raise."""
+    return lambda function: Kernel(
+        function, (INT,) * function.__code__.co_argcount, variant, no_cfunc_wrapper=False
+    )
+
+
+def called(function: Function) -> Function:
+    """A helper that is too large to be copied into each of its callers."""
+    return cast(Function, register_jitable(**_OPTIONS)(function))
 
 
 def helper(function: Function) -> Function:

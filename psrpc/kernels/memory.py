@@ -15,7 +15,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic as _numba_intrinsic
 
 from psrpc.errors import ResourceExhaustedError
-from psrpc.kernels.jit import Array, helper
+from psrpc.kernels.jit import helper
 
 CACHE_LINE = 64
 HUGE_PAGE = 2**21
@@ -58,11 +58,6 @@ def _round_up(size: int, unit: int) -> int:
     return -(-size // unit) * unit
 
 
-def row_addresses(rows: Array, index: Array) -> Array:
-    addresses: Array = rows.ctypes.data + index * rows.strides[0]
-    return addresses
-
-
 @_intrinsic
 def pointer(_: Any, address: Any, dtype: Any) -> Any:
     """`pointer(address, np.uint32)[i]` reads or writes the i-th number there."""
@@ -80,6 +75,32 @@ def address_of(_: Any, array: Any) -> Any:
         return builder.ptrtoint(context.make_array(array)(context, builder, arguments[0]).data, _I64)
 
     return types.int64(array), generate
+
+
+@_intrinsic
+def call(_: Any, address: Any, integers: Any) -> Any:
+    """Call the `jit.callback` at an address with a tuple of int64."""
+
+    def generate(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+        function = builder.inttoptr(
+            arguments[0], ir.FunctionType(_BYTES, [_I64] * len(integers)).as_pointer()
+        )
+        builder.call(function, cgutils.unpack_tuple(builder, arguments[1]))
+        return context.get_dummy_value()
+
+    return types.void(types.int64, types.UniTuple(types.int64, len(integers))), generate
+
+
+@_intrinsic
+def on_stack(_: Any, size: Any) -> Any:
+    """The address of a constant number of bytes, which last until the calling function returns."""
+    if not isinstance(size, types.IntegerLiteral):
+        return None
+
+    def generate(_: Any, builder: Any, __: Any, ___: Any) -> Any:
+        return builder.ptrtoint(cgutils.alloca_once(builder, _I64, size=-(-size.literal_value // 8)), _I64)
+
+    return types.int64(size), generate
 
 
 @_intrinsic

@@ -106,22 +106,22 @@ class Alarm:
 
     def __init__(self, ring: Callable[[], None]) -> None:
         self._ring = ring
-        self._due_s = math.inf
+        self.due_s = math.inf
         self._timer: asyncio.TimerHandle | None = None
 
     def set(self, due_s: float) -> None:
-        if due_s < self._due_s:
-            self._due_s = due_s
+        if due_s < self.due_s:
+            self.due_s = due_s
             call(self._arm)
 
     def _arm(self) -> None:
         if self._timer:
             self._timer.cancel()
-        if self._due_s < math.inf:  # The loop's timers count whole milliseconds.
-            self._timer = shared().call_later(max(self._due_s - time.monotonic(), 0.001), self._fire)
+        if self.due_s < math.inf:  # The loop's timers count whole milliseconds.
+            self._timer = shared().call_later(max(self.due_s - time.monotonic(), 0.001), self._fire)
 
     def _fire(self) -> None:
-        self._due_s, self._timer = math.inf, None
+        self.due_s, self._timer = math.inf, None
         self._ring()
 
 

@@ -2,21 +2,32 @@
 
 A handler runs between any two lines. There, Ctrl-C would leave a request half sent or a lock held, and a
 handler that flushes or saves a checkpoint would wait for the very call that it interrupted.
+
+Python cannot change a handler without resetting the system's action for that signal too. That would undo
+`faulthandler.register` or `signal.siginterrupt`, so the action is put back each time.
 """
 
+import ctypes
 import os
 import signal
 import sys
 import threading
+from collections.abc import Callable
+from itertools import compress
 from types import FrameType
-from typing import Any
+from typing import Any, TypeVar
 
+_T = TypeVar("_T")
 _NUMBERS = tuple(
     int(getattr(signal, f"SIG{name}")) for name in ("INT", "TERM", "HUP", "USR1", "USR2", "ALRM")
 )
 # The public functions wrap these, and spend microseconds on making enums.
 _raw = sys.modules.get("_signal", signal)
 _get_handler, _set_handler = _raw.getsignal, _raw.signal
+_sigaction = ctypes.PyDLL(None).sigaction
+_actions = {
+    number: ctypes.create_string_buffer(256) for number in _NUMBERS
+}  # More than any `struct sigaction`.
 
 LONGEST_DELAY_S = 0.05
 """How long a thread may sleep while it holds the handlers."""
@@ -28,6 +39,16 @@ _main = threading.main_thread().ident
 _is_holding = False
 
 
+def uninterrupted(work: Callable[..., _T], *arguments: object) -> _T:
+    """For whatever takes a session's lock in a caller's thread."""
+    is_holding = hold()
+    try:
+        return work(*arguments)
+    finally:
+        if is_holding:
+            release()
+
+
 def hold() -> bool:
     """If this returns True, call `release` soon."""
     global _is_holding, _main
@@ -35,12 +56,12 @@ def hold() -> bool:
         return False
     _is_holding = True
     try:
-        for number in _NUMBERS:
-            if callable(handler := _get_handler(number)):
-                if handler is not _note:
-                    _handlers[number] = handler
-                _held.append(number)
-                _set_handler(number, _note)
+        for number in compress(_NUMBERS, map(callable, map(_get_handler, _NUMBERS))):
+            if (handler := _get_handler(number)) is not _note:
+                _handlers[number] = handler
+            _sigaction(number, None, _actions[number])
+            _held.append(number)
+            _swap(number, _note)
     except BaseException as error:
         if isinstance(error, ValueError) and "main thread" in str(error):
             # A program that embeds Python may give `threading` the wrong idea of which thread that is.
@@ -59,10 +80,17 @@ def release() -> None:
     try:
         while _held:
             number = _held.pop()
-            _set_handler(number, _handlers[number])
+            _swap(number, _handlers[number])
     finally:
         if arrived:
             _run_arrived()
+
+
+def _swap(number: int, handler: Any) -> None:
+    try:
+        _set_handler(number, handler)
+    finally:
+        _sigaction(number, _actions[number], None)
 
 
 def _run_arrived() -> None:

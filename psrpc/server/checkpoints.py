@@ -9,17 +9,18 @@ from psrpc.checkpoint import parts
 from psrpc.checkpoint.folder import Folder
 from psrpc.errors import DeadlineError, UnavailableError
 from psrpc.protocol.client.call import Call
-from psrpc.protocol.client.chunks import Step, Write
 from psrpc.protocol.client.delays import describe_ranks
-from psrpc.protocol.server.reads import dropped_error
+from psrpc.protocol.client.steps import Step, Write
 from psrpc.protocol.server.table_replica import TableReplica
 from psrpc.protocol.wire import clocks
 from psrpc.protocol.wire.operation import LOAD, SET_LR, Array
+from psrpc.protocol.wire.refusals import dropped_error
 from psrpc.protocol.wire.shards import Shards, each_shard, from_bitmap, to_bitmap
 from psrpc.server.host import Host
 from psrpc.spec import TableSpec
 from psrpc.store.table import TableStore
 from psrpc.v1 import checkpoint_pb2 as pb
+from psrpc.v1 import server_pb2
 
 PART_BYTES = 2**23
 """safetensors holds the GIL while it copies a part, so larger ones would delay requests."""
@@ -89,7 +90,9 @@ class Checkpoints:
             await driver.perform(Call([table], [Step(table.id, SET_LR, lr=request.lr)]))
         for part in request.parts:
             keys, records = await asyncio.to_thread(_read_records, folder, part, parts.spec_of(part, spec))
-            await driver.perform(Call([table], [_Load(table.id, keys, records, part.candidates)]))
+            load = Write(table.id, LOAD, keys, records, records.dtype)
+            load.detail = server_pb2.Operation(candidates=part.candidates)
+            await driver.perform(Call([table], [load]))
         return pb.LoadPartsResponse()
 
     async def _save_shard(self, table_id: int, shard: int, writer: "_PartWriter") -> None:
@@ -145,12 +148,6 @@ class Checkpoints:
         except TimeoutError:
             return False
         return True
-
-
-class _Load(Write):
-    def __init__(self, table_id: int, keys: Array, records: Array, candidates: bool) -> None:
-        super().__init__(table_id, LOAD, keys, records, records.dtype)
-        self._fields = {"candidates": candidates}
 
 
 class _PartWriter:

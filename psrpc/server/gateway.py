@@ -5,14 +5,14 @@ import contextlib
 
 import numpy as np
 
+from psrpc.client.arrays import as_rows
 from psrpc.client.driver import Driver
 from psrpc.errors import InvalidArgumentError, UnavailableError
-from psrpc.kernels.keys import unique
 from psrpc.protocol.client.call import Call, OpenTable
-from psrpc.protocol.client.chunks import SLAB_BYTES, Distinct, Pull, SummedPush
 from psrpc.protocol.client.session import tick_call
-from psrpc.protocol.server import checks
-from psrpc.protocol.wire import clocks, failures
+from psrpc.protocol.client.steps import SLAB_BYTES, Pull, Write
+from psrpc.protocol.wire import clocks, failures, refusals
+from psrpc.protocol.wire.operation import PUSH
 from psrpc.server.host import Host
 from psrpc.spec import check_name
 from psrpc.v1 import common_pb2
@@ -36,7 +36,7 @@ class Gateway:
         identity = (request.session, request.sequence) if request.session else None
         try:
             if table.spec.clocked and clock is None:
-                raise checks.outsider_error(table.spec.name, table.spec.consistency)
+                raise refusals.outsider_error(table.spec.name, table.spec.consistency)
             call = Call([table], [_push_step(request, table)])
         except InvalidArgumentError:
             if clock:  # A refused push still ticks its worker's clock.
@@ -49,8 +49,7 @@ class Gateway:
         driver, table, clock = await self._open(request)
         spec = table.spec
         _check_size(len(request.keys), table)
-        out = np.empty((len(request.keys), spec.dim), spec.dtype)
-        call = Call([table], [Pull(table.id, spec, Distinct(np.array(request.keys, np.uint64), None), out)])
+        call = Call([table], [Pull(table.id, spec, np.array(request.keys, np.uint64))])
         rows = await _perform(driver, call, (request.session or driver.session.id, 1), clock)
         return pb.PullResponse(values=pb.Values(**{spec.dtype: rows.reshape(-1).tolist()}), dim=spec.dim)
 
@@ -97,7 +96,7 @@ def _check_size(count: int, table: OpenTable) -> None:
         )
 
 
-def _push_step(request: pb.PushRequest, table: OpenTable) -> SummedPush:
+def _push_step(request: pb.PushRequest, table: OpenTable) -> Write:
     spec, count = table.spec, len(request.keys)
     _check_size(count, table)
     given = {field.name: len(numbers) for field, numbers in request.values.ListFields()}
@@ -106,10 +105,9 @@ def _push_step(request: pb.PushRequest, table: OpenTable) -> SummedPush:
             f"{count} keys of table {spec.name!r} need {count * spec.dim} numbers in values.{spec.dtype}, not {given}"
         )
     values = np.array(getattr(request.values, spec.dtype), spec.dtype).reshape(count, spec.dim)
-    if spec.optimizer:
-        checks.check_finite(values, spec.name)
-    keys = np.array(request.keys, np.uint64)
-    return SummedPush(table.id, keys, values, values.dtype, Distinct(*unique(keys)))
+    return Write(
+        table.id, PUSH, np.array(request.keys, np.uint64), as_rows(values, count, spec), values.dtype
+    )
 
 
 async def _perform(
@@ -118,5 +116,6 @@ async def _perform(
     if len(driver.session.calls) >= MAX_CALLS or driver.session.unanswered_bytes > MAX_BYTES_IN_FLIGHT:
         raise UnavailableError("too many unary calls are waiting at this server; try again, or try another")
     call.identity, call.clock, call.is_lent = identity, clock, False
+    call.is_one_request = identity is not None
     rows: np.ndarray = await driver.perform(call)
     return rows

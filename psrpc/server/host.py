@@ -12,12 +12,13 @@ from psrpc.client.connection import Connection, Options
 from psrpc.client.driver import Driver
 from psrpc.codecs import RowCodec
 from psrpc.errors import Error
-from psrpc.kernels import keys
+from psrpc.kernels import jit, keys
+from psrpc.protocol.server import admission
 from psrpc.protocol.server.node import Node
 from psrpc.protocol.wire.inbox import Inbox
 from psrpc.protocol.wire.operation import Send
 from psrpc.runtime import loop
-from psrpc.server.meter import Meter
+from psrpc.server.meter import Meter, tally
 from psrpc.spec import TableSpec
 from psrpc.store import limited
 from psrpc.transport import registry
@@ -40,6 +41,7 @@ async def prepare(definition: common_pb2.TableSpec) -> None:
         await asyncio.to_thread(RowCodec, spec.codec, spec.dim, spec.dtype)
     await asyncio.to_thread(keys.prepare, spec.dtype)
     await asyncio.to_thread(limited.prepare, spec)
+    await asyncio.to_thread(jit.prepare, admission.inspect, tally)
 
 
 def _crash() -> NoReturn:
@@ -75,12 +77,12 @@ class Host:
                 await prepare(definition.spec)
         self.meter.set_view(view)
         node.set_view(view, time.monotonic())
-        self.meter.catch_up()
         self._dialer.set_peers(member for member in node.view.servers if member.id in node.outbox.links)
         for inbox, lane in self._lanes.items():
             if inbox.broken:
                 lane.close(inbox.broken)
-        self._after_outbox()
+        self._report_moves()
+        self._tick()
         self._views.notify()
 
     async def until(self, condition: Callable[[], object], *, views_only: bool = False) -> None:
@@ -92,7 +94,7 @@ class Host:
         """Serve one stream to its end. It raises the Error that ended it, if any."""
         inbox = self.node.open_inbox(lane.send, lane.reserve)
         is_polled = registry.LANES[lane.name].is_polled
-        self._lanes[inbox] = lane
+        self._lanes[inbox], outbox, alarm = lane, self.node.outbox, self._alarm
 
         def receive(request: server_pb2.ExchangeRequest, payload: memoryview) -> None:
             started_s = time.monotonic()
@@ -100,13 +102,14 @@ class Host:
                 inbox.receive(request, payload, started_s)
             except Exception:
                 _crash()
-            self.meter.served(request, started_s)
+            now_s = time.monotonic()
+            self.meter.served(request, payload, started_s, now_s)
             if inbox.broken:
                 raise inbox.broken
-            if self.node.outbox.requests:
-                self._tick()
-            elif is_polled:
-                self._busy_poll.renew()
+            if outbox.due_s < alarm.due_s:
+                alarm.set(outbox.due_s)
+            if is_polled:
+                self._busy_poll.renew(now_s)
 
         log.info("a %s lane from %s opened", lane.name, peer)
         try:
@@ -150,19 +153,20 @@ class Host:
         now_s = time.monotonic()
         try:
             self.node.outbox.receive(peer, response, payload, now_s)
-            self.node.advance_moves(now_s)
+            if self.node.moves:
+                self.node.advance_moves(now_s)
+                self._report_moves()
         except Exception:
             _crash()
-        self._after_outbox()
+        self._tick()
 
     def on_refusal(self, error: Error) -> None:
         log.error("cannot replicate: %s", error)
 
-    def _after_outbox(self) -> None:
+    def _report_moves(self) -> None:
         if (finished := self.node.finished_moves()) != self.finished_moves:
             self.finished_moves = finished
             self.on_move_finished()
-        self._tick()
 
     def _tick(self) -> None:
         try:

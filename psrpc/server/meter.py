@@ -2,31 +2,69 @@
 
 import time
 from dataclasses import dataclass, field
+from itertools import accumulate
+from typing import NamedTuple
 
+import numpy as np
+from numba.cpython.unsafe.numbers import leading_zeros
+
+from psrpc.kernels.columns import HEADER, HEADER_BYTES, count_of, header_of, slot_of
+from psrpc.kernels.jit import Array, kernel
+from psrpc.kernels.memory import pointer
+from psrpc.kernels.span import IN, OUT, Span
 from psrpc.observe import trace
-from psrpc.observe.metrics import Histogram, Stopwatch
+from psrpc.observe.metrics import Buckets, Histogram, Stopwatch
 from psrpc.protocol.server.observer import Observer
-from psrpc.protocol.wire.operation import PULL, PUSH, READS, WRITES, Operation
+from psrpc.protocol.wire.columns import Columns
+from psrpc.protocol.wire.operation import ASSIGN, DELETE, LOAD, PULL, PUSH, READS
 from psrpc.spec import TableSpec
 from psrpc.v1 import common_pb2, load_pb2, server_pb2
 
+_MAX_UNCOUNTED = 64
 _STALENESS = (0, *(2**power for power in range(11)))
+# A table's totals. The last are the counts of a histogram, which has a bucket for values past its bounds too.
+_KEYS_PUSHED, _BYTES_PUSHED, _KEYS_PULLED, _PUSHES, _STALENESS_SUM, _BUCKETS = range(6)
+_LAST_BUCKET = len(_STALENESS)
+_TOTALS = _BUCKETS + _LAST_BUCKET + 1
 
 
-@dataclass(slots=True)
-class TableLoad:
+@kernel(IN, IN, OUT, OUT)
+def tally(headers: Span, ids: Span, totals: Span, seen: Span) -> bool:
+    """Add a batch to its tables' totals. Returns whether it has a push.
+
+    `seen` is by table: 1 + its pushes when this session last pulled and this session's own since, or 0.
+    """
+    has_push, last = False, pointer(seen.address, np.int64)
+    for position in range(count_of(headers)):
+        table, kind, _, count, width = header_of(headers, position)
+        slot = slot_of(ids.address, ids.size // 8, table)
+        total = pointer(totals.address + 8 * _TOTALS * slot, np.int64)
+        if slot >= 0 and kind == PULL:
+            total[_KEYS_PULLED] += count
+            last[slot] = total[_PUSHES] + 1
+        elif slot >= 0 and kind in (PUSH, ASSIGN, DELETE, LOAD):
+            total[_KEYS_PUSHED] += count
+            total[_BYTES_PUSHED] += count * (8 + width)
+            has_push |= kind == PUSH
+            if kind == PUSH and count:
+                total[_PUSHES] += 1
+                if last[slot]:
+                    others = total[_PUSHES] - last[slot]
+                    total[_STALENESS_SUM] += others
+                    total[
+                        _BUCKETS + (min(65 - leading_zeros(others - 1), _LAST_BUCKET) if others else 0)
+                    ] += 1
+                    last[slot] += 1
+    return has_push
+
+
+class TableLoad(NamedTuple):
     name: str
-    row_bytes: int
-    is_sync: bool
-    keys_pushed: int = 0
-    bytes_pushed: int = 0
-    keys_pulled: int = 0
-    pushes: int = 0
-    staleness: Histogram = field(default_factory=lambda: Histogram(_STALENESS))
-
-    @property
-    def bytes_pulled(self) -> int:
-        return self.keys_pulled * (8 + self.row_bytes)
+    keys_pushed: int
+    bytes_pushed: int
+    keys_pulled: int
+    bytes_pulled: int
+    staleness: Buckets | None
 
     def add_to(self, load: load_pb2.ServerLoad) -> None:
         load.keys_pushed += self.keys_pushed
@@ -40,76 +78,71 @@ class SessionLoad:
     rank: int
     pushes: int = 0
     waited: Stopwatch = field(default_factory=Stopwatch)
-    seen: dict[int, int] = field(default_factory=dict)
-    """By table: its pushes when this session last pulled, and this session's own since."""
+    seen: Array | None = None
+    """See `tally`."""
 
 
 class Meter(Observer):
     def __init__(self) -> None:
-        self.tables: dict[int, TableLoad] = {}
         self.sessions: dict[int, SessionLoad] = {}
         self.seconds = Histogram()
+        self._specs: dict[int, TableSpec] = {}
+        self._ids: Array = np.zeros(0, np.int64)
+        self._totals: Array = np.zeros((0, _TOTALS), np.int64)
         self._dropped = load_pb2.ServerLoad()
         self._started_s = time.monotonic()
         self._version = 0
-        self._uncounted: list[tuple[int, list[Operation]]] = []
+        self._uncounted: list[tuple[int, bytes]] = []
 
     def set_view(self, view: common_pb2.View) -> None:
         """Call before the node hears of it."""
         if view.version <= self._version:
             return
         self._version = view.version
-        tables, groups = self.tables, {group.id: group.name for group in view.groups}
-        self.tables = {table.id: tables.get(table.id) or _new_table(table) for table in view.tables}
+        self._catch_up()
+        groups = {group.id: group.name for group in view.groups}
         self.sessions = {
             session.id: self.sessions.get(session.id)
             or SessionLoad(groups.get(session.group, ""), session.rank)
             for session in view.sessions
         }
-        for table_id in tables.keys() - self.tables.keys():
-            tables[table_id].add_to(self._dropped)
-            for session in self.sessions.values():
-                session.seen.pop(table_id, None)
+        tables = {table.id: table for table in view.tables}
+        if tables.keys() == self._specs.keys():
+            return
+        ids = np.array(sorted(tables), np.int64)
+        is_kept, was_known = np.isin(self._ids, ids), np.isin(ids, self._ids)
+        for slot in np.flatnonzero(~is_kept).tolist():
+            self._table(slot).add_to(self._dropped)
 
-    def served(self, request: server_pb2.ExchangeRequest, started_s: float) -> None:
-        now_s = time.monotonic()
+        def moved(by_table: Array) -> Array:
+            new = np.zeros((len(ids), *by_table.shape[1:]), np.int64)
+            new[was_known] = by_table[is_kept]
+            return new
+
+        self._specs = {
+            at: self._specs.get(at) or TableSpec.from_proto(table.spec) for at, table in tables.items()
+        }
+        self._ids, self._totals = ids, moved(self._totals)
+        for session in self.sessions.values():
+            session.seen = None if session.seen is None else moved(session.seen)
+
+    def served(
+        self, request: server_pb2.ExchangeRequest, payload: memoryview, started_s: float, now_s: float
+    ) -> None:
         self.seconds.add(now_s - started_s)
-        self.catch_up()
-        if trace.is_on and (operations := request.batch.operations):
-            name = "lookup" if all(header.kind in READS for header in operations) else "apply"
-            keys = sum(header.count for header in operations)
+        if trace.is_on and (operations := _kinds_and_counts(request.batch, payload)):
+            name = "lookup" if all(kind in READS for kind, _ in operations) else "apply"
+            keys = sum(count for _, count in operations)
             trace.add(name, started_s, now_s, keys=keys, replica=request.batch.HasField("stamp"))
 
-    def count(self, session: int, operations: list[Operation]) -> None:
-        self._uncounted.append((session, operations))  # The answer should not wait for the sums.
+    def count(self, session: int, columns: Columns) -> None:
+        self._uncounted.append((session, columns.headers))
+        if len(self._uncounted) == _MAX_UNCOUNTED:  # One at a time, on cold caches, costs more.
+            self._catch_up()
 
-    def catch_up(self) -> None:
-        while self._uncounted:
-            self._count(*self._uncounted.pop(0))
-
-    def _count(self, session: int, operations: list[Operation]) -> None:
-        if (client := self.sessions.get(session)) is None:
-            return
-        has_push = False
-        for operation in operations:
-            header = operation.header
-            kind, table_id, keys = header.kind, header.table, len(operation.keys)
-            if (table := self.tables.get(table_id)) is None:
-                continue
-            if kind == PULL:
-                table.keys_pulled += keys
-                client.seen[table_id] = table.pushes
-            elif kind in WRITES:
-                table.keys_pushed += keys
-                table.bytes_pushed += operation.nbytes
-                if kind == PUSH:
-                    has_push = True
-                    if keys and not table.is_sync:
-                        if (seen := client.seen.get(table_id)) is not None:
-                            table.staleness.add(table.pushes - seen)
-                            client.seen[table_id] = seen + 1
-                        table.pushes += 1
-        client.pushes += has_push
+    def tables(self) -> list[TableLoad]:
+        self._catch_up()
+        return [self._table(slot) for slot in range(len(self._ids))]
 
     def hold(self, session: int) -> None:
         if client := self.sessions.get(session):
@@ -125,11 +158,12 @@ class Meter(Observer):
             uptime_s=time.monotonic() - self._started_s, busy_s=self.seconds.read().total
         )
         load.MergeFrom(self._dropped)
-        for table in self.tables.values():
+        for table in self.tables():
             table.add_to(load)
         return load
 
     def ranks(self) -> list[load_pb2.RankLoad]:
+        self._catch_up()
         return [
             load_pb2.RankLoad(
                 session=number, group=s.group, rank=s.rank, pushes=s.pushes, waited_s=s.waited.read()
@@ -138,7 +172,31 @@ class Meter(Observer):
             if s.group
         ]
 
+    def _catch_up(self) -> None:
+        for session, headers in self._uncounted:
+            if client := self.sessions.get(session):
+                if client.seen is None:
+                    client.seen = np.zeros_like(self._ids)
+                client.pushes += tally.run(headers, self._ids, self._totals, client.seen)
+        self._uncounted.clear()
 
-def _new_table(table: common_pb2.Table) -> TableLoad:
-    spec = TableSpec.from_proto(table.spec)
-    return TableLoad(spec.name, spec.row_bytes, spec.consistency == "sync")
+    def _table(self, slot: int) -> TableLoad:
+        spec, totals = self._specs[int(self._ids[slot])], self._totals[slot].tolist()
+        staleness = Buckets(_STALENESS, list(accumulate(totals[_BUCKETS:])), totals[_STALENESS_SUM])
+        pushed, pulled = totals[_KEYS_PUSHED : _BYTES_PUSHED + 1], totals[_KEYS_PULLED]
+        is_sync = spec.consistency == "sync"
+        return TableLoad(
+            spec.name,
+            pushed[0],
+            pushed[1],
+            pulled,
+            pulled * (8 + spec.row_bytes),
+            None if is_sync else staleness,
+        )
+
+
+def _kinds_and_counts(batch: server_pb2.Batch, payload: memoryview) -> list[tuple[int, int]]:
+    if not batch.columns:
+        return [(operation.kind, operation.count) for operation in batch.operations]
+    size = min(batch.columns, len(payload) // HEADER_BYTES) * HEADER_BYTES
+    return [(kind, count) for _, kind, _, count, *_ in HEADER.iter_unpack(payload[:size])]

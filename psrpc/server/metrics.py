@@ -64,7 +64,8 @@ def _lead(table: TableReplica, shards: Shards) -> int:
 def _traffic(meter: Meter) -> Iterator[Metric]:
     keys: dict[tuple[str, ...], Value] = {}
     sizes: dict[tuple[str, ...], Value] = {}
-    for table in meter.tables.values():
+    tables = meter.tables()
+    for table in tables:
         keys |= {(table.name, "push"): table.keys_pushed, (table.name, "pull"): table.keys_pulled}
         sizes |= {(table.name, "push"): table.bytes_pushed, (table.name, "pull"): table.bytes_pulled}
     yield Metric("keys_total", "Keys that clients have written or read.", keys, ("table", "direction"))
@@ -78,7 +79,7 @@ def _traffic(meter: Meter) -> Iterator[Metric]:
     yield Metric(
         "staleness_pushes",
         "For each push to an async or bounded table: others' pushes since its client last pulled.",
-        {(table.name,): table.staleness.read() for table in meter.tables.values() if not table.is_sync},
+        {(table.name,): table.staleness for table in tables if table.staleness},
         ("table",),
         is_histogram=True,
     )

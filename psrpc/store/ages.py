@@ -6,11 +6,10 @@ from psrpc.kernels.hashing import mix, shard_of
 from psrpc.kernels.jit import INT, Array, helper, kernel, reads, writes
 from psrpc.kernels.memory import pointer, prefetch
 from psrpc.spec import TableSpec
+from psrpc.store import descriptor as field
 from psrpc.store.index import buckets, pool
 from psrpc.store.index.directory import DIRECTORY, SPARE, Directory, Spare, spare
 from psrpc.store.layout import IDLE_BYTES
-from psrpc.store.lookups import Lookup
-from psrpc.store.records import AHEAD
 from psrpc.store.table import TableStore
 
 SAMPLE_FACTOR, LEAST_SAMPLE = 8, 4096
@@ -28,6 +27,7 @@ class AgedStore(TableStore):
     def __init__(self, spec: TableSpec, times_ns: Array) -> None:
         super().__init__(spec, len(times_ns))
         self._times_ns = times_ns
+        self._descriptor[field.TIMES] = times_ns.ctypes.data
         self._next_to_sample = self._next_to_sweep = 0
 
     def export(self, keys: Array) -> tuple[Array, Array]:
@@ -73,24 +73,11 @@ class AgedStore(TableStore):
         )
         return keys[:count], idle_ns[:count], page
 
-    def _place(self, keys: Array, initialize: bool) -> Lookup:
-        lookup = super()._place(keys, initialize)
-        touch.run(lookup.places[: len(keys)], lookup.shards, self.record_bytes - IDLE_BYTES, self._times_ns)
-        return lookup
-
     def _flip_times(self, keys: Array, records: Array) -> Array:
         """Turn times of writing into idle times, or back."""
         column = records[:, -IDLE_BYTES:].view(np.int64)[:, 0]
         column[:] = self._times_ns[mix(keys) % np.uint64(len(self._times_ns))] - column
         return records
-
-
-@kernel(reads(np.int64), reads(np.uint16), INT, reads(np.int64))
-def touch(places: Array, shards: Array, offset: int, times_ns: Array) -> None:
-    for i in range(len(places)):
-        if i + AHEAD < len(places):
-            prefetch(places[i + AHEAD] + offset)
-        pointer(places[i] + offset, np.int64)[0] = times_ns[shards[i]]
 
 
 @helper

@@ -8,16 +8,15 @@ import hashlib
 import math
 from collections.abc import Callable
 from functools import cache
-from typing import Any
 
-import numba
 import numpy as np
 
 from psrpc import init
 from psrpc.kernels.hashing import mix
-from psrpc.kernels.jit import INT, KEY, Array, Kernel, helper, kernel, reads
-from psrpc.kernels.memory import view
+from psrpc.kernels.jit import Array, Kernel, callback, helper
+from psrpc.kernels.memory import pointer
 from psrpc.spec import TableSpec
+from psrpc.store import descriptor as field
 
 _GOLDEN = 0x9E3779B97F4A7C15  # splitmix64's increment.
 
@@ -74,29 +73,30 @@ def _uniform(p: float) -> float:
 
 @cache
 def _draw(quantile: Callable[[float], float], dtype: str) -> Kernel:
-    number, real = np.dtype(dtype).type, numba.float64
+    number = np.dtype(dtype).type
 
-    @kernel(reads(np.uint64), reads(np.int64), INT, KEY, real, real, variant=f"{quantile.__name__}_{dtype}")
-    def draw(keys: Array, places: Array, dim: int, seed: Any, offset: float, scale: float) -> None:
-        for i in range(len(keys)):
-            row, stream = view(places[i], dim, number), mix(mix(keys[i]) ^ seed)
-            for column in range(dim):
-                bits = mix(stream + np.uint64(column + 1) * np.uint64(_GOLDEN))
-                p = (np.int64(bits >> np.uint64(12)) + 0.5) * 2.0**-52
-                row[column] = offset + scale * quantile(p)
+    @callback(variant=f"{quantile.__name__}_{dtype}")
+    def draw(table: int, key: int, place: int) -> None:
+        fields, reals, row = pointer(table, np.int64), pointer(table, np.float64), pointer(place, number)
+        offset, scale = reals[field.OFFSET], reals[field.SCALE]
+        stream = mix(mix(np.uint64(key)) ^ np.uint64(fields[field.SEED]))
+        for column in range(fields[field.DIM]):
+            bits = mix(stream + np.uint64(column + 1) * np.uint64(_GOLDEN))
+            p = (np.int64(bits >> np.uint64(12)) + 0.5) * 2.0**-52
+            row[column] = offset + scale * quantile(p)
 
     return draw
 
 
-def initializer_for(spec: TableSpec) -> Callable[[Array, Array], None] | None:
-    """A function that writes the initial rows of keys at addresses, or None if they are not random."""
+def describe(spec: TableSpec, descriptor: Array) -> None:
+    """Fill in the initializer's fields, if it is a random one."""
     match spec.init:
         case init.Uniform(low=low, high=high):
-            run, offset, scale = _draw(_uniform, spec.dtype).run, low, high - low
+            draw, offset, scale = _draw(_uniform, spec.dtype), low, high - low
         case init.Normal(mean=mean, std=std):
-            run, offset, scale = _draw(_normal, spec.dtype).run, mean, std
+            draw, offset, scale = _draw(_normal, spec.dtype), mean, std
         case _:
-            return None
+            return
     digest = hashlib.sha256(spec.init.seed.to_bytes(8, "little") + spec.name.encode()).digest()
-    seed = np.uint64(int.from_bytes(digest[:8], "little"))
-    return lambda keys, addresses: run(keys, addresses, int(spec.dim), seed, offset, scale)
+    descriptor[[field.DRAW, field.SEED]] = draw.address, int.from_bytes(digest[:8], "little", signed=True)
+    descriptor.view(np.float64)[[field.OFFSET, field.SCALE]] = offset, scale

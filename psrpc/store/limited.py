@@ -7,11 +7,13 @@ half of a shard's copy can repeat them. Which keys must go is for the head to sa
 import numpy as np
 
 from psrpc.kernels import jit
+from psrpc.kernels.columns import ASSIGN
 from psrpc.kernels.jit import INT, Array, kernel, reads, writes
 from psrpc.kernels.keys import take_rows
 from psrpc.kernels.memory import pointer
 from psrpc.spec import TableSpec
-from psrpc.store import ages, table
+from psrpc.store import ages, batches, table
+from psrpc.store import descriptor as field
 from psrpc.store.ages import AgedStore
 from psrpc.store.layout import candidates_spec
 
@@ -20,7 +22,7 @@ def prepare(spec: TableSpec) -> None:
     """`table.prepare`, for a table with or without limits."""
     table.prepare(spec)
     if spec.has_limits:
-        jit.prepare(ages.touch, ages.survey)
+        jit.prepare(ages.survey)
     if spec.admit_after > 1:
         table.prepare(candidates_spec(spec))
         jit.prepare(count_pushes)
@@ -54,7 +56,8 @@ class Candidates(AgedStore):
     def count(self, keys: Array) -> Array:
         """Count a push for each entry in order. Returns whether each is its key's Nth or later."""
         admitted = np.empty(len(keys), np.bool_)
-        count_pushes.run(self._place(keys, False).places, self.spec.admit_after, admitted)
+        places, _ = batches.places_and_shards(self._write(ASSIGN, keys, admitted[:0], 0), len(keys))
+        count_pushes.run(places, self.spec.admit_after, admitted)
         self.delete(keys[admitted])
         return admitted
 
@@ -79,15 +82,17 @@ class LimitedStore(AgedStore):
         self.times = ShardTimes(shards)
         super().__init__(spec, self.times.state[0])
         self.candidates = Candidates(candidates_spec(spec), self._times_ns) if spec.admit_after > 1 else None
+        if self.candidates:
+            self._descriptor[[field.CANDIDATES, field.IS_MANUAL]] = self.candidates.address, True
 
     @property
     def nbytes(self) -> int:
         return super().nbytes + self.times.state.nbytes + (self.candidates.nbytes if self.candidates else 0)
 
     def push(self, keys: Array, values: Array) -> str | None:
-        if self.candidates and (lookup := self._lookups.find(keys, True)).missing:
-            self._check(keys, values, self.spec.dim)
-            applied, absent = np.ones(len(keys), np.bool_), lookup.absent()
+        if self.candidates and len(absent := self._absent(keys)):
+            self._check(keys, values)
+            applied = np.ones(len(keys), np.bool_)
             applied[absent] = self.candidates.count(keys[absent])
             positions = np.flatnonzero(applied)
             keys, values = keys[positions], take_rows(values, positions)
@@ -104,7 +109,7 @@ class LimitedStore(AgedStore):
     def load_candidates(self, keys: Array, records: Array) -> None:
         """A key admitted during a save is in the checkpoint twice. Its row wins, whichever comes first."""
         if self.candidates:
-            absent = self._lookups.find(keys, False).absent()
+            absent = self._absent(keys)
             self.candidates.load(keys[absent], records[absent])
 
     def delete(self, keys: Array) -> None:

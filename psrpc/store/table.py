@@ -1,21 +1,22 @@
 """One table's rows on one server."""
 
-from typing import Any
-
 import numpy as np
 
 from psrpc import optim
 from psrpc.kernels import jit
+from psrpc.kernels.columns import ASSIGN, CLOCKED, DETAILED, HEADER, PULL, PUSH
 from psrpc.kernels.jit import Array
-from psrpc.kernels.memory import row_addresses
 from psrpc.spec import TableSpec
-from psrpc.store import initializers, records
+from psrpc.store import batches, initializers
+from psrpc.store import descriptor as field
 from psrpc.store.index import directory
 from psrpc.store.index.index import Index
 from psrpc.store.layout import IDLE_BYTES, blank_record
-from psrpc.store.lookups import Lookup, Lookups
 from psrpc.store.optimizers import custom
 from psrpc.store.optimizers.steps import step_for
+from psrpc.store.optimizers.update import parameter_names, update
+
+_KEY = np.dtype(np.uint64)
 
 
 def prepare(spec: TableSpec) -> None:
@@ -23,32 +24,24 @@ def prepare(spec: TableSpec) -> None:
 
     Raises InvalidArgumentError if this process cannot run the table's optimizer.
     """
-    kernels = [*directory.KERNELS, records.gather(spec.dtype), records.scatter(spec.dtype)]
+    kernels = [*batches.KERNELS, *directory.KERNELS]
     if isinstance(spec.optimizer, optim.Custom):
         spec.optimizer.definition()  # Fail before the long wait, not after.
     else:
-        kernels.append(records.update(step_for(spec.optimizer), spec.dtype, spec.dim == 1))
+        kernels.append(update(step_for(spec.optimizer), spec.dtype, spec.dim == 1))
     jit.prepare(*kernels)
     TableStore(spec, shards=1)
-
-
-def _updater(spec: TableSpec, width: int) -> tuple[Any, Any]:
-    """The function that steps records, and its last argument."""
-    if isinstance(spec.optimizer, optim.Custom):
-        update = custom.Update(spec, spec.optimizer, width)
-        return update, update.parameters
-    step, given = step_for(spec.optimizer), spec.optimizer.parameters() if spec.optimizer else {}
-    parameters = tuple(given[name] for name in records.parameter_names(step))
-    return records.update(step, spec.dtype, spec.dim == 1).run, parameters
 
 
 class TableStore:
     """Rows by key, with their optimizer state. For one thread at a time.
 
     Keys are uint64[n], values are [n, dim] of the table's dtype, and `chosen` is bool[shards]. All are
-    C-contiguous and may be read-only, and none is kept after the call.
+    C-contiguous and may be read-only, and none is kept after the call. Each call is a batch of one
+    operation, for the same kernels that `Tables` runs.
 
     Attributes:
+        address: Of its descriptor.
         rates: float64[shards]. The learning rate of each shard, which the caller may write.
         record_bytes: The size of a row with its state, as `layout.record_dtype` names it.
     """
@@ -59,31 +52,31 @@ class TableStore:
         self.rates = np.full(shards, self._lr)
         self._blank = blank_record(spec)
         self.record_bytes = self._blank.nbytes
-        self._index = Index(shards, self._blank.view(np.uint8))
-        self._lookups = Lookups(self._index)
+        self._descriptor = descriptor = np.zeros(field.FIELDS, np.int64)
+        self.address = descriptor.ctypes.data
+        self._tables = np.array([0, self.address], np.int64)
+        self._index = Index(shards, self.record_bytes, descriptor)
+        width = (self.record_bytes - IDLE_BYTES * spec.has_limits) // self._blank.itemsize
+        descriptor[[field.BLANK, field.RATES]] = self._blank.ctypes.data, self.rates.ctypes.data
+        descriptor[[field.ROW_BYTES, field.RECORD_BYTES]] = spec.row_bytes, self.record_bytes
+        descriptor[[field.DIM, field.WIDTH]] = spec.dim, width
+        # A sync table's writes wait for their round.
+        descriptor[field.MANUAL_FLAGS] = DETAILED | CLOCKED * (spec.consistency == "sync")
+        initializers.describe(spec, descriptor)
+        self._plugin = None
+        if isinstance(spec.optimizer, optim.Custom):
+            self._plugin = custom.Update(spec, spec.optimizer, width)
+            descriptor[field.IS_MANUAL] = True
+        else:
+            step, given = step_for(spec.optimizer), spec.optimizer.parameters() if spec.optimizer else {}
+            self._parameters = np.array([given[name] for name in parameter_names(step)], np.float64)
+            descriptor[field.PARAMETERS] = self._parameters.ctypes.data
+            descriptor[field.UPDATE] = update(step, spec.dtype, spec.dim == 1).address
 
-        self._width = (self.record_bytes - IDLE_BYTES * spec.has_limits) // self._blank.itemsize
-        self._update, self._parameters = _updater(spec, self._width)
-        self._gather = records.gather(spec.dtype).run
-        self._scatter = records.scatter(spec.dtype).run
-        if self._index.inline:
-            self._unpack = records.unpack(spec.dtype).run
-        self._draw = initializers.initializer_for(spec)
-
-    def pull(self, keys: Array, out: Array | None = None) -> Array:
+    def pull(self, keys: Array) -> Array:
         """The keys' rows. An unknown key gets its initial value, and is not stored."""
-        if out is None:
-            out = np.empty((len(keys), self.spec.dim), self._blank.dtype)
-        else:
-            self._check(keys, out, self.spec.dim)
-        lookup = self._lookups.find(keys, True)
-        if self._index.inline and lookup.fresh:
-            self._unpack(lookup.places, lookup.payloads, self._blank, out)
-        else:
-            self._gather(lookup.places, self._blank, out)
-        if lookup.missing and self._draw:
-            absent = lookup.absent()
-            self._draw(keys[absent], row_addresses(out, absent))
+        out = np.empty((len(keys), self.spec.dim), self._blank.dtype)
+        self._read(keys, out, field.ROW_BYTES)
         return out
 
     def push(self, keys: Array, values: Array) -> str | None:
@@ -91,17 +84,16 @@ class TableStore:
 
         If a user's optimizer raises, that entry is skipped, and the result says why.
         """
-        self._check(keys, values, self.spec.dim)
-        lookup = self._place(keys, True)
-        fault: str | None = self._update(
-            lookup.places, lookup.shards, values, self.rates, self._width, self._parameters
-        )
-        return fault
+        self._check(keys, values)
+        lookup = self._write(PUSH, keys, values, self.spec.row_bytes)
+        if self._plugin:
+            return self._plugin(*batches.places_and_shards(lookup, len(keys)), values, self.rates)
+        return None
 
     def assign(self, keys: Array, values: Array) -> None:
         """Overwrite rows, and keep their optimizer state. Of a repeated key, the last value stays."""
-        self._check(keys, values, self.spec.dim)
-        self._scatter(self._place(keys, False).places, values)
+        self._check(keys, values)
+        self._write(ASSIGN, keys, values, self.spec.row_bytes)
 
     def delete(self, keys: Array) -> None:
         """Forget rows and their state. Later rows reuse the memory."""
@@ -115,11 +107,11 @@ class TableStore:
     @property
     def nbytes(self) -> int:
         """The memory held."""
-        return self._index.nbytes + self._lookups.nbytes + self.rates.nbytes
+        return self._index.nbytes + self.rates.nbytes
 
     def growth_bytes(self, keys: Array) -> int:
         """About what storing the keys adds to `nbytes`. 0 only if each is stored or replaces a deleted one."""
-        missing = self._lookups.find(keys, True).missing
+        missing = len(self._absent(keys))
         if not missing or self.size() + missing <= self._index.peak:
             return 0
         return max(self._index.growth_bytes(missing), 1)
@@ -130,12 +122,9 @@ class TableStore:
 
     def export(self, keys: Array) -> tuple[Array, Array]:
         """Those of the keys that are stored, and their records as uint8[n, record_bytes]."""
-        places = self._lookups.find(keys, False).places[: len(keys)]
-        found = places != 0
-        places = places[found]
-        out = np.empty((len(places), len(self._blank)), self._blank.dtype)
-        self._gather(places, self._blank, out)
-        return keys[found], out.view(np.uint8)
+        out = np.empty((len(keys), self.record_bytes), np.uint8)
+        found = batches.places_and_shards(self._read(keys, out, field.RECORD_BYTES), len(keys))[0] != 0
+        return (keys.copy(), out) if found.all() else (keys[found], out[found])
 
     def load(self, keys: Array, records: Array) -> None:
         """Insert or overwrite records that `export` gave."""
@@ -143,8 +132,7 @@ class TableStore:
             raise ValueError(
                 f"expected uint8{[len(keys), self.record_bytes]}, not {records.dtype}{list(records.shape)}"
             )
-        numbers = np.require(records.view(self._blank.dtype), requirements=("C", "A"))
-        self._scatter(self._place(keys, False).places, numbers)
+        self._write(ASSIGN, keys, np.ascontiguousarray(records), self.record_bytes)
 
     def drop(self, chosen: Array) -> None:
         """Empty the chosen shards, and reset their rates. `tidy` frees the rest of their memory."""
@@ -155,32 +143,40 @@ class TableStore:
         """Leave the chosen shards for `tidy` to empty. They may be used again only after a `drop`."""
         self.rates[chosen] = self._lr
         self._index.abandoned |= chosen
-        self._lookups.forget()
 
     def tidy(self) -> bool:
         """Free memory for a few milliseconds. Returns whether more is left to free."""
         return self._index.tidy()
 
-    def _check(self, keys: Array, values: Array, dim: int) -> None:
-        # Kernels check no bounds, and by the time one refused a type the keys would have been inserted.
-        if (
-            values.shape != (len(keys), dim)
-            or values.dtype != self._blank.dtype
-            or not values.flags.c_contiguous
-        ):
+    def _check(self, keys: Array, values: Array) -> None:
+        shape = len(keys), self.spec.dim  # Kernels check no bounds.
+        if values.shape != shape or values.dtype != self._blank.dtype or not values.flags.c_contiguous:
             raise ValueError(
-                f"expected contiguous {self.spec.dtype}{[len(keys), dim]}, "
-                f"not {values.dtype}{list(values.shape)}"
+                f"expected contiguous {self.spec.dtype}{list(shape)}, not {values.dtype}{list(values.shape)}"
             )
 
-    def _place(self, keys: Array, initialize: bool) -> Lookup:
-        """Look keys up, first storing those that are missing."""
-        lookup = self._lookups.find(keys, False)
-        while lookup.missing:  # Once, unless another process rewrites the keys in shared memory.
-            absent = lookup.absent()
-            new = keys[absent]
-            self._index.insert(new)
-            lookup = self._lookups.find(keys, False)
-            if initialize and self._draw:
-                self._draw(new, lookup.places[absent])
+    def _absent(self, keys: Array) -> Array:
+        """The positions of the keys that are not stored."""
+        header, lookup = _batch(PUSH, keys, 0)
+        batches.find.run(header, keys, self._tables, lookup)
+        return np.flatnonzero(batches.places_and_shards(lookup, len(keys))[0] == 0)
+
+    def _read(self, keys: Array, out: Array, size_field: int) -> bytearray:
+        header, lookup = _batch(PULL, keys, 0)
+        batches.read.run(header, keys, self._tables, lookup, out, size_field)
         return lookup
+
+    def _write(self, kind: int, keys: Array, values: Array, width: int) -> bytearray:
+        header, lookup = _batch(kind, keys, width)
+        while (
+            lack := batches.write.run(header, keys, values, self._tables, lookup, 0, 1)[1]
+        ) != directory.DONE:
+            self._index.grow(lack)
+        return lookup
+
+
+def _batch(kind: int, keys: Array, width: int) -> tuple[bytes, bytearray]:
+    if keys.dtype != _KEY:
+        raise TypeError(f"keys must be uint64, not {keys.dtype}")
+    header = HEADER.pack(0, kind, 0, len(keys), width, 0, 0)
+    return header, batches.new_lookup(header, keys.nbytes)

@@ -7,15 +7,14 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 from google.protobuf.message import DecodeError
-from numpy.typing import NDArray
 
 from psrpc.errors import Error
 from psrpc.protocol.wire.failures import ProtocolError
+from psrpc.protocol.wire.operation import Buffer
 from psrpc.transport.readers import Readers
 from psrpc.transport.security import Security
 from psrpc.v1 import server_pb2 as pb
 
-Array = NDArray[Any]
 Receive = Callable[[Any, memoryview], None]
 """Takes a message and its payload, which is aligned to 8 bytes and only lent."""
 
@@ -32,11 +31,11 @@ class Lane(Protocol):
     name: str
     """Its entry in the registry."""
 
-    def send(self, header: bytes, payload: list[Array]) -> None:
+    def send(self, header: bytes, payload: list[Buffer], size: int) -> None:
         """Never blocks or fails. Any thread may call it, one at a time. It may keep the arrays."""
 
-    def reserve(self, shape: tuple[int, int], dtype: Any) -> Array | None:
-        """An array, if there is one, from which the very next `send` takes its payload without a copy."""
+    def reserve(self, size: int) -> memoryview | None:
+        """Memory, if it has any, from which the very next `send` takes its payload without a copy."""
 
     def detach(self) -> None:
         """Stop reading the arrays that `send` was given."""

@@ -33,7 +33,7 @@ class DirectListener:
         security: Security,
         serve: Callable[[Lane, str], Awaitable[None]],
     ) -> None:
-        self.offered = [kind.name for kind in ports]
+        self.offered: list[str] = []
         self._host = host
         self._ports = ports
         self._security = security
@@ -44,9 +44,13 @@ class DirectListener:
         self._greetings = 0
 
     def start(self) -> None:
-        """Take the operator's ports now, so that one in use is an error and not a silent stay on gRPC."""
+        """Take the operator's ports now, so that one in use does not mean a silent stay on gRPC."""
         for kind in self._ports:
-            self._listening(kind)
+            try:
+                self._listening(kind)
+                self.offered.append(kind.name)
+            except Error as error:  # Several servers of one host may be given the same flags.
+                log.warning("the %s lane is not offered: %s", kind.name, error)
 
     def offer(self, lane: str) -> pb.OpenLaneResponse:
         if (kind := LANES.get(lane)) is None or not kind.is_direct:

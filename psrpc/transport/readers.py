@@ -4,11 +4,12 @@ Handing an answer from the loop's thread to the caller's costs about as much as 
 """
 
 import asyncio
-import math
 import select
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
 
 from psrpc.runtime import signals
 from psrpc.transport.spin import Spin
@@ -20,6 +21,7 @@ _PATIENCE_S = 0.02  # A reader does not see a call end by other means, such as i
 class Readers:
     """The loop watches the sockets through a gate, which a caller shuts for its turn.
 
+    The gate stays shut until `leave_to_loop`, since the next reader is usually the same caller again.
     Readers are added and removed on the loop. Its descriptors close when the last thread lets go of it.
     """
 
@@ -27,9 +29,12 @@ class Readers:
         self._loop = asyncio.get_running_loop()
         self._reads: dict[int, Callable[[], None]] = {}
         self._turn: dict[None, int] = {}  # Whose it is. Unlike a lock's, its owner can always be told.
-        self._spin = Spin()
+        self._spin, self._task_spin = Spin(), Spin()
         self._sockets, self._gate = select.epoll(), select.epoll()
         self._gate.register(self._sockets, select.EPOLLIN)
+        self._is_open = True
+        self._is_awaited = False
+        self._gate_lock = threading.Lock()
 
     def add_reader(self, descriptor: int, read: Callable[[], None]) -> None:
         if not self._reads:
@@ -43,46 +48,74 @@ class Readers:
             if not self._reads:
                 self._loop.remove_reader(self._gate.fileno())
 
-    def take_turn(self, lanes: int) -> "Readers | None":
-        """Keep the loop from reading until `end_turn`, unless somebody is reading or a lane is not direct."""
-        me = threading.get_ident()
-        if not 0 < lanes == len(self._reads) or self._turn.setdefault(None, me) != me:
-            return None
-        self._gate.modify(self._sockets, 0)
-        return self
+    def read_until(self, answer: Future[Any], end_s: float, lanes: int) -> bool:
+        """Read until the answer comes, the lanes fall silent, or a signal's handler is waiting.
 
-    def read_until(self, is_done: Callable[[], bool], end_s: float = math.inf) -> None:
-        """It also returns when the lanes fall silent, or a signal's handler is waiting."""
-        while not is_done() and not signals.arrived:
-            if not self._read_soon() and not self._read(min(max(end_s - time.monotonic(), 0), _PATIENCE_S)):
-                return
+        It polls once if `end_s` has passed, and returns whether anything came.
+        It does nothing if somebody else is reading, or if not all of the `lanes` are read here.
+        """
+        me, ready = threading.get_ident(), None
+        try:
+            if not 0 < lanes == len(self._reads) or self._turn.setdefault(None, me) != me:
+                return False
+            if self._is_open:
+                self._set_gate()
+            spin, poll, reads = self._spin, self._sockets.poll, self._reads
+            while not answer.done() and not signals.arrived:
+                if (now_s := time.monotonic()) < end_s and spin.begin(now_s):
+                    while not (ready := poll(0, 16)) and spin.go_on():
+                        pass
+                    if ready:
+                        spin.paid()
+                else:
+                    ready = None
+                for descriptor, _ in (ready := ready or poll(min(max(end_s - now_s, 0), _PATIENCE_S), 16)):
+                    if read := reads.get(descriptor):
+                        read()
+                if not ready or now_s >= end_s:
+                    break
+            return bool(ready)
+        finally:
+            if self._turn.get(None) == me:
+                self._turn.clear()
 
-    def end_turn(self) -> None:
-        """Safe without a turn."""
-        if self._turn.get(None) == threading.get_ident():
-            self._gate.modify(self._sockets, select.EPOLLIN)
-            self._turn.clear()
+    async def poll_until(self, answer: Future[Any], lanes: int) -> None:
+        """`read_until` for a task on a user's event loop. It only polls, between the other tasks' steps."""
+        spin = self._task_spin
+        if self._is_awaited or lanes != len(self._reads) or not spin.begin(time.monotonic()):
+            return
+        self._is_awaited = True
+        try:
+            while not answer.done():
+                if signals.uninterrupted(self.read_until, answer, 0, lanes):
+                    spin.paid()
+                    spin.begin(time.monotonic())
+                elif not spin.go_on():
+                    break
+                await asyncio.sleep(0)
+        finally:
+            self._is_awaited = False
+            signals.uninterrupted(self.leave_to_loop)
+
+    def leave_to_loop(self) -> None:
+        """Answers may come that no caller waits for. Whoever has the turn must call this again."""
+        if not self._is_open and not self._turn:
+            self._set_gate()
+
+    def _set_gate(self) -> None:
+        with self._gate_lock:
+            self._is_open = not self._turn
+            self._gate.modify(self._sockets, select.EPOLLIN if self._is_open else 0)
 
     def _on_ready(self) -> None:
         me = threading.get_ident()
-        if self._turn.setdefault(None, me) == me:
+        if self._turn.setdefault(None, me) != me:
+            self._set_gate()
+        else:
             try:
-                self._read(0)
+                for descriptor, _ in self._sockets.poll(0, 16):
+                    if read := self._reads.get(descriptor):
+                        read()
             finally:
                 self._turn.clear()
-
-    def _read_soon(self) -> bool:
-        is_spinning = self._spin.begin()
-        while is_spinning:
-            if self._read(0):
-                self._spin.paid()
-                return True
-            is_spinning = self._spin.go_on()
-        return False
-
-    def _read(self, timeout_s: float) -> bool:
-        ready = self._sockets.poll(timeout_s, 16)
-        for descriptor, _ in ready:
-            if read := self._reads.get(descriptor):
-                read()
-        return bool(ready)
+        self.leave_to_loop()  # The turn may have ended meanwhile.

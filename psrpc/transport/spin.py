@@ -18,11 +18,12 @@ class Spin:
         self._rest_s = _SHORTEST_REST_S
         self._rested_s = self._polled_s = self._end_s = 0.0
 
-    def begin(self) -> bool:
+    def begin(self, now_s: float) -> bool:
         """Whether to poll for the next message."""
-        self._polled_s = now_s = time.monotonic()
-        self._end_s = now_s + SPIN_S
-        return now_s >= self._rested_s
+        if now_s < self._rested_s:
+            return False
+        self._polled_s, self._end_s = now_s, now_s + SPIN_S
+        return True
 
     def go_on(self) -> bool:
         """A poll has found nothing. Each spin in vain makes the rest before the next one longer."""
@@ -36,7 +37,8 @@ class Spin:
         return False
 
     def paid(self) -> None:
-        self._rest_s = max(0.9 * self._rest_s, _SHORTEST_REST_S)
+        if self._rest_s > _SHORTEST_REST_S:
+            self._rest_s *= 0.9
 
 
 class BusyPoll:
@@ -47,10 +49,10 @@ class BusyPoll:
         self._call_soon = asyncio.get_running_loop().call_soon
         self._is_polling = self._is_wanted = False
 
-    def renew(self) -> None:
+    def renew(self, now_s: float) -> None:
         if self._is_polling:
             self._spin.paid()
-        self._is_wanted = self._spin.begin()
+        self._is_wanted = self._spin.begin(now_s)
         if self._is_wanted and not self._is_polling:
             self._is_polling = True
             self._call_soon(self._poll)

@@ -55,7 +55,7 @@ class ExchangeRequest(_message.Message):
     def __init__(self, epoch: _Optional[int] = ..., batch: _Optional[_Union[Batch, _Mapping]] = ..., probe: _Optional[_Union[Probe, _Mapping]] = ..., padding: _Optional[bytes] = ..., payload: _Optional[bytes] = ...) -> None: ...
 
 class Batch(_message.Message):
-    __slots__ = ("index", "session", "sequence", "settled", "version", "shards", "operations", "stamp", "keep_keys", "keys_of")
+    __slots__ = ("index", "session", "sequence", "settled", "version", "shards", "operations", "stamp", "keep_keys", "keys_of", "columns", "rank", "workers")
     INDEX_FIELD_NUMBER: _ClassVar[int]
     SESSION_FIELD_NUMBER: _ClassVar[int]
     SEQUENCE_FIELD_NUMBER: _ClassVar[int]
@@ -66,6 +66,9 @@ class Batch(_message.Message):
     STAMP_FIELD_NUMBER: _ClassVar[int]
     KEEP_KEYS_FIELD_NUMBER: _ClassVar[int]
     KEYS_OF_FIELD_NUMBER: _ClassVar[int]
+    COLUMNS_FIELD_NUMBER: _ClassVar[int]
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    WORKERS_FIELD_NUMBER: _ClassVar[int]
     index: int
     session: int
     sequence: int
@@ -76,7 +79,10 @@ class Batch(_message.Message):
     stamp: Stamp
     keep_keys: bool
     keys_of: int
-    def __init__(self, index: _Optional[int] = ..., session: _Optional[int] = ..., sequence: _Optional[int] = ..., settled: _Optional[int] = ..., version: _Optional[int] = ..., shards: _Optional[bytes] = ..., operations: _Optional[_Iterable[_Union[Operation, _Mapping]]] = ..., stamp: _Optional[_Union[Stamp, _Mapping]] = ..., keep_keys: _Optional[bool] = ..., keys_of: _Optional[int] = ...) -> None: ...
+    columns: int
+    rank: int
+    workers: int
+    def __init__(self, index: _Optional[int] = ..., session: _Optional[int] = ..., sequence: _Optional[int] = ..., settled: _Optional[int] = ..., version: _Optional[int] = ..., shards: _Optional[bytes] = ..., operations: _Optional[_Iterable[_Union[Operation, _Mapping]]] = ..., stamp: _Optional[_Union[Stamp, _Mapping]] = ..., keep_keys: _Optional[bool] = ..., keys_of: _Optional[int] = ..., columns: _Optional[int] = ..., rank: _Optional[int] = ..., workers: _Optional[int] = ...) -> None: ...
 
 class Stamp(_message.Message):
     __slots__ = ("epoch", "count", "target")
@@ -139,12 +145,13 @@ class Probe(_message.Message):
     def __init__(self, number: _Optional[int] = ..., unanswered: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class ExchangeResponse(_message.Message):
-    __slots__ = ("epoch", "number", "ack", "report", "stale", "padding", "payload")
+    __slots__ = ("epoch", "number", "ack", "report", "stale", "takes_columns", "padding", "payload")
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     ACK_FIELD_NUMBER: _ClassVar[int]
     REPORT_FIELD_NUMBER: _ClassVar[int]
     STALE_FIELD_NUMBER: _ClassVar[int]
+    TAKES_COLUMNS_FIELD_NUMBER: _ClassVar[int]
     PADDING_FIELD_NUMBER: _ClassVar[int]
     PAYLOAD_FIELD_NUMBER: _ClassVar[int]
     epoch: int
@@ -152,9 +159,10 @@ class ExchangeResponse(_message.Message):
     ack: Ack
     report: Report
     stale: Stale
+    takes_columns: bool
     padding: bytes
     payload: bytes
-    def __init__(self, epoch: _Optional[int] = ..., number: _Optional[int] = ..., ack: _Optional[_Union[Ack, _Mapping]] = ..., report: _Optional[_Union[Report, _Mapping]] = ..., stale: _Optional[_Union[Stale, _Mapping]] = ..., padding: _Optional[bytes] = ..., payload: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, epoch: _Optional[int] = ..., number: _Optional[int] = ..., ack: _Optional[_Union[Ack, _Mapping]] = ..., report: _Optional[_Union[Report, _Mapping]] = ..., stale: _Optional[_Union[Stale, _Mapping]] = ..., takes_columns: _Optional[bool] = ..., padding: _Optional[bytes] = ..., payload: _Optional[bytes] = ...) -> None: ...
 
 class Ack(_message.Message):
     __slots__ = ("index", "results")

@@ -3,8 +3,8 @@
 import numpy as np
 
 from psrpc.protocol.client.call import Call, OpenTable
-from psrpc.protocol.client.chunks import Write
 from psrpc.protocol.client.session import Limits, Session
+from psrpc.protocol.client.steps import Write
 from psrpc.protocol.wire.operation import PUSH
 from psrpc.protocol.wire.resend import ResendPolicy
 from psrpc.spec import TableSpec

@@ -6,10 +6,10 @@ from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from psrpc.protocol.client.lone_call import LoneCall
 
 import psrpc
 from psrpc.client.outcome import Outcome
-from psrpc.protocol.client.lone_call import LoneCall
 from psrpc.protocol.wire.outbox import Outbox
 from psrpc.runtime import loop, signals
 from psrpc.transport.socket.lane import SocketLane

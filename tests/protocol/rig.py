@@ -5,8 +5,8 @@ from collections import deque
 import numpy as np
 
 from psrpc.protocol.client.call import Call, OpenTable
-from psrpc.protocol.client.chunks import Distinct, Pull, Write
 from psrpc.protocol.client.session import Limits, Session
+from psrpc.protocol.client.steps import Pull, Write
 from psrpc.protocol.cluster.state import Cluster
 from psrpc.protocol.server.node import Node
 from psrpc.protocol.wire.operation import PUSH
@@ -33,7 +33,7 @@ def open_session(cluster, now_s=0, **options):
 
 
 def joined(arrays):
-    return b"".join(array.tobytes() for array in arrays)
+    return b"".join(arrays)
 
 
 def push(table, keys, value=1):
@@ -43,7 +43,7 @@ def push(table, keys, value=1):
 
 def pull(table, keys):
     out = np.empty((len(keys), table.spec.dim), table.spec.dtype)
-    return Pull(table.id, table.spec, Distinct(np.array(keys, np.uint64), None), out)
+    return Pull(table.id, table.spec, np.array(keys, np.uint64), out)
 
 
 class Rig:
@@ -126,7 +126,7 @@ class Rig:
 
     def _open_stream(self, outbox, server):
         def sender(message_type, receive):
-            return lambda header, arrays: self.wire.append(
+            return lambda header, arrays, _: self.wire.append(
                 (receive, message_type.FromString(header), joined(arrays))
             )
 

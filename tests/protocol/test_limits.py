@@ -6,7 +6,7 @@ import pytest
 from psrpc import init, optim
 from psrpc.errors import InvalidArgumentError
 from psrpc.kernels.keys import mix64
-from psrpc.protocol.client.chunks import Write
+from psrpc.protocol.client.steps import Write
 from psrpc.protocol.server import eviction, migration
 from psrpc.protocol.server.node import Node
 from psrpc.protocol.wire.operation import ASSIGN, DELETE

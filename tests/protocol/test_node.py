@@ -4,8 +4,8 @@ import pytest
 from psrpc import optim
 from psrpc.codecs import RowCodec
 from psrpc.errors import Error, InvalidArgumentError
-from psrpc.protocol.client.chunks import Step
 from psrpc.protocol.client.session import Limits
+from psrpc.protocol.client.steps import Step
 from psrpc.protocol.wire import clocks
 from psrpc.protocol.wire.operation import COUNT, SCAN
 from psrpc.spec import TableSpec

@@ -1,11 +1,11 @@
 """A client's shell around a `Session`. It runs a script: a generator that yields what it waits for."""
 
 import math
+from collections import deque
 from functools import partial
 
 from psrpc.errors import Error
-from psrpc.protocol.client.chunks import Pull, Write
-from psrpc.protocol.client.lone_call import LoneCall
+from psrpc.protocol.client.coalesce import take_calls
 from psrpc.protocol.client.session import Session
 from psrpc.protocol.wire.failures import SessionEndedError, session_ended
 from psrpc.v1 import common_pb2, scheduler_pb2
@@ -18,7 +18,7 @@ LEASE_S = 5.0
 class Client(Process):
     def __init__(self, world, host, script):
         super().__init__(world, host)
-        self.session = self._dialer = self._lone_call = None
+        self.session = self._dialer = None
         self.is_finished = False
         self.was_never_expelled = False
         self._script = script(self)
@@ -26,6 +26,7 @@ class Client(Process):
         self._question = self._answer = None
         self._questions = 0
         self._on_finish = {}
+        self._small = deque()
         self.after(0, self._connect)
 
     def open_session(self, **options):
@@ -34,7 +35,7 @@ class Client(Process):
         while isinstance(opened := (yield from self.ask("open_session", request)), Error):
             yield from self.sleep(0.5)  # The scheduler has yet to notice that the rank's last process died.
         self.session = Session(opened.session, self.world.plan.limits, self.world.plan.resend)
-        self._dialer = Dialer(self, self.session.outbox, self._tick, self)
+        self._dialer = Dialer(self, self.session.outbox, self.session.tick)
         self._control.send("watch", opened.session)
         self.world.note(f"{self.host} has session {opened.session}")
         return opened
@@ -62,27 +63,14 @@ class Client(Process):
         yield lambda: woken
 
     def submit(self, call, on_finish):
-        self._on_finish[call] = on_finish
-        self._adopt_lone()
-        step, *others = call.steps
-        if not others and isinstance(step, Write | Pull):
-            self._lone_call = call
-            if self.session.send_lone(LoneCall(call.tables[0], step), self.world.now_s):
-                return
+        self._submit_small()
+        self._on_finish[on_finish] = None
+        call.waiters = [on_finish]
         self.session.submit(call, self.world.now_s)
 
-    def receive(self, *response):
-        session = self.session
-        if not session.receive_lone(*response):
-            self._adopt_lone()
-            session.outbox.receive(*response)
-        elif not session.lone:
-            self.world.counts["lone calls answered"] += 1
-            session.finished.append(self._lone_call)
-
-    def connect(self, *stream):
-        self._adopt_lone()
-        self.session.outbox.connect(*stream)
+    def coalesce(self, table, push, on_finish):
+        self._on_finish[on_finish] = None
+        self._small.append((table, push, on_finish))
 
     def flush(self):
         yield lambda: not self._on_finish
@@ -97,28 +85,23 @@ class Client(Process):
         if self.is_alive and self.session:
             self._dialer.follow_up(self.session.view)
 
-    def _adopt_lone(self):
-        if self.session and (lone := self.session.lone):
-            self.world.counts[
-                "lone calls adopted half answered" if lone.answered else "lone calls adopted"
-            ] += 1
-            self.session.adopt_lone(self._lone_call)
-
-    def _tick(self, now_s):
-        if (lone := self.session.lone) and now_s < (due_s := lone.started_s + lone.patience_s):
-            return due_s
-        self._adopt_lone()
-        return self.session.tick(now_s)
+    def _submit_small(self):
+        for call in take_calls(self._small):
+            self.world.counts["pushes coalesced"] += len(call.steps) > 1
+            self.session.submit(call, self.world.now_s)
 
     def _collect(self):
         if (session := self.session) is None:
             return
+        self._submit_small()
         for call, _ in session.overdue:
             assert call.deadline_s == math.inf
         session.overdue.clear()
         while session.finished:
             call = session.finished.pop(0)
-            self._on_finish.pop(call)(call.outcome())
+            for on_finish in call.waiters:
+                del self._on_finish[on_finish]
+                on_finish(call.outcome(on_finish))
             if isinstance(call.error, SessionEndedError):
                 session.end(call.error)
         if session.ended and self.is_alive and not self.is_finished:
@@ -135,7 +118,6 @@ class Client(Process):
             self._control.send(*self._question)
 
     def _hear(self, kind, *args):
-        self._adopt_lone()
         if kind == "ended":
             self.session.end(session_ended(self.session.id))
             return

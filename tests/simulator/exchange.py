@@ -9,7 +9,13 @@ REDIAL_S = 0.2
 
 
 def sender(end):
-    return lambda header, arrays: end.send_unreliably(header, b"".join([a.tobytes() for a in arrays]))
+    return lambda header, pieces, size: end.send_unreliably(header, joined(pieces, size))
+
+
+def joined(pieces, size):
+    payload = b"".join(pieces)
+    assert len(payload) == size and size % 8 == 0
+    return payload
 
 
 def lend(receive, message_type, world, header, payload):
@@ -22,12 +28,10 @@ def lend(receive, message_type, world, header, payload):
 class Dialer:
     """Keeps a stream open to each server that an outbox has something for, and runs its timer."""
 
-    def __init__(self, process, outbox, tick, port=None):
-        """`port` takes responses and new streams in the outbox's place."""
+    def __init__(self, process, outbox, tick):
         self._process = process
         self._outbox = outbox
         self._tick = tick
-        self._port = port or outbox
         self._ends = {}
         self._wake_s = math.inf
 
@@ -37,7 +41,7 @@ class Dialer:
             for peer in [peer for peer in self._ends if peer not in links]:
                 self._ends.pop(peer).close()
             for member in view.servers:
-                if member.id in links and member.id not in self._ends and links[member.id].parts:
+                if member.id in links and member.id not in self._ends:
                     self._dial(member.id, world.servers[member.incarnation])
         if (due_s := self._tick(world.now_s)) < self._wake_s:
             self._wake_s = due_s
@@ -49,12 +53,17 @@ class Dialer:
 
     def _dial(self, peer, server):
         world = self._process.world
-        receive = partial(lend, partial(self._port.receive, peer), pb.ExchangeResponse, world)
+        receive = partial(lend, partial(self._receive, peer), pb.ExchangeResponse, world)
         self._ends[peer] = self._process.dial(server, receive, partial(self._broke, peer))
-        self._port.connect(peer, sender(self._ends[peer]), world.now_s)
+        self._outbox.connect(peer, sender(self._ends[peer]), world.now_s)
+
+    def _receive(self, peer, response, payload, now_s):
+        if peer in self._process.world.plan.released_servers:
+            response.takes_columns = False
+        self._outbox.receive(peer, response, payload, now_s)
 
     def _broke(self, peer):
-        self._port.connect(peer, None, self._process.world.now_s)
+        self._outbox.connect(peer, None, self._process.world.now_s)
         self._process.after(REDIAL_S, self._forget, peer, self._ends[peer])
 
     def _forget(self, peer, end):

@@ -44,6 +44,8 @@ class Plan:
     limits: Limits
     held_budget_bytes: int
     piece_bytes: int
+    released_servers: range
+    """The member ids of those that do not say that they take columns."""
 
 
 def draw_plan(rng):
@@ -75,6 +77,7 @@ def draw_plan(rng):
         ),
         held_budget_bytes=rng.choice([0, 2**26]),
         piece_bytes=rng.choice([500, 2**19]),
+        released_servers=rng.choice([range(0), range(0), range(0), range(0, 1000, 2)]),
     )
 
 

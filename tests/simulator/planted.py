@@ -12,10 +12,10 @@ from psrpc.protocol.cluster.membership import LIVE, Membership
 from psrpc.protocol.server.dedup import Dedup
 from psrpc.protocol.server.eviction import Eviction
 from psrpc.protocol.server.node import Node
-from psrpc.protocol.server.table_replica import TableReplica
+from psrpc.protocol.server.rounds import Rounds
 from psrpc.protocol.wire import clocks
 from psrpc.protocol.wire.inbox import Inbox
-from psrpc.protocol.wire.outbox import Link
+from psrpc.protocol.wire.link import Link
 from psrpc.protocol.wire.resend import ResendPolicy
 from psrpc.spec import TableSpec
 from psrpc.store.limited import LimitedStore, ShardTimes
@@ -36,10 +36,10 @@ class Planted(NamedTuple):
 
 
 def _take_any_index(take):
-    def take_batch(inbox, batch, *rest):
-        if not inbox._early and inbox._is_ready_for(batch):
-            inbox._next_index = max(inbox._next_index, batch.index)
-        take(inbox, batch, *rest)
+    def take_batch(inbox, index, batch, *rest):
+        if not inbox._stream.early and inbox._handler.is_ready_for(inbox._stream.epoch, batch):
+            inbox._stream.next_index = max(inbox._stream.next_index, index)
+        take(inbox, index, batch, *rest)
 
     return take_batch
 
@@ -131,7 +131,7 @@ PLANTED = {
         patch.object(Dedup, "export", lambda *_: None), "applied twice", _ledger(**_LOSSY | _JOINS)
     ),
     "held pushes left behind in a move": Planted(
-        patch.object(TableReplica, "held_operations", lambda *_: []), "lacks", _ledger("sync", **_JOINS)
+        patch.object(Rounds, "export", lambda *_: []), "lacks", _ledger("sync", **_JOINS)
     ),
     "chains reordered without a pause": Planted(
         patch.object(placement, "step", _reorder_at_once(placement.step)),
@@ -155,7 +155,7 @@ PLANTED = {
         patch.object(Session, "_must_wait", lambda *_: False), "must not have", _ledger("sync", **_LOSSY)
     ),
     "rounds summed in arrival order": Planted(
-        patch.object(TableReplica, "_hold", _hold_in_arrival_order(TableReplica._hold)),
+        patch.object(Rounds, "hold", _hold_in_arrival_order(Rounds.hold)),
         "differs from one machine",
         _model(workers=3, faults=[], servers=1, replicas=1, phases=1),
     ),

@@ -11,7 +11,7 @@ from psrpc.errors import DataLostError, Error, InvalidArgumentError, ResourceExh
 from psrpc.kernels.keys import mix64
 from psrpc.protocol.cluster.membership import GONE
 from psrpc.protocol.server import eviction, migration, node
-from psrpc.protocol.wire import outbox
+from psrpc.protocol.wire import link
 from psrpc.protocol.wire.failures import SessionEndedError
 from psrpc.protocol.wire.operation import PUSH
 from psrpc.protocol.wire.shards import each_shard, every_shard, from_bitmap
@@ -38,7 +38,7 @@ def simulate(seed, **overrides):
     try:
         with (
             patch.object(node, "HELD_BUDGET_BYTES", plan.held_budget_bytes),
-            patch.object(outbox, "LEAST_KEPT_KEYS", 1),
+            patch.object(link, "LEAST_KEPT_KEYS", 1),
             patch.object(migration, "PIECE_BYTES", plan.piece_bytes),
             patch.object(eviction, "LEAST_CANDIDATES", LEAST_CANDIDATES),
             # The index's salt decides between rows that are equally cold.
@@ -181,7 +181,7 @@ class Simulation:
             assert not len(each.replica.dedup), "marks outlived their session"
             assert not each.finished_moves()
             for table in each.replica.tables.values():
-                assert not table.held_bytes, "writes are held for a round that will never close"
+                assert not table.rounds.nbytes, "writes are held for a round that will never close"
                 assert table.store.size() == table.store.size(table.flags(each.duties.held)), "stray rows"
 
 

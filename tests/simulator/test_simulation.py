@@ -12,7 +12,7 @@ SEEDS_SEARCHED = 2000
 def test_every_invariant_holds_through_every_kind_of_fault():
     counts = sum(map(simulate, range(300)), Counter())
     seen = *FAULTS, "duplicates", "models matched", "DataLostError", "ResourceExhaustedError"
-    seen += "evicted", "expired", "candidates", "lone calls answered", "lone calls adopted"
+    seen += "evicted", "expired", "candidates", "pushes coalesced"
     assert [name for name in seen if counts[name] < 10] == []
 
 

@@ -4,10 +4,9 @@ from functools import partial
 
 import numpy as np
 
-from psrpc.kernels.keys import unique
 from psrpc.protocol.client.call import Call, OpenTable
-from psrpc.protocol.client.chunks import Distinct, Pull, Step, SummedPush, Write
 from psrpc.protocol.client.session import tick_call
+from psrpc.protocol.client.steps import Pull, Step, Write
 from psrpc.protocol.wire import clocks
 from psrpc.protocol.wire.operation import ASSIGN, DELETE, ENTER, PULL, PUSH, SET_LR
 from tests.simulator.history import Record
@@ -25,6 +24,7 @@ class User:
         self._history = history
         self._clocks = {}
         self._own_keys = []
+        self._pulled = {}
 
     def connect(self, specs, **options):
         client = self.client
@@ -48,9 +48,16 @@ class User:
         """Submit (table, kind) or (table, kind, keys) as one call, and return its records."""
         steps, records = zip(*[self._step(*action) for action in actions], strict=True)
         tables = list(dict.fromkeys(action[0] for action in actions))
+        may_coalesce = (
+            len(steps) == 1 and records[0].kind == PUSH and records[0].keys and not tables[0].spec.clocked
+        )
         call = Call(tables, list(steps))
         call.priority = len(steps) * records[0].column % 3
-        self.client.submit(call, partial(self._finished, steps, records))
+        on_finish = partial(self._finished, steps, records)
+        if may_coalesce:
+            self.client.coalesce(tables[0], steps[0], on_finish)
+        else:
+            self.client.submit(call, on_finish)
         return records
 
     def maybe_wait(self):
@@ -91,14 +98,19 @@ class User:
         spec, rng = table.spec, self.rng
         records = self._history[table.id][1]
         column = records[-1].column + (records[-1].kind != PULL) if records else 0
-        if keys is None:
+        pulled = self._pulled.get(table) if kind == PUSH and keys is None and rng.random() < 0.5 else None
+        if pulled:
+            keys = list(dict.fromkeys(pulled))
+        elif keys is None:
             keys = [] if kind == SET_LR else rng.sample(SHARED_KEYS + self._own_keys, rng.randint(0, 5))
         if kind == PUSH and table in self._clocks:
             self._clocks[table] = self._clocks[table][0], self._clocks[table][1] + 1
+        if kind == PULL:
+            self._pulled[table] = keys = keys + keys[: rng.choice([0, 0, 0, 2])]
         array, dtype = np.array(keys, np.uint64), np.dtype(spec.dtype)
         values = np.zeros((len(keys), spec.dim), dtype)
         if kind == PULL:
-            step = Pull(table.id, spec, Distinct(*unique(array)), values)
+            step = Pull(table.id, spec, array, rng.choice([values, None]))
         elif kind == SET_LR:
             values = 0.5 ** rng.randint(0, 5)  # Products with a power of two are exact in any precision.
             step = Step(table.id, SET_LR, lr=values)
@@ -109,10 +121,9 @@ class User:
                 values[:] = np.array([rng.gauss() for _ in keys])[:, None] * np.arange(1, spec.dim + 1)
             else:
                 values[:, column] = 1
-            step = Write(table.id, kind, array, values, dtype)
-            if kind == PUSH and keys and rng.random() < 0.2:
-                repeated = np.concatenate([array, array[:1]]), np.concatenate([values, 0 * values[:1]])
-                step = SummedPush(table.id, *repeated, dtype, None)
+            sent = pulled or keys + keys[: kind == PUSH and rng.random() < 0.2]
+            rows = np.concatenate([values, np.zeros((len(sent) - len(keys), spec.dim), dtype)])
+            step = Write(table.id, kind, np.array(sent, np.uint64), rows, dtype)
         clock, now_s = self._clocks.get(table), self.client.world.now_s
         records.append(
             Record(self.client, kind, keys, values, self.rank, self.generation, clock, column, now_s)
@@ -145,6 +156,9 @@ def worker(history, rank, phases, client):
                 user.call(*pushes, *(pulls if style == "push_pull" else []))
                 if style == "push, pull":
                     user.call(*pulls)
+            for table in user.tables:
+                for _ in range(0 if table.spec.clocked else rng.choice([0, 0, 3])):
+                    user.call((table, PUSH))
             if rng.random() < 0.3:
                 user.edit()
             yield from user.maybe_wait()

@@ -247,7 +247,7 @@ def test_keys_rewritten_in_place_are_looked_up_again():
 )
 def test_wrong_values_are_refused_before_anything_is_stored(values):
     store = TableStore(TableSpec("t", 2), 4)
-    for call in (store.push, store.assign, store.pull, store.load):
+    for call in (store.push, store.assign, store.load):
         with pytest.raises(ValueError, match="expected"):
             call(EDGES, values)
     assert store.size() == 0

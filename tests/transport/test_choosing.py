@@ -75,12 +75,18 @@ def test_the_variable_holds_for_clients_and_between_servers(monkeypatch, name):
     assert [server["lanes"] for server in status["servers"]] == [{"tcp": 2}] * 2
 
 
-def test_a_port_in_use_stops_the_server(run_psrpc):
+def test_a_server_whose_port_is_in_use_says_so_and_still_serves(name, capfd):
     with socket.create_server(("127.0.0.1", 0)) as taken:
-        port = str(taken.getsockname()[1])
-        result = run_psrpc("server", "--scheduler=127.0.0.1:1", env={"PSRPC_TCP_PORT": port})
-    assert result.returncode == 1
-    assert f"127.0.0.1:{port}: Address already in use; choose another port with --tcp-port" in result.stderr
+        port = taken.getsockname()[1]
+        with (
+            psrpc.LocalCluster(1, server_args=[f"--tcp-port={port}"]) as cluster,
+            psrpc.connect(cluster.address) as ps,
+        ):
+            assert ps.table(name).push_pull([1], [2.0]).item() == 2
+    assert (
+        f"127.0.0.1:{port}: Address already in use; choose another port with --tcp-port"
+        in capfd.readouterr().err
+    )
 
 
 def test_launch_offers_a_free_port_unless_one_is_given(monkeypatch):

@@ -1,15 +1,19 @@
 """One call of the user's, from its first chunk to its last ack."""
 
 from collections import Counter, deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from psrpc.errors import Applied, Error, InvalidArgumentError
-from psrpc.protocol.client.chunks import Chunk, Pull, Step
+from psrpc.protocol.client.key_plan import KeyPlan
+from psrpc.protocol.client.steps import Pull, Step
 from psrpc.protocol.wire.clocks import Clock
-from psrpc.protocol.wire.operation import WRITES
+from psrpc.protocol.wire.operation import PULL, WRITES, Operation
 from psrpc.protocol.wire.shards import Shards
 from psrpc.spec import TableSpec
+
+Chunk = Sequence[Operation]
+"""What one request carries."""
 
 
 class OpenTable:
@@ -26,47 +30,20 @@ class OpenTable:
         """Of the queued calls. A call cannot pass those before it, so they take on its priority."""
         self.encoder: Any = None
         """If set, it is called on each chunk of a write."""
+        self.key_plan = KeyPlan(b"", b"")
+        """Of the last request that began with this table."""
 
     def urgency(self) -> int:
         return max(self.priorities, default=0)
 
 
-class Call:
-    """Steps on one or more tables, the writes first."""
+class Fate:
+    """What became of some writes and reads."""
 
-    shards: Shards = 0
-    """If set, only these shards are asked."""
-    identity: tuple[int, int] | None = None
-    """Another session and its sequence, for a call that is sent on its behalf, as one request."""
-    clock: Clock | None = None
-    """If set, the clock to send in place of the session's own."""
-    priority = 0
-    started_s = 0.0
+    error: Error | None = None
+    some_applied = False
     is_shared = False
-    """It carries several callers' pushes."""
-
-    def __init__(self, tables: list[OpenTable], steps: list[Step]) -> None:
-        self.tables = tables
-        self.steps = steps
-        self.writes = steps[0].kind in WRITES
-        self.nbytes = sum([step.nbytes for step in steps])
-        self.waiters: list[Any] = []
-        self.pending: list[Any] = []
-        """Waiters with no deadline."""
-        self.deadline_s = 0.0
-        self.chunks: Iterator[Chunk] | None = None
-        self.next_chunk: Chunk | None = None
-        self.is_issued = False
-        self.requests_in_flight = 0
-        self.was_sent = False
-        self.some_applied = False
-        self.error: Error | None = None
-        self.is_lent = True
-
-    def result(self) -> Any:
-        """What a finished call returns: its last step's rows, if it pulls."""
-        last = self.steps[-1]
-        return last.finish() if isinstance(last, Pull) else None
+    """They are several callers'."""
 
     def fail(self, error: Error) -> None:
         if self.error is None:
@@ -74,7 +51,13 @@ class Call:
         elif error.applied == "unknown":
             self.error.applied = "unknown"
 
-    def outcome(self) -> Error | None:
+    def record(self, operation: Operation, errors: Sequence[Error], is_applied: bool) -> None:
+        """For each operation of a request that has had an error."""
+        self.some_applied |= is_applied
+        for error in errors:
+            self.fail(error)
+
+    def outcome(self, waiter: object = None) -> Error | None:
         """The error of a finished call, saying how much was applied."""
         error = self.error
         if error is not None and self.some_applied:
@@ -82,6 +65,43 @@ class Call:
                 error = Error(f"{error} (the rest of the call was applied)")
             error.applied = "unknown" if self.is_shared else "some"
         return error
+
+
+class Call(Fate):
+    """Steps on one or more tables, the writes first."""
+
+    shards: Shards = 0
+    """If set, only these shards are asked."""
+    identity: tuple[int, int] | None = None
+    """Another session and its sequence, for a call that is sent on its behalf."""
+    is_one_request = False
+    """It is never cut."""
+    clock: Clock | None = None
+    """If set, the clock to send in place of the session's own."""
+    priority = queued_bytes = requests_in_flight = 0
+    started_s = deadline_s = 0.0
+    chunks: Iterator[Chunk] | None = None
+    next_chunk: Chunk | None = None
+    is_issued = was_sent = False
+    is_lent = True
+    waiters: Sequence[Any] = ()
+    pending: Any = None
+    """A waiter with no deadline."""
+
+    def __init__(self, tables: list[OpenTable], steps: Sequence[Step]) -> None:
+        self.tables = tables
+        self.steps = steps
+        self.writes = steps[0].kind in WRITES
+
+    @property
+    def nbytes(self) -> int:
+        """Of what it sends."""
+        return sum([step.keys.nbytes if step.kind == PULL else step.nbytes for step in self.steps])
+
+    def result(self) -> Any:
+        """What a finished call returns: its last step's rows, if it pulls."""
+        last = self.steps[-1]
+        return last.finish() if isinstance(last, Pull) else None
 
     def applied_so_far(self) -> Applied:
         """For a call that goes on, so that even an unsent write may yet be applied."""
@@ -93,8 +113,8 @@ class Call:
             self.is_lent = False
             for step in self.steps:
                 step.detach()
-            if self.next_chunk:
-                self.next_chunk[0].detach()
+            for operation in () if self.next_chunk is self.steps else self.next_chunk or ():
+                operation.detach()
 
     def abandon_out(self) -> None:
         for step in self.steps:

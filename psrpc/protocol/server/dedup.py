@@ -2,11 +2,9 @@
 
 from collections.abc import Container
 
+from psrpc.protocol.wire.operation import MAX_UNSETTLED
 from psrpc.protocol.wire.shards import Shards, ShardValues, from_bitmap, to_bitmap
 from psrpc.v1 import server_pb2 as pb
-
-MAX_UNSETTLED = 2**16
-"""A client keeps its newest write within this many of its oldest unanswered one."""
 
 
 class Dedup:
@@ -23,9 +21,9 @@ class Dedup:
         return shards if applied is None else applied.below(shards, sequence)
 
     def record(self, session: int, sequence: int, shards: Shards) -> None:
-        if session not in self._applied:
-            self._applied[session] = ShardValues(0)
-        self._applied[session].raise_to(shards, sequence)
+        if (applied := self._applied.get(session)) is None:
+            applied = self._applied[session] = ShardValues(0)
+        applied.raise_to(shards, sequence)
 
     def record_refusal(self, session: int, sequence: int, shards: Shards, refusal: pb.Result) -> None:
         refusals = self._refusals.setdefault(session, {})

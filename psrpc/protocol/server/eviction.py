@@ -12,7 +12,8 @@ import numpy as np
 
 from psrpc.protocol.server.replica import Entry, Replica
 from psrpc.protocol.server.table_replica import TableReplica
-from psrpc.protocol.wire.operation import DELETE, NO_KEYS, Array, Operation
+from psrpc.protocol.wire.columns import Columns
+from psrpc.protocol.wire.operation import DELETE, NO_DETAIL, NO_KEYS, Array, Operation
 from psrpc.protocol.wire.shard_map import Duties
 from psrpc.protocol.wire.shards import Shards, each_shard, to_flags
 from psrpc.store.ages import AgedStore
@@ -61,6 +62,10 @@ class Eviction:
         self._untidy: list[int] = []
         self._tidy_s = -math.inf
 
+    @property
+    def has_work(self) -> bool:
+        return bool(self.tables or self._untidy)
+
     def set_duties(self, duties: Duties) -> None:
         """Call once the replica has the new view."""
         shards = duties.headed & ~duties.paused
@@ -78,13 +83,19 @@ class Eviction:
 
     def date(self, entry: Entry, now_s: float) -> list[int]:
         """Put the time on an entry's changes to tables with limits. Returns those that it may make larger."""
-        growing = []
-        for operation in entry.operations:
-            if (header := operation.header).table in self.tables:
-                header.time.head, header.time.ns = self._head, self._read_clock(now_s)
-                if header.kind != DELETE:
-                    growing.append(header.table)
-        return growing
+        columns, details = entry.columns, {}
+        growing: dict[int, bool] = {}
+        for position, (table, kind, *_) in enumerate(columns.each_header()):
+            if table in self.tables:
+                # The time holds for the table's later operations too, unless they could name another.
+                if table not in growing or position in columns.details:
+                    details[position] = detail = pb.Operation()
+                    detail.CopyFrom(columns.details.get(position, NO_DETAIL))
+                    detail.time.head, detail.time.ns = self._head, self._read_clock(now_s)
+                growing[table] = growing.get(table, False) or kind != DELETE
+        if details:
+            entry.columns = columns.with_details(details)
+        return [table for table, may_grow in growing.items() if may_grow]
 
     def evict(self, table_id: int, now_s: float) -> None:
         """Bring the shards that this server heads within their share of a table's limits."""
@@ -139,7 +150,7 @@ class Eviction:
             self.evict(tended.id, now_s)  # A server's share changes with its shards.
 
     def _deletion(self, tended: _Tended, keys: Array) -> Entry:
-        return Entry(self._shards, [Operation(pb.Operation(kind=DELETE, table=tended.id), keys)])
+        return Entry(self._shards, Columns.of([Operation(tended.id, DELETE, keys)]))
 
     def _read_clock(self, now_s: float) -> int:
         """No two readings are equal, so a later write is always the warmer."""

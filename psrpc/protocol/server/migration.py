@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from itertools import product
 
 from psrpc.protocol.server.replica import Entry, Replica
+from psrpc.protocol.wire.columns import Columns
 from psrpc.protocol.wire.operation import LOAD, Operation
 from psrpc.protocol.wire.shards import Shards, each_shard, from_bitmap
 from psrpc.v1 import common_pb2, server_pb2
@@ -30,12 +31,12 @@ class Migration:
         self._in_flight = 0
         self._pieces: Iterator[tuple[Shards, Operation]] | None = None
         if not chain.joining:
-            self._send(self._shards, [], now_s)  # Once this is committed, so is all before it.
+            self._send(self._shards, Columns.of([]), now_s)  # Once this is committed, so is all before it.
             return
-        self._send(self._shards, [replica.export(self._shards)], now_s)
+        self._send(self._shards, replica.export(self._shards), now_s)
         for table in replica.tables.values():
-            for shards, held in table.held_operations(self._shards):
-                self._send(shards, [held], now_s)
+            for shards, held in table.rounds.export(self._shards):
+                self._send(shards, held, now_s)
         self._pieces = _row_pieces(replica, self._shards)
 
     @property
@@ -54,10 +55,10 @@ class Migration:
             else:
                 self._pieces = None
             if operations:
-                self._send(shards, operations, now_s)
+                self._send(shards, Columns.of(operations), now_s)
 
-    def _send(self, shards: Shards, operations: list[Operation], now_s: float) -> None:
-        entry = Entry(shards, operations)
+    def _send(self, shards: Shards, columns: Columns, now_s: float) -> None:
+        entry = Entry(shards, columns)
         entry.on_commit = self._committed
         self._in_flight += 1
         self._order(entry, now_s, self.chain.joining)
@@ -73,5 +74,7 @@ def _row_pieces(replica: Replica, shards: Shards) -> Iterator[tuple[Shards, Oper
             for start in range(0, len(keys), step):
                 if table_id not in replica.tables:
                     break
-                header = server_pb2.Operation(kind=LOAD, table=table_id, candidates=store is not table.store)
-                yield 1 << shard, Operation(header, *store.export(keys[start : start + step]))
+                load = Operation(table_id, LOAD, *store.export(keys[start : start + step]))
+                if store is not table.store:
+                    load.detail = server_pb2.Operation(candidates=True)
+                yield 1 << shard, load

@@ -1,10 +1,10 @@
 """What a node tells whoever measures it. No decision depends on this."""
 
-from psrpc.protocol.wire.operation import Operation
+from psrpc.protocol.wire.columns import Columns
 
 
 class Observer:
-    def count(self, session: int, operations: list[Operation]) -> None:
+    def count(self, session: int, columns: Columns) -> None:
         """A live session's batch has reached its head."""
 
     def hold(self, session: int) -> None:

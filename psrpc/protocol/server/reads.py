@@ -4,38 +4,30 @@ from typing import NamedTuple
 
 import numpy as np
 
-from psrpc.errors import InvalidArgumentError
+from psrpc.protocol.server.admission import SCAN_KEYS
 from psrpc.protocol.server.observer import Observer
 from psrpc.protocol.server.replica import Replica
 from psrpc.protocol.server.table_replica import TableReplica
 from psrpc.protocol.wire import clocks, failures
-from psrpc.protocol.wire.inbox import Inbox, Reply
-from psrpc.protocol.wire.operation import COUNT, PULL, SCAN, Array, Operation, append_padded
+from psrpc.protocol.wire.columns import Columns
+from psrpc.protocol.wire.inbox import Reply, Stream
+from psrpc.protocol.wire.operation import COUNT, PULL, READS, SCAN, Operation
+from psrpc.protocol.wire.refusals import dropped_error
 from psrpc.protocol.wire.shards import Shards
+from psrpc.v1 import server_pb2 as pb
 
-SCAN_KEYS = 2**20
+Rounds = list[tuple[int, clocks.Clock]]
+"""Tables, each with a round that it must have closed."""
 
 
 class Wait(NamedTuple):
-    """A reply that is held until each table in `rounds` has closed that round on `shards`."""
+    """A reply that is held until `rounds` have closed on `shards`."""
 
     reply: Reply
     shards: Shards
-    rounds: list[tuple[int, clocks.Clock]]
-    reads: list[tuple[int, Operation]]
+    rounds: Rounds
+    reads: Columns | None
     session: int
-
-
-def dropped_error(table: int) -> InvalidArgumentError:
-    return InvalidArgumentError(f"the table (id {table}) has been dropped; open it again")
-
-
-def _room_for_rows(wait: Wait, table: TableReplica, count: int) -> Array | None:
-    """Only a reply that leaves at once, with nothing else in it, can be made where it is sent from."""
-    reply = wait.reply
-    if reply.holds > 1 or len(wait.reads) > 1 or not reply.inbox.room:
-        return None
-    return reply.inbox.room((count, table.spec.dim), table.dtype)
 
 
 class Reads:
@@ -44,64 +36,84 @@ class Reads:
         self._replica = replica
         self._waits: list[Wait] = []
 
-    def submit(self, wait: Wait) -> None:
-        if not wait.rounds or self._is_due(wait):
-            self._answer(wait)
-            return
+    def is_due(self, shards: Shards, rounds: Rounds) -> bool:
+        tables = self._replica.tables
+        for table, clock in rounds:
+            if table in tables and tables[table].clocks.closed.below(shards, clock):
+                return False
+        return True
+
+    def hold(self, wait: Wait) -> None:
         wait.reply.holds += 1
-        for _, operation in wait.reads:
-            operation.detach()
+        if wait.reads:
+            wait.reads.detach()
         self._observer.hold(wait.session)
         self._waits.append(wait)
 
     def wake(self) -> None:
         """Rounds have closed, or streams have ended."""
+        if not self._waits:
+            return
         waits, self._waits = self._waits, []
         for wait in waits:
-            if wait.reply.is_wanted and not self._is_due(wait):
+            if wait.reply.stream.is_open and not self.is_due(wait.shards, wait.rounds):
                 self._waits.append(wait)
                 continue
             self._observer.release(wait.session)
-            if wait.reply.is_wanted:
-                self._answer(wait)
+            if wait.reply.stream.is_open:
+                if wait.reads:
+                    self.answer(wait.reply, wait.reads, wait.shards)
                 wait.reply.release()
 
-    def awaited_ranks(self, inbox: Inbox) -> list[int]:
-        oldest = next((wait for wait in self._waits if wait.reply.inbox is inbox), None)
+    def awaited_ranks(self, stream: Stream) -> list[int]:
+        oldest = next((wait for wait in self._waits if wait.reply.stream is stream), None)
         ranks: set[int] = set()
         for table_id, clock in oldest.rounds if oldest else []:
             if oldest and (table := self._replica.tables.get(table_id)):
                 ranks.update(table.clocks.laggards(oldest.shards, clock))
         return sorted(ranks)
 
-    def _is_due(self, wait: Wait) -> bool:
-        tables = self._replica.tables
-        return not any(
-            table in tables and tables[table].clocks.closed.below(wait.shards, clock)
-            for table, clock in wait.rounds
-        )
+    def pull(self, reply: Reply, columns: Columns, size: int) -> None:
+        """Give the reply the rows of the pulls, which take `size` bytes."""
+        # Only a reply that leaves at once can be made where it is sent from.
+        reserve = reply.stream.reserve if reply.holds == 1 and not reply.payload else None
+        rows = (reserve and reserve(size)) or np.empty(size, np.uint8)
+        self._replica.stores.read(columns, rows)
+        reply.payload, reply.payload_bytes = [rows, *reply.payload], size + reply.payload_bytes
 
-    def _answer(self, wait: Wait) -> None:
-        reply, shards = wait.reply, wait.shards
-        for position, operation in wait.reads:
-            header, results = operation.header, reply.message.ack.results
-            if (table := self._replica.tables.get(header.table)) is None:
-                results.append(failures.refusal(position, dropped_error(header.table)))
+    def answer(self, reply: Reply, columns: Columns, shards: Shards) -> None:
+        """Like `pull`, with a result for each read that needs one."""
+        size, others, results = 0, [], list(reply.results)
+        for position, (table_id, kind, _, count, *_) in enumerate(columns.each_header()):
+            if kind not in READS:
                 continue
-            result = results.add()
-            result.operation = position
-            if header.kind == PULL:
-                out = _room_for_rows(wait, table, len(operation.keys))
-                result.value_bytes = append_padded(reply.payload, table.store.pull(operation.keys, out))
-            elif header.kind == COUNT:
-                result.count = table.store.size(table.flags(shards))
-            elif header.kind == SCAN:
-                keys = table.store.shard_keys(shards.bit_length() - 1)
-                keys = np.sort(keys[keys >= np.uint64(header.first_key)])
-                result.value_bytes = append_padded(reply.payload, keys[:SCAN_KEYS])
-                result.count = max(len(keys) - SCAN_KEYS, 0)
+            if (table := self._replica.tables.get(table_id)) is None:
+                results.append(failures.refusal(position, dropped_error(table_id)))
+            elif kind != PULL:
+                others.append((position, table))
             else:
-                reached = max(
-                    table.clocks.closed.highest(shards), table.clocks.worker(header.rank).highest(shards)
-                )
-                result.clock.CopyFrom(clocks.to_proto(reached))
+                size += (value_bytes := count * table.spec.row_bytes) + -value_bytes % 8
+                if columns.was_listed:
+                    results.append(pb.Result(operation=position, value_bytes=value_bytes))
+        operations = columns.operations() if others else []
+        for position, table in others:
+            results.append(result := pb.Result(operation=position))
+            _read(table, operations[position], shards, columns.rank, result, reply)
+        reply.results = results
+        self.pull(reply, columns, size)
+
+
+def _read(
+    table: TableReplica, read: Operation, shards: Shards, rank: int, result: pb.Result, reply: Reply
+) -> None:
+    if read.kind == COUNT:
+        result.count = table.store.size(table.flags(shards))
+    elif read.kind == SCAN:
+        keys = table.store.shard_keys(shards.bit_length() - 1)
+        keys = np.sort(keys[keys >= np.uint64(read.detail.first_key)])
+        result.value_bytes, result.count = keys[:SCAN_KEYS].nbytes, max(len(keys) - SCAN_KEYS, 0)
+        reply.payload = [*reply.payload, keys[:SCAN_KEYS]]
+        reply.payload_bytes += result.value_bytes
+    else:
+        reached = max(table.clocks.closed.highest(shards), table.clocks.worker(rank).highest(shards))
+        result.clock.CopyFrom(clocks.to_proto(reached))

@@ -3,13 +3,16 @@
 from collections.abc import Callable
 
 from psrpc.errors import Error
+from psrpc.kernels.columns import CLOCKED, PARTIAL
 from psrpc.protocol.server.dedup import Dedup
 from psrpc.protocol.server.table_replica import TableReplica
 from psrpc.protocol.wire import failures
-from psrpc.protocol.wire.operation import INSTALL, REFUSE, Operation
-from psrpc.protocol.wire.outbox import Request
+from psrpc.protocol.wire.columns import Columns
+from psrpc.protocol.wire.link import Request
+from psrpc.protocol.wire.operation import INSTALL, PUSH, REFUSE, Operation
 from psrpc.protocol.wire.shards import Shards, ShardValues
 from psrpc.spec import TableSpec
+from psrpc.store.tables import Tables
 from psrpc.v1 import common_pb2, server_pb2
 
 
@@ -27,6 +30,7 @@ class Entry(Request):
 class Replica:
     def __init__(self) -> None:
         self.tables: dict[int, TableReplica] = {}
+        self.stores = Tables({})
         self.dedup = Dedup()
         self.sessions: dict[int, common_pb2.Session] = {}
         self._stamps: ShardValues[tuple[int, int]] = ShardValues((0, 0))
@@ -44,53 +48,63 @@ class Replica:
             table.id: self.tables.get(table.id) or TableReplica(TableSpec.from_proto(table.spec), view.shards)
             for table in view.tables
         }
+        self.stores = Tables({table_id: table.store for table_id, table in self.tables.items()})
         groups = {group.id: group for group in view.groups}
         for table in view.tables:
             self.tables[table.id].set_group(groups.get(table.group), table.claimed)
 
     def apply(self, entry: Entry, member: int) -> None:
-        """Apply `entry` on those of its shards that have not seen it."""
-        shards, operations = entry.shards, entry.operations
-        if (stamp := entry.stamp) is not None:
-            shards = self._stamps.raise_to(shards, (stamp.epoch, stamp.count))
-            if not shards or stamp.target not in (0, member):
+        """Apply `entry` on those of its shards that have not seen it. Every write comes through here."""
+        shards, columns = entry.shards, entry.columns
+        if stamp := entry.stamp:
+            shards = self._stamps.raise_to(shards, stamp[:2])
+            if not shards or stamp[2] not in (0, member):
                 return
             if shards != entry.shards:
-                operations = [operation.within(shards, self._shard_count) for operation in operations]
-        if is_live := entry.session in self.sessions:
+                columns = columns.within(shards, self._shard_count)
+        if entry.session in self.sessions:
             self.dedup.record(entry.session, entry.sequence, shards)
             self.dedup.settle(entry.session, entry.settled)
-        for index, operation in enumerate(operations):
-            header = operation.header
-            if header.kind == INSTALL:
-                self._install(shards, header.state)
-            elif header.kind == REFUSE and is_live:
-                self._refuse(entry, shards, header.refusal)
-            if (
-                (table := self.tables.get(header.table))
-                and (fault := table.apply(operation, shards))
-                and is_live
-            ):
-                error = Error(fault)
-                error.applied = "some"
-                self._refuse(entry, shards, failures.refusal(index, error))
+        if (position := self.stores.write(columns, 0)) >= 0:
+            operations = columns.operations()
+            while position >= 0:
+                self._apply_one(entry, shards, position, operations[position])
+                position = self.stores.write(columns, position + 1) if position + 1 < len(operations) else -1
+        if columns.flags & CLOCKED:
+            for table, kind, flags, _, _, generation, step in columns.each_header():
+                if flags & (CLOCKED | PARTIAL) == CLOCKED and kind in (PUSH, REFUSE) and table in self.tables:
+                    self.tables[table].clocks.worker(columns.rank).raise_to(shards, (generation, step))
 
     def forget(self, shards: Shards) -> None:
         self.dedup.forget(shards)
         for table in self.tables.values():
             table.forget(shards)
 
-    def export(self, shards: Shards) -> Operation:
-        header = server_pb2.Operation(kind=INSTALL)
-        self.dedup.export(shards, header.state)
+    def export(self, shards: Shards) -> Columns:
+        install = Operation(0, INSTALL)
+        install.detail = server_pb2.Operation()
+        self.dedup.export(shards, state := install.detail.state)
         for table_id, table in self.tables.items():
-            table.export(shards, header.state.tables.add(table=table_id))
-        return Operation(header)
+            table.export(shards, state.tables.add(table=table_id))
+        return Columns.of([install])
+
+    def _apply_one(self, entry: Entry, shards: Shards, position: int, operation: Operation) -> None:
+        """An operation that the batch's kernel has left."""
+        if operation.kind == INSTALL:
+            self._install(shards, operation.detail.state)
+        elif operation.kind == REFUSE:
+            self._refuse(entry, shards, operation.detail.refusal)
+        table, columns = self.tables.get(operation.table), entry.columns
+        if table and (fault := table.apply(operation, shards, columns.rank, columns.workers)):
+            error = Error(fault)
+            error.applied = "some"
+            self._refuse(entry, shards, failures.refusal(position, error))
 
     def _refuse(self, entry: Entry, shards: Shards, refusal: server_pb2.Result) -> None:
         """A kept refusal names its operation by its place in the entry, since replicas see no reads."""
-        entry.has_refusal = True
-        self.dedup.record_refusal(entry.session, entry.sequence, shards, refusal)
+        if entry.session in self.sessions:
+            entry.has_refusal = True
+            self.dedup.record_refusal(entry.session, entry.sequence, shards, refusal)
 
     def _install(self, shards: Shards, state: server_pb2.ShardState) -> None:
         self.forget(shards)

@@ -9,6 +9,7 @@ from psrpc.v1 import common_pb2, server_pb2
 
 Clock = tuple[int, int]
 START: Clock = (0, 0)
+_NEVER: Clock = (2**64, 0)
 
 
 def from_proto(clock: common_pb2.Clock) -> Clock:
@@ -20,7 +21,7 @@ def to_proto(clock: Clock) -> common_pb2.Clock:
 
 
 def behind(clock: Clock, steps: int) -> Clock:
-    return clock[0], max(clock[1] - steps, 0)
+    return (clock[0], max(clock[1] - steps, 0)) if steps else clock
 
 
 class Clocks:
@@ -45,13 +46,9 @@ class Clocks:
         """Shards whose slowest worker is past the closed round, with that worker's clock."""
         found = []
         for same, closed in self.closed.split(shards):
-            if closed >= self._floor:
-                # Most pushes close nothing, and the first laggard shows it.
-                for rank in self._awaited:
-                    if not (same := same & ~self.worker(rank).below(same, (closed[0], closed[1] + 1))):
-                        break
-            if same:
-                found += [(part, clock) for part, clock in self._horizon(same) if clock > closed]
+            for part, clock in self._slowest(same, closed) if self._awaited else self._fastest(same):
+                if (clock := max(clock, self._floor)) > closed:
+                    found.append((part, clock))
         return found
 
     def laggards(self, shards: Shards, clock: Clock) -> list[int]:
@@ -74,15 +71,23 @@ class Clocks:
         for entry in state.workers:
             self.worker(entry.rank).raise_to(from_bitmap(entry.shards) & shards, from_proto(entry.clock))
 
-    def _horizon(self, shards: Shards) -> list[tuple[Shards, Clock]]:
-        horizon: ShardValues[Clock] = ShardValues(START)
-        horizon.raise_to(shards, self._floor)
-        reached = [
-            entry for rank in self._awaited or self._workers for entry in self.worker(rank).split(shards)
-        ]
-        # The lowest clock on each shard counts; with nobody left to wait for, the highest.
-        undecided = shards
-        for part, clock in sorted(reached, key=lambda entry: entry[1], reverse=not self._awaited):
-            horizon.raise_to(part & undecided, clock)
-            undecided &= ~part
-        return horizon.split(shards)
+    def _slowest(self, shards: Shards, closed: Clock) -> list[tuple[Shards, Clock]]:
+        """The lowest awaited clock on each shard, or any that is no later than `closed`."""
+        ahead = [(shards, _NEVER)]
+        behind: list[tuple[Shards, Clock]] = []
+        for rank in self._awaited:
+            clocks, parts, ahead = self.worker(rank), ahead, []
+            for part, lowest in parts:
+                for same, clock in clocks.split(part):
+                    (ahead if clock > closed else behind).append((same, min(clock, lowest)))
+            if not ahead:  # Most pushes close nothing, and the first laggard shows it.
+                break
+        return ahead + behind
+
+    def _fastest(self, shards: Shards) -> list[tuple[Shards, Clock]]:
+        """With nobody left to wait for, the highest clock on each shard counts."""
+        highest: ShardValues[Clock] = ShardValues(START)
+        for clocks in self._workers.values():
+            for part, clock in clocks.split(shards):
+                highest.raise_to(part, clock)
+        return highest.split(shards)

@@ -20,6 +20,9 @@ class ProbeTimer:
 
     def __init__(self, policy: ResendPolicy) -> None:
         self.due_s = math.inf
+        self.is_running = False
+        """Whether it is due soon enough for a batch sent now. It is left to run out, so most sends skip it."""
+        self.shortest_trip_s = math.inf
         self._policy = policy
         self._round_trip_s = 0.001
         self._floor_s = QUIET_FLOOR_S
@@ -31,16 +34,23 @@ class ProbeTimer:
             return math.inf
         return self._policy.timeout_s or min(max(2 * self._round_trip_s, self._floor_s), CEILING_S)
 
-    def sent(self, now_s: float) -> None:
-        self._backoff = 1.0
+    def start(self, now_s: float) -> float:
+        self._backoff, self.is_running = 1.0, True
         self.due_s = min(self.due_s, now_s + self.timeout_s)
+        return self.due_s
 
-    def probed(self, now_s: float) -> None:
-        self._backoff = min(self._backoff * 1.5, 1000)
+    def stop(self) -> None:
+        self.due_s, self.is_running = math.inf, False
+
+    def probed(self, now_s: float) -> float:
+        self._backoff, self.is_running = min(self._backoff * 1.5, 1000), False
         self.due_s = now_s + max(min(self.timeout_s * self._backoff, CEILING_S), self.timeout_s)
+        return self.due_s
 
     def measured(self, round_trip_s: float) -> None:
         self._round_trip_s += (round_trip_s - self._round_trip_s) / 8
+        if round_trip_s < self.shortest_trip_s:
+            self.shortest_trip_s = round_trip_s
 
     def saw_loss(self) -> None:
-        self._floor_s = LOSSY_FLOOR_S
+        self._floor_s, self.is_running = LOSSY_FLOOR_S, False

@@ -33,6 +33,15 @@ def to_flags(shards: Shards, count: int) -> NDArray[np.bool_]:
     return np.unpackbits(packed, count=count, bitorder="little").view(np.bool_)
 
 
+@lru_cache(maxsize=256)
+def to_owners(groups: tuple[Shards, ...], count: int) -> NDArray[np.int32]:
+    """Each shard's position among `groups`, or their number if it is in none. It is shared: do not change it."""
+    owners = np.full(count, len(groups), np.int32)
+    for owner, shards in enumerate(groups):
+        owners[to_flags(shards, count)] = owner
+    return owners
+
+
 def each_shard(shards: Shards) -> Iterator[int]:
     while shards:
         lowest = shards & -shards
@@ -41,47 +50,46 @@ def each_shard(shards: Shards) -> Iterator[int]:
 
 
 class ShardValues(Generic[T]):
-    """One rising value per shard. Shards with equal values share an entry, and usually all do."""
+    """One rising value per shard. Shards that were raised together share an entry, and usually come again so."""
 
-    __slots__ = ("_entries", "_zero")
+    __slots__ = ("_values", "_zero")
 
     def __init__(self, zero: T) -> None:
         self._zero = zero
-        self._entries: dict[T, Shards] = {}
+        self._values: dict[Shards, T] = {}
 
     def below(self, shards: Shards, value: T) -> Shards:
         """Those of `shards` that have not reached `value`."""
-        if value <= self._zero:
-            return 0
-        for held, holders in self._entries.items():
+        if (held := self._values.get(shards)) is not None:
+            return shards if held < value else 0
+        for holders, held in self._values.items():
             if held >= value:
                 shards &= ~holders
-        return shards
+        return shards if value > self._zero else 0
 
     def raise_to(self, shards: Shards, value: T) -> Shards:
         """Raise those of `shards` that are below `value`, and return them."""
-        if len(self._entries) == 1:
-            ((held, holders),) = self._entries.items()
-            if holders == shards and held < value:
-                self._entries = {value: shards}
-                return shards
-        if shards := self.below(shards, value):
+        if (held := self._values.get(shards)) is not None and held < value:
+            self._values[shards] = value
+        elif shards := self.below(shards, value):
             self.reset(shards)
-            self._entries[value] = self._entries.get(value, 0) | shards
+            self._values[shards] = value
         return shards
 
     def reset(self, shards: Shards) -> None:
         kept = ~shards
-        self._entries = {value: rest for value, holders in self._entries.items() if (rest := holders & kept)}
+        self._values = {rest: value for holders, value in self._values.items() if (rest := holders & kept)}
 
     def split(self, shards: Shards) -> list[tuple[Shards, T]]:
         """`shards`, grouped by value."""
-        groups = []
-        for value, holders in self._entries.items():
+        if (held := self._values.get(shards)) is not None:
+            return [(shards, held)]
+        groups: dict[T, Shards] = {}
+        for holders, value in [*self._values.items(), (shards, self._zero)]:
             if holders & shards:
-                groups.append((holders & shards, value))
+                groups[value] = groups.get(value, 0) | holders & shards
                 shards &= ~holders
-        return [*groups, (shards, self._zero)] if shards else groups
+        return [(holders, value) for value, holders in groups.items()]
 
     def highest(self, shards: Shards) -> T:
         return max((value for _, value in self.split(shards)), default=self._zero)

@@ -12,13 +12,29 @@ import numba
 import numpy as np
 
 from psrpc.kernels.hashing import mix, shard_of
-from psrpc.kernels.jit import INT, Array, helper, kernel, reads, writes
-from psrpc.kernels.memory import CACHE_LINE, address_of, copy, pointer, prefetch
+from psrpc.kernels.jit import INT, Array, called, helper, kernel, reads, writes
+from psrpc.kernels.memory import (
+    CACHE_LINE,
+    address_of,
+    call,
+    copy,
+    on_stack,
+    pointer,
+    prefetch,
+    read_only_view,
+    view,
+)
+from psrpc.store import descriptor as field
 from psrpc.store.index import buckets, pool
 from psrpc.store.index.buckets import PAGE_BYTES, PAGE_KEYS, PAYLOAD_BYTES, SLOTS
 
 _AHEAD = 24  # Keys between asking for a cache line and reading it.
 BLOCK = 1024  # Keys whose cache lines stay close until they are needed again.
+BYTES_PER_KEY = 24  # What the index takes, with its pages as full as they are on average.
+DONE, NO_RECORDS = -1, -2
+_BLOCK_WORDS_BYTES = 4 * BLOCK
+_SPARE_KEYS = PAGE_KEYS + SLOTS
+_SPARE_BYTES = 8 * _SPARE_KEYS
 
 
 class Directory(NamedTuple):
@@ -32,8 +48,9 @@ class Directory(NamedTuple):
 
 
 _COUNTS = writes(np.int64)
-_FIELDS = numba.types.Tuple((writes(np.uint32), _COUNTS, _COUNTS, writes(np.int32), _COUNTS, _COUNTS, INT))
-DIRECTORY = numba.types.NamedTuple(_FIELDS.types, Directory)
+DIRECTORY = numba.types.NamedTuple(
+    (writes(np.uint32), _COUNTS, _COUNTS, writes(np.int32), _COUNTS, _COUNTS, INT), Directory
+)
 _KEYS = reads(np.uint64)
 SPARE = numba.types.Tuple((writes(np.uint64), writes(np.uint32), writes(np.int64)))
 Spare = tuple[Array, ...]
@@ -41,7 +58,33 @@ Spare = tuple[Array, ...]
 
 def spare() -> Spare:
     """Room for one page's keys, payloads and home buckets."""
-    return tuple(np.empty(PAGE_KEYS + SLOTS, dtype) for dtype in (np.uint64, np.uint32, np.int64))
+    return tuple(np.empty(_SPARE_KEYS, dtype) for dtype in (np.uint64, np.uint32, np.int64))
+
+
+@helper
+def at(table: int) -> Directory:
+    """The directory of the table whose descriptor has this address."""
+    fields = pointer(table, np.int64)
+    return Directory(
+        view(fields[field.ENTRIES], fields[field.ENTRY_COUNT], np.uint32),
+        view(fields[field.STARTS], fields[field.SHARD_COUNT] + 1, np.int64),
+        view(fields[field.SIZES], fields[field.SHARD_COUNT], np.int64),
+        view(fields[field.FILLS], fields[field.FILL_COUNT], np.int32),
+        view(fields[field.PAGES], pool.STATE_WORDS, np.int64),
+        view(fields[field.RECORDS], pool.STATE_WORDS, np.int64),
+        fields[field.SALT],
+    )
+
+
+@helper
+def nbytes(d: Directory) -> Any:
+    """The memory held, a blank record included. It works outside kernels too."""
+    arrays = 4 * (len(d.entries) + len(d.fills)) + 8 * (len(d.starts) + len(d.sizes))
+    return (
+        arrays
+        + d.pages[pool.TOUCHED] * PAGE_BYTES
+        + (d.records[pool.TOUCHED] + 1) * d.records[pool.ITEM_BYTES]
+    )
 
 
 @helper
@@ -85,53 +128,54 @@ def _read(payload: int) -> Any:
     return np.int64(pointer(payload, np.uint32)[0])
 
 
-@kernel(_FIELDS, _KEYS, writes(np.int64), writes(np.uint16), writes(np.uint32), writes(np.uint32))
-def find(fields: Any, keys: Array, places: Array, shards: Array, payloads: Array, strays: Array) -> int:
-    """Write each key's place and shard, and its payload if it has one. Returns how many keys have none.
-
-    `fields` is the directory as a plain tuple, which crosses from Python much faster. `strays` is room
-    for a block. Positions are unsigned, which spares a test for negative ones at every use.
-    """
-    d, total, missing = Directory(*fields), np.uint64(len(keys)), 0
-    for start in range(np.uint64(0), total, np.uint64(BLOCK)):
-        end, count = min(start + np.uint64(BLOCK), total), np.uint64(0)
+@called
+def find(table: int, keys: int, total: int, places: int, shards: int) -> int:
+    """Write each key's place (int64) and shard (uint16). Returns how many keys have no place."""
+    d, missing = at(table), 0
+    words, strays = (
+        pointer(on_stack(_BLOCK_WORDS_BYTES), np.uint32),
+        pointer(on_stack(_BLOCK_WORDS_BYTES), np.uint32),
+    )
+    for start in range(0, total, BLOCK):
+        key, place = pointer(keys + 8 * start, np.uint64), pointer(places + 8 * start, np.int64)
+        shard, length, count = pointer(shards + 2 * start, np.uint16), min(BLOCK, total - start), 0
         # Each loop is short, so that the processor has many keys' cache misses under way at once.
-        for i in range(start, end):
-            shards[i], entry, places[i] = _locate(d, keys[i])
-            payloads[i] = entry
+        for i in range(length):
+            shard[i], entry, place[i] = _locate(d, key[i])
+            words[i] = entry
             prefetch(address_of(d.entries) + 4 * entry)
-        for i in range(start, end):
-            places[i] = _home(d, np.int64(payloads[i]), places[i])
-        for i in range(start, min(start + np.uint64(_AHEAD), end)):
-            prefetch(places[i])
-        for i in range(start, end):
-            if i + np.uint64(_AHEAD) < end:
-                prefetch(places[i + np.uint64(_AHEAD)])
+        for i in range(length):
+            place[i] = _home(d, np.int64(words[i]), place[i])
+        for i in range(min(_AHEAD, length)):
+            prefetch(place[i])
+        for i in range(length):
+            if i + _AHEAD < length:
+                prefetch(place[i + _AHEAD])
             # Assume that the key is in its home bucket, as 19 in 20 are, and list it if not.
-            slot = buckets.slot_of(places[i], keys[i])
-            payload = buckets.payload_at(places[i], slot)
-            places[i], payloads[i], strays[count] = payload, _read(payload), i
-            count += np.uint64(slot == SLOTS)
+            slot = buckets.slot_of(place[i], key[i])
+            payload = buckets.payload_at(place[i], slot)
+            place[i], words[i], strays[count] = payload, _read(payload), i
+            count += slot == SLOTS
         for stray in range(count):
-            prefetch(buckets.following(places[strays[stray]] & -CACHE_LINE))
+            prefetch(buckets.following(place[strays[stray]] & -CACHE_LINE))
         for stray in range(count):
-            i = strays[stray]
-            bucket = places[i] & -CACHE_LINE
-            places[i] = (
-                buckets.search(buckets.following(bucket), keys[i]) if buckets.was_passed(bucket) else 0
+            which = strays[stray]
+            bucket = place[which] & -CACHE_LINE
+            place[which] = (
+                buckets.search(buckets.following(bucket), key[which]) if buckets.was_passed(bucket) else 0
             )
-            if places[i]:
-                payloads[i] = _read(places[i])
+            if place[which]:
+                words[which] = _read(place[which])
             else:
                 missing += 1
         if not _is_inline(d):
-            for i in range(start, end):
-                places[i] = pool.address(d.records, np.int64(payloads[i])) if places[i] else 0
+            for i in range(length):
+                place[i] = pool.address(d.records, np.int64(words[i])) if place[i] else 0
     return missing
 
 
 @helper
-def _split(d: Directory, entry: int, spare: Spare) -> bool:
+def _split(d: Directory, entry: int) -> bool:
     """Give half of a page's run to a new page, unless that needs a wider directory or more memory."""
     old = np.int64(d.entries[entry])
     low, high = entry, entry + 1
@@ -144,7 +188,8 @@ def _split(d: Directory, entry: int, spare: Spare) -> bool:
     new, middle, kept = pool.take(d.pages), (low + high) // 2, 0
     for moved in range(middle, high):
         d.entries[moved] = new
-    keys, payloads, homes = spare
+    keys, homes = pointer(on_stack(_SPARE_BYTES), np.uint64), pointer(on_stack(_SPARE_BYTES), np.int64)
+    payloads = pointer(on_stack(_SPARE_BYTES), np.uint32)
     total = buckets.unpack(pool.address(d.pages, old), keys, payloads)
     buckets.clear(pool.address(d.pages, old))
     buckets.clear(pool.address(d.pages, new))
@@ -157,32 +202,42 @@ def _split(d: Directory, entry: int, spare: Spare) -> bool:
     return True
 
 
-@kernel(DIRECTORY, _KEYS, reads(np.uint8), SPARE)
-def insert(d: Directory, keys: Array, blank: Array, spare: Spare) -> tuple[int, int]:
-    """Give each new key a copy of `blank`, from records that were reserved.
+@called
+def insert(table: int, keys: int, count: int, places: int, initialize: bool) -> int:
+    """Give a new record to each key whose place is 0. All places must be found again afterwards.
 
-    Returns how many keys were dealt with and, if that is not all, the shard whose page could not split.
+    Returns DONE, or what it lacks: NO_RECORDS, or else room for a page of this shard to split.
     """
-    done = 0
-    while done < len(keys):
-        _prefetch_home(d, keys, done + _AHEAD // 2)
-        key = keys[done]
-        shard, entry, bucket = _route(d, key)
-        if buckets.search(bucket, key):
+    d, fields, known = at(table), pointer(table, np.int64), pointer(places, np.int64)
+    given, done = read_only_view(keys, count, np.uint64), 0
+    fields[field.VERSION] += 1
+    while done < count:
+        if known[done]:
             done += 1
-        elif d.fills[d.entries[entry]] < PAGE_KEYS:
-            place = buckets.add(bucket, key)
+            continue
+        _prefetch_home(d, given, done + _AHEAD // 2)
+        key = given[done]
+        shard, entry, bucket = _route(d, key)
+        place = buckets.search(bucket, key)
+        if place:
+            known[done] = place
+        elif d.fills[d.entries[entry]] >= PAGE_KEYS:
+            if not _split(d, entry):
+                return np.int64(shard)  # type: ignore[return-value]
+        elif not _is_inline(d) and d.records[pool.LIVE] == d.records[pool.CAPACITY]:
+            return NO_RECORDS
+        else:
+            known[done] = place = buckets.add(bucket, key)
             if not _is_inline(d):
                 record = pool.take(d.records)
                 pointer(place, np.uint32)[0] = record
                 place = pool.address(d.records, record)
-            copy(place, address_of(blank), len(blank))
+            copy(place, fields[field.BLANK], fields[field.RECORD_BYTES])
+            if initialize and fields[field.DRAW]:
+                call(fields[field.DRAW], (table, np.int64(key), place))
             d.fills[d.entries[entry]] += 1
             d.sizes[shard] += 1
-            done += 1
-        elif not _split(d, entry, spare):
-            return done, np.int64(shard)  # type: ignore[return-value]
-    return done, -1
+    return DONE
 
 
 @kernel(DIRECTORY, _KEYS)
@@ -236,4 +291,4 @@ def pack_records(d: Directory, first: int, count: int) -> None:
                 pointer(payload, np.uint32)[0] = pool.settle(d.records, _read(payload))
 
 
-KERNELS = find, insert, remove, list_keys, pack_pages, pack_records, pool.drop_last_holes
+KERNELS = remove, list_keys, pack_pages, pack_records, pool.drop_last_holes

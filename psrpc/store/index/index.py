@@ -5,10 +5,11 @@ import secrets
 import numpy as np
 
 from psrpc.kernels.jit import Array
+from psrpc.store import descriptor as field
 from psrpc.store.index import directory, pool
 from psrpc.store.index.buckets import PAGE_BYTES, PAGE_KEYS, PAYLOAD_BYTES
+from psrpc.store.index.directory import BYTES_PER_KEY
 
-BYTES_PER_KEY = 24  # What the index takes, with its pages as full as they are on average.
 _TIDY_KEYS, _TIDY_BYTES = 2**17, 2**24  # A few milliseconds' work.
 
 
@@ -16,18 +17,18 @@ class Index:
     """Maps keys to the places of their records.
 
     Attributes:
-        version: Changes whenever a place found earlier, or its absence, may have become wrong.
         inline: Whether records are so short that they are the payloads.
         abandoned: bool[shards]. Shards whose keys `tidy` has yet to remove.
         peak: The most keys that the memory now held had before a removal.
     """
 
-    def __init__(self, shards: int, blank: Array) -> None:
-        """`blank` is the bytes of a new record."""
-        self.version = 0
+    def __init__(self, shards: int, record_bytes: int, descriptor: Array) -> None:
+        """It keeps its own fields of `descriptor` up to date."""
         self.sizes = np.zeros(shards, np.int64)
-        self._blank = blank
-        self.inline = len(blank) == PAYLOAD_BYTES
+        self.inline = record_bytes == PAYLOAD_BYTES
+        self._record_bytes = record_bytes
+        self._descriptor = descriptor
+        descriptor[field.VERSION] = 1
         self._reset()
 
     def _reset(self) -> None:
@@ -35,18 +36,27 @@ class Index:
         self.peak = 0
         self.abandoned = np.zeros(shards, np.bool_)
         self._next_to_pack: int | None = None  # A page's number, while records are being packed.
-        self._pages, self._records = pool.Pool(PAGE_BYTES), pool.Pool(len(self._blank))
+        self._pages, self._records = pool.Pool(PAGE_BYTES), pool.Pool(self._record_bytes)
         self._pages.reserve(1)
         self._pages.state[[pool.LIVE, pool.TOUCHED]] = 1  # New memory is all zeros, which is an empty page.
-        self.directory = directory.Directory(
-            entries=np.zeros(shards, np.uint32),
-            starts=np.arange(shards + 1, dtype=np.int64),
-            sizes=self.sizes,
-            fills=np.zeros(self._pages.capacity, np.int32),
-            pages=self._pages.state,
-            records=self._records.state,
-            salt=secrets.randbits(63),  # So that no choice of keys can crowd one page.
+        self._set_directory(
+            directory.Directory(
+                entries=np.zeros(shards, np.uint32),
+                starts=np.arange(shards + 1, dtype=np.int64),
+                sizes=self.sizes,
+                fills=np.zeros(self._pages.capacity, np.int32),
+                pages=self._pages.state,
+                records=self._records.state,
+                salt=secrets.randbits(63),  # So that no choice of keys can crowd one page.
+            )
         )
+
+    def _set_directory(self, d: directory.Directory) -> None:
+        self.directory = d
+        arrays = [field.ENTRIES, field.STARTS, field.SIZES, field.FILLS, field.PAGES, field.RECORDS]
+        self._descriptor[arrays] = [array.ctypes.data for array in d[:6]]
+        numbers = [field.ENTRY_COUNT, field.SHARD_COUNT, field.FILL_COUNT, field.SALT]
+        self._descriptor[numbers] = len(d.entries), len(d.sizes), len(d.fills), d.salt
 
     @property
     def pages(self) -> int:
@@ -54,32 +64,25 @@ class Index:
 
     @property
     def nbytes(self) -> int:
-        d = self.directory
-        arrays = d.entries.nbytes + d.starts.nbytes + d.sizes.nbytes + d.fills.nbytes + self._blank.nbytes
-        return arrays + self._pages.touched * PAGE_BYTES + self._records.touched * len(self._blank)
+        return int(directory.nbytes(self.directory))
 
     def growth_bytes(self, count: int) -> int:
         """About what `count` new keys take, beyond the memory that removed ones left."""
         keys = (int(self.sizes.sum()) + count) * BYTES_PER_KEY - self._pages.touched * PAGE_BYTES
         records = 0 if self.inline else self._records.live + count - self._records.touched
-        return min(max(keys, 0), count * BYTES_PER_KEY) + max(records, 0) * len(self._blank)
+        return min(max(keys, 0), count * BYTES_PER_KEY) + max(records, 0) * self._record_bytes
 
-    def insert(self, keys: Array) -> None:
-        """Give a blank record to each key that has none."""
-        self.version += 1
-        if not self.inline:
-            self._records.reserve(len(keys))
-        spare = directory.spare()
-        while len(keys):
-            done, shard = directory.insert.run(self.directory, keys, self._blank, spare)
-            keys = keys[done:]
-            if shard >= 0 and self._pages.live == self._pages.capacity:
-                self._add_pages()
-            elif shard >= 0:
-                self._widen(shard)
+    def grow(self, lack: int) -> None:
+        """Provide what `directory.insert` lacked. No record moves."""
+        if lack == directory.NO_RECORDS:
+            self._records.reserve(1)
+        elif self._pages.live == self._pages.capacity:
+            self._add_pages()
+        else:
+            self._widen(lack)
 
     def remove(self, keys: Array) -> None:
-        self.version += 1
+        self._descriptor[field.VERSION] += 1
         self.peak = max(self.peak, int(self.sizes.sum()))
         directory.remove.run(self.directory, keys)
         if not self.sizes.any():
@@ -112,9 +115,9 @@ class Index:
             sizes = self.sizes * self.abandoned
             self.drop(self.abandoned & (np.cumsum(sizes) - sizes < _TIDY_KEYS))
         elif self._next_to_pack is not None:
-            records = max(_TIDY_BYTES // len(self._blank), 1)
+            records = max(_TIDY_BYTES // self._record_bytes, 1)
             if self._next_to_pack < self.pages:
-                self.version += 1
+                self._descriptor[field.VERSION] += 1
                 count = max(min(records, _TIDY_KEYS) // PAGE_KEYS, 1)
                 directory.pack_records.run(self.directory, self._next_to_pack, count)
                 self._next_to_pack += count
@@ -125,7 +128,7 @@ class Index:
     def _add_pages(self) -> None:
         fills = np.zeros(2 * self._pages.capacity, np.int32)
         fills[: self._pages.live] = self.directory.fills[: self._pages.live]
-        self.directory = self.directory._replace(fills=fills)
+        self._set_directory(self.directory._replace(fills=fills))
         self._pages.reserve(1)
 
     def _widen(self, shard: int) -> None:
@@ -133,9 +136,8 @@ class Index:
         d = self.directory
         widths = np.diff(d.starts)
         factors = 1 + (self.sizes / widths >= 0.75 * self.sizes[shard] / widths[shard])
-        self.directory = d._replace(
-            entries=np.repeat(d.entries, np.repeat(factors, widths)), starts=_starts(widths * factors)
-        )
+        entries = np.repeat(d.entries, np.repeat(factors, widths))
+        self._set_directory(d._replace(entries=entries, starts=_starts(widths * factors)))
 
     def _pack_pages(self) -> None:
         d = self.directory
@@ -151,9 +153,8 @@ class Index:
         numbers = np.zeros(len(in_use), np.uint32)
         directory.pack_pages.run(d, np.flatnonzero(~in_use), used)
         numbers[in_use] = used
-        self.directory = d._replace(
-            entries=numbers[entries[kept]], starts=_starts(np.where(self.sizes > 0, widths, 1))
-        )
+        starts = _starts(np.where(self.sizes > 0, widths, 1))
+        self._set_directory(d._replace(entries=numbers[entries[kept]], starts=starts))
         self._pages.truncate()
 
 

@@ -25,13 +25,14 @@ TOUCHED = 35  # Items below this are live, or holes.
 LIVE = 36
 HOLES = 37  # The address of the bitmap.
 FIRST_WORD = 38  # No earlier word of the bitmap has a hole.
+STATE_WORDS = 39
 
 
 class Pool:
     """Owns the memory. Kernels get `state`, and use it through the functions below."""
 
     def __init__(self, item_bytes: int) -> None:
-        self.state = np.zeros(FIRST_WORD + 1, np.int64)
+        self.state = np.zeros(STATE_WORDS, np.int64)
         self._holes = np.zeros(0, np.int64)
         self.state[ITEM_BYTES] = self.item_bytes = item_bytes
         self._mappings: list[tuple[int, Mapping]] = []  # Each with the number of its first item.

@@ -15,15 +15,15 @@ from psrpc.errors import InvalidArgumentError
 from psrpc.kernels.jit import INT, Array, reads, writes
 from psrpc.kernels.memory import address_of, copy, prefetch_span, read_only_view, view, views
 from psrpc.spec import TableSpec
+from psrpc.store.batches import AHEAD
 from psrpc.store.optimizers.loops import Function, as_loops
-from psrpc.store.records import AHEAD
 
 _SHORT_ROW = 64  # A loop over so few numbers is fast only if the compiler knows its length.
 _log = logging.getLogger(__name__)
 
 
 class Update:
-    """One table's stand-in for the kernel that `records.update` gives."""
+    """One table's stand-in for the kernel that `update.py` gives."""
 
     def __init__(self, spec: TableSpec, optimizer: optim.Custom, width: int) -> None:
         definition = optimizer.definition()
@@ -36,11 +36,9 @@ class Update:
         self._before = np.empty(width, spec.dtype)
         self._position = np.zeros(1, np.int64)
         self._failures = 0
-        self.parameters = np.array([given[name] for name in definition.defaults], spec.dtype)
+        self._parameters = np.array([given[name] for name in definition.defaults], spec.dtype)
 
-    def __call__(
-        self, places: Array, shards: Array, grads: Array, rates: Array, width: int, parameters: Array
-    ) -> str | None:
+    def __call__(self, places: Array, shards: Array, grads: Array, rates: Array) -> str | None:
         """Returns what went wrong, if a step raised. Other rows still step, so results ignore batching."""
         start, failures, first = 0, 0, ""
         while True:
@@ -50,7 +48,7 @@ class Update:
                     shards,
                     grads,
                     rates,
-                    parameters,
+                    self._parameters,
                     self._before,
                     self._scratch,
                     self._position,

@@ -7,13 +7,15 @@ copied once on the way out and not at all on the way in.
 import asyncio
 import contextlib
 from collections import deque
+from functools import lru_cache
 from typing import Any
 
 import grpc
 
 from psrpc.errors import Error
+from psrpc.protocol.wire.operation import Buffer
 from psrpc.runtime import loop
-from psrpc.transport.lane import MAX_UNSENT_BYTES, Array, Receive, parse
+from psrpc.transport.lane import MAX_UNSENT_BYTES, Receive, parse
 from psrpc.v1 import server_pb2 as pb
 
 EXCHANGE = "/psrpc.v1.Server/Exchange"
@@ -22,15 +24,14 @@ OFFER_KEY = "psrpc-lanes"
 _TAGS = b"\x72\x00\x7a"  # An empty field 14, then field 15's tag.
 
 
+@lru_cache(maxsize=1024)
 def _prefix(size: int) -> bytes:
     varint = (size & 127 | 128, size >> 7 & 127 | 128, size >> 14 & 127 | 128, size >> 21 & 127 | 128, 0)
     return _TAGS + bytes(varint)
 
 
-def pack(header: bytes, payload: list[Array]) -> bytes:
-    if not payload:
-        return header
-    return b"".join([_prefix(sum([array.nbytes for array in payload])), *payload, header])  # type: ignore[list-item]
+def pack(header: bytes, payload: list[Buffer], size: int) -> bytes:
+    return b"".join([_prefix(size), *payload, header]) if size else header  # type: ignore[list-item]
 
 
 def unpack(message_type: Any, data: bytes) -> tuple[Any, memoryview]:
@@ -59,14 +60,14 @@ class GrpcLane:
         self._closed = asyncio.Event()
         self._error: Error | None = None
 
-    def send(self, header: bytes, payload: list[Array]) -> None:
-        data = pack(header, payload)
+    def send(self, header: bytes, payload: list[Buffer], size: int) -> None:
+        data = pack(header, payload, size)
         self._queued_bytes += len(data) + 64
         self._unsent.append(data)
         if len(self._unsent) == 1:
             loop.call(self._has_unsent.set)
 
-    def reserve(self, shape: tuple[int, int], dtype: Any) -> None:
+    def reserve(self, size: int) -> None:
         pass
 
     def detach(self) -> None:

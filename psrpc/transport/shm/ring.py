@@ -8,11 +8,9 @@ import mmap
 import os
 from collections import deque
 
-import numpy as np
-
 from psrpc.kernels.keys import copy_into
 from psrpc.protocol.wire.failures import ProtocolError
-from psrpc.transport.lane import Array
+from psrpc.protocol.wire.operation import Buffer
 
 RING_BYTES = 12 * 2**20
 _DATA_START = 4096  # The page before holds the reader's count.
@@ -46,27 +44,26 @@ class Ring:
         self._written = 0
         self._unread: deque[int] = deque()  # The starts of the last payloads written.
         self._end = _DATA_START
-        self._lent: tuple[Array | None, int] = None, 0  # An array and its place.
+        self._lent: tuple[memoryview | None, int] = None, 0  # Some memory and its place.
 
-    def lend(self, shape: tuple[int, int], dtype: np.dtype) -> Array | None:
-        """An array that need not be copied, if it is all of the next payload but for padding."""
-        size = shape[0] * shape[1] * dtype.itemsize
-        place = self._find_room(size + -size % 8)
-        self._lent = np.ndarray(shape, dtype, self._memory, place) if place else None, place
+    def lend(self, size: int) -> memoryview | None:
+        """Memory that need not be copied, if it is all of the next payload."""
+        place = self._find_room(size)
+        self._lent = self._memory[place : place + size] if place else None, place
         return self._lent[0]
 
-    def write(self, payload: list[Array], size: int) -> int:
+    def write(self, payload: list[Buffer], size: int) -> int:
         """Copy a payload in and return its place, or 0 if there is no room."""
         (lent, place), self._lent = self._lent, (None, 0)
         if payload[0] is lent:
-            assert size - payload[0].nbytes < 8, "only padding may follow a lent array"
-        elif not (place := self._find_room(size)):
+            assert size == len(lent), "nothing may follow lent memory"
+            end = place + size
+        elif place := self._find_room(size):
+            end = place
+            for piece in payload:
+                end = copy_into.run(self._memory, end, piece)
+        else:
             return 0
-        end = place
-        for array in payload:
-            if array is not lent:
-                copy_into(np.ndarray(array.shape, array.dtype, self._memory, end), array)
-            end += array.nbytes
         self._end = end + -end % 64
         self._unread.append(place)
         self._written += 1

@@ -18,18 +18,20 @@ import numpy as np
 from psrpc.errors import Error
 from psrpc.protocol.wire import failures
 from psrpc.protocol.wire.failures import ProtocolError
+from psrpc.protocol.wire.operation import Buffer
 from psrpc.runtime import loop
 from psrpc.transport.grpc.rpc import MAX_MESSAGE_BYTES
-from psrpc.transport.lane import MAX_UNSENT_BYTES, Array, Receive, parse
+from psrpc.transport.lane import MAX_UNSENT_BYTES, Receive, parse
 from psrpc.transport.readers import Readers
 from psrpc.transport.shm.ring import Ring
 from psrpc.transport.socket.connections import Connection, is_black_holed
 from psrpc.v1 import server_pb2 as pb
 
 PREFIX = struct.Struct("<IIII")
+_PREFIX_BYTES = PREFIX.size
 MESSAGE, FAILURE = 1, 2
-_READ_AHEAD_BYTES = 2**16  # TLS reads nothing into less than a record, which is 16 KiB.
-_INLINE_BYTES = 2**12  # Below this, the socket is quicker than the ring.
+_READ_AHEAD_BYTES = 2**17  # TLS reads nothing into less than a record, which is 16 KiB.
+_INLINE_BYTES = 2**14  # Below this, the socket is quicker than the ring.
 _MAX_PIECES = 512  # In one system call.
 _PADDING = [bytes(-size % 8) for size in range(8)]
 _NO_SIGNAL = getattr(socket, "MSG_NOSIGNAL", 0)
@@ -56,36 +58,31 @@ class SocketLane:
         self._reading = threading.RLock()  # So that nothing is delivered once `close` has returned.
         self._closed: asyncio.Future[Exception | None] = self._loop.create_future()
         self._receive: Receive | None = None
-        self._buffer = _new_buffer(2 * _READ_AHEAD_BYTES)
-        self._filled = self._frame_bytes = 0
+        self._buffer = _new_buffer(_READ_AHEAD_BYTES)
+        self._filled = 0
+        self._room = self._buffer[:_READ_AHEAD_BYTES]
         self._is_paused = False
         self._writing = threading.Lock()
         self._unsent: deque[memoryview] = deque()
         self._unsent_bytes = 0
 
-    def send(self, header: bytes, payload: list[Array]) -> None:
-        size = 0
-        for array in payload:
-            size += array.nbytes
-        place = self._ring_out.write(payload, size) if self._ring_out and size > _INLINE_BYTES else 0
+    def send(self, header: bytes, payload: list[Buffer], size: int) -> None:
+        place = self._ring_out.write(payload, size) if size > _INLINE_BYTES and self._ring_out else 0
         head = PREFIX.pack(MESSAGE, len(header), size, place) + header + _PADDING[len(header) % 8]
-        pieces: list[Any] = [head] if place else [head, *payload]
+        pieces, total = ([head], len(head)) if place else ([head, *payload], len(head) + size)
         with self._writing:
             was_idle = not self._unsent
-            sent = self._write(pieces[:_MAX_PIECES]) if was_idle else 0
-            total = len(head) if place else len(head) + size
+            sent = self._write(pieces) if was_idle and len(pieces) <= _MAX_PIECES else 0
             if sent == total or self._closed.done():
                 return
-            self._unsent.extend(memoryview(piece).cast("B") for piece in pieces)
+            self._unsent.extend(view.cast("B") for piece in pieces if (view := memoryview(piece)).nbytes)  # type: ignore[arg-type]
             self._unsent_bytes += total
             self._consume(sent)
         if was_idle:
             loop.call(self._watch_writable)
 
-    def reserve(self, shape: tuple[int, int], dtype: Any) -> Array | None:
-        if self._ring_out and shape[0] * shape[1] * dtype.itemsize > _INLINE_BYTES:
-            return self._ring_out.lend(shape, dtype)
-        return None
+    def reserve(self, size: int) -> memoryview | None:
+        return self._ring_out.lend(size) if self._ring_out and size > _INLINE_BYTES else None
 
     def detach(self) -> None:
         if self._unsent:
@@ -163,7 +160,16 @@ class SocketLane:
         with self._reading:
             try:
                 if self._receive:
-                    self._read()
+                    try:
+                        count = self._socket.recv_into(self._room) if self._room else None
+                    except BlockingIOError:
+                        count = None
+                    except OSError:
+                        count = 0
+                    if count == 0:
+                        self._stop(None)
+                    else:
+                        self._deliver(self._filled + (count or 0))
             except Exception as error:  # It is raised by `run`.
                 self._stop(error)
             except BaseException:  # After Ctrl-C, the place in the stream is lost.
@@ -174,65 +180,50 @@ class SocketLane:
         self._receive = None
         self._loop.call_soon_threadsafe(self.close, error)
 
-    def _read(self) -> None:
-        # Little is read past the present frame, so little has to be moved to the buffer's start.
-        if room := self._buffer[self._filled : self._frame_bytes + _READ_AHEAD_BYTES]:
-            try:
-                count = self._socket.recv_into(room)
-            except BlockingIOError:
-                count = None
-            except OSError:
-                count = 0
-            if count == 0:
-                self._stop(None)
-                return
-            self._filled += count or 0
-        if self._filled >= self._frame_bytes:
-            self._deliver()
-        # uvloop reports a reset socket only once, and half a frame brings no answer whose write would fail.
-        if self._filled and self._receive and self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
-            self._stop(None)
-
-    def _deliver(self) -> None:
-        start = self._deliver_whole_frames()
-        if start == self._filled:
-            self._filled = 0
-            return
-        rest = self._buffer[start : self._filled]
-        self._filled -= start
-        if len(self._buffer) < self._frame_bytes + _READ_AHEAD_BYTES:
-            self._buffer = _new_buffer(self._frame_bytes * 5 // 4 + _READ_AHEAD_BYTES)
-        if rest:
-            self._buffer[: len(rest)] = rest
-
-    def _deliver_whole_frames(self) -> int:
-        buffer, start = self._buffer, 0
-        self._frame_bytes = 0
-        while self._filled - start >= PREFIX.size and self._receive:
-            if self._is_server and self._unsent_bytes + 256 * len(self._unsent) > MAX_UNSENT_BYTES:
-                self._is_paused = True
-                self._loop.remove_reader(self._socket.fileno())
+    def _deliver(self, filled: int) -> None:
+        """Hand on the whole frames among the bytes that have been read."""
+        buffer, start, frame_bytes = self._buffer, 0, 0
+        while filled - start >= _PREFIX_BYTES and (receive := self._receive):
+            if self._unsent and self._pause_if_backed_up():
                 break
             kind, header_bytes, size, place = PREFIX.unpack_from(buffer, start)
             if kind not in (MESSAGE, FAILURE) or header_bytes + size > MAX_MESSAGE_BYTES or size % 8:
                 raise ProtocolError(f"a frame of kind {kind} claims {header_bytes} + {size} bytes")
-            header_start = start + PREFIX.size
-            payload_start = header_start + header_bytes + -header_bytes % 8
-            end = payload_start if place else payload_start + size
-            if end > self._filled:
-                self._frame_bytes = end - start
+            header_end = start + _PREFIX_BYTES + header_bytes
+            payload_start = (header_end + 7) & -8
+            if (end := payload_start if place else payload_start + size) > filled:
+                frame_bytes = end - start
                 break
-            header, start = buffer[header_start : header_start + header_bytes], end
+            header, start = buffer[start + _PREFIX_BYTES : header_end], end
             if kind == FAILURE:
                 raise failures.to_error(parse(pb.Failure, header))
             if not place:
-                self._receive(parse(self._incoming, header), buffer[payload_start:end])
+                receive(parse(self._incoming, header), buffer[payload_start:end])
             elif self._ring_in:
-                self._receive(parse(self._incoming, header), self._ring_in.read(place, size))
+                receive(parse(self._incoming, header), self._ring_in.read(place, size))
                 self._ring_in.release()
             else:
                 raise ProtocolError("a frame names shared memory on a lane that has none")
-        return start
+        if start < filled or self._filled:
+            self._keep(start, filled, frame_bytes)
+
+    def _keep(self, start: int, filled: int, frame_bytes: int) -> None:
+        """Move what is left to the buffer's start. Little is read past the present frame, so that is little."""
+        rest, self._filled = self._buffer[start:filled], filled - start
+        if len(self._buffer) < frame_bytes + _READ_AHEAD_BYTES:
+            self._buffer = _new_buffer(frame_bytes * 5 // 4 + _READ_AHEAD_BYTES)
+        if rest.obj is not self._buffer.obj or start:
+            self._buffer[: len(rest)] = rest
+        self._room = self._buffer[self._filled : frame_bytes + _READ_AHEAD_BYTES]
+        # uvloop reports a reset socket only once, and half a frame brings no answer whose write would fail.
+        if rest and self._receive and self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
+            self._stop(None)
+
+    def _pause_if_backed_up(self) -> bool:
+        if self._is_server and self._unsent_bytes + 256 * len(self._unsent) > MAX_UNSENT_BYTES:
+            self._is_paused = True
+            self._loop.remove_reader(self._socket.fileno())
+        return self._is_paused
 
 
 def _new_buffer(size: int) -> memoryview:

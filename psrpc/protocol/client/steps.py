@@ -1,0 +1,213 @@
+"""What a call does to one table, and how a large one is cut into pieces of bounded size."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from psrpc.kernels.keys import add_rows, partition, take_rows, unique
+from psrpc.protocol.wire.operation import PULL, PUSH, Array, Operation
+from psrpc.spec import TableSpec
+from psrpc.v1 import server_pb2 as pb
+
+SLAB_BYTES = 2**24
+"""The most keys and rows that are cast, or searched for repeats, at once."""
+_WHOLE = slice(None)
+
+
+class Step(Operation):
+    """This one has no keys, and goes to every server."""
+
+    is_ready = True
+    """Whether, if it is small, it is its own piece."""
+    is_in_next_round = False
+    """For an edit that goes with the push after it, so that a sync table shows both at once."""
+
+    def __init__(self, table: int, kind: int, **detail: Any) -> None:
+        super().__init__(table, kind)
+        self.results: list[tuple[pb.Result, bytes]] = []
+        if detail:
+            self.detail = pb.Operation(**detail)
+
+    def pieces(self, chunk_bytes: int) -> Iterator[Operation]:
+        """Operations that do the same, with arrays as a kernel or a lane takes them."""
+        yield self
+
+
+class Write(Step):
+    """Keys and their rows. `values` may have any layout; a large array is cast chunk by chunk."""
+
+    def __init__(self, table: int, kind: int, keys: Array, values: Array | None, dtype: np.dtype) -> None:
+        self.table, self.kind, self.keys, self.values, self.dtype = table, kind, keys, values, dtype
+        self.width = width = 0 if values is None else values.shape[1] * dtype.itemsize
+        self.nbytes = nbytes = len(keys) * (8 + width)
+        if values is not None and nbytes <= SLAB_BYTES:
+            self.values = plain(values, dtype)
+        elif values is not None and kind == PUSH:  # Now, since chunks are made under the session's lock.
+            self._slabs = partition(keys, nbytes // SLAB_BYTES + 1)
+
+    def pieces(self, chunk_bytes: int) -> Iterator[Operation]:
+        """A push's repeated keys are summed first, so that each steps once however the push is cut."""
+        if self.kind != PUSH:
+            yield from self._in_order(chunk_bytes)
+        elif self.nbytes > SLAB_BYTES:
+            order, bounds = self._slabs
+            for positions in np.split(order, bounds[1:-1]):
+                yield from self._summed(*unique(take_rows(self.keys, positions)), positions, chunk_bytes)
+        elif (distinct := unique(self.keys))[1] is None:
+            yield from self._in_order(chunk_bytes)
+        else:
+            yield from self._summed(*distinct, _WHOLE, chunk_bytes)
+
+    def detach(self) -> None:
+        self.keys = self.keys.copy()
+        self.values = None if self.values is None else _copy(self.values, self.dtype)
+
+    def _in_order(self, chunk_bytes: int) -> Iterator[Operation]:
+        for cut in cuts(len(self.keys), 8 + self.width, chunk_bytes):
+            yield self._piece(self.keys[cut], None if self.values is None else self._rows(cut))
+
+    def _summed(
+        self, keys: Array, inverse: Array | None, positions: Any, chunk_bytes: int
+    ) -> Iterator[Operation]:
+        total = None
+        if inverse is not None:
+            total = np.zeros((len(keys), self.width // self.dtype.itemsize), self.dtype)
+            for cut in cuts(len(inverse), 8 + self.width, SLAB_BYTES):
+                add_rows(total, inverse[cut], self._rows(cut if positions is _WHOLE else positions[cut]))
+        for cut in cuts(len(keys), 8 + self.width, chunk_bytes):
+            yield self._piece(keys[cut], self._rows(positions[cut]) if total is None else total[cut])
+
+    def _piece(self, keys: Array, values: Array | None) -> Operation:
+        piece = Operation(self.table, self.kind, keys, values)
+        piece.clock, piece.detail = self.clock, self.detail
+        return piece
+
+    def _rows(self, selection: slice | Array) -> Array:
+        assert self.values is not None
+        return plain(self.values[selection], self.dtype)
+
+
+class TensorWrite(Write):
+    """A whole tensor, as rows 0, 1, ... with the last one padded."""
+
+    is_ready = False
+
+    def __init__(self, table: int, kind: int, spec: TableSpec, values: Array) -> None:
+        super().__init__(table, kind, tensor_keys(values.size, spec.dim), None, spec.number)
+        self.values, self.width, self._dim = values, spec.row_bytes, spec.dim
+        self.nbytes = len(self.keys) * (8 + self.width)
+
+    def pieces(self, chunk_bytes: int) -> Iterator[Operation]:
+        return self._in_order(chunk_bytes)
+
+    def _rows(self, selection: slice | Array) -> Array:
+        assert self.values is not None and isinstance(selection, slice)
+        numbers = flat(self.values)[selection.start * self._dim : selection.stop * self._dim]
+        numbers = plain(numbers, self.dtype)
+        if short := -len(numbers) % self._dim:
+            numbers = np.concatenate([numbers, np.zeros(short, self.dtype)])
+        return numbers.reshape(-1, self._dim)
+
+
+class Pull(Step):
+    """Rows for `keys`, in `out` or else in a new array."""
+
+    kind, values = PULL, None
+
+    def __init__(self, table: int, spec: TableSpec, keys: Array, out: Array | None = None) -> None:
+        self.table, self.spec, self.keys, self.out, self.width = table, spec, keys, out, spec.row_bytes
+        self.nbytes = nbytes = len(keys) * (8 + spec.row_bytes)
+        if nbytes > SLAB_BYTES:
+            self.finish()  # A lack of memory is raised now, and not halfway through sending.
+
+    def pieces(self, chunk_bytes: int) -> Iterator[Operation]:
+        if self.out is not None and np.may_share_memory(self.keys, self.out):
+            self.detach()  # The first rows would overwrite later keys.
+        for cut in cuts(len(self.keys), 8 + self.width, chunk_bytes):
+            yield _PullPiece(self, cut)
+
+    def abandon_out(self) -> None:
+        """The call has raised, so later rows go to an array of our own."""
+        self.out = None if self.out is None else self.out.copy()
+
+    def finish(self) -> Array:
+        if self.out is None:
+            self.out = np.empty((len(self.keys), self.spec.dim), self.spec.number)
+        return self.out
+
+    def target(self, cut: slice = _WHOLE) -> Array | None:
+        """The memory of these rows in `out`, if an answer can be written straight into it."""
+        rows = self.finish() if cut is _WHOLE else np.asarray(self.finish())[cut]
+        return rows if rows.flags.c_contiguous else None
+
+    def put(self, answer: Array, offset: int, cut: slice = _WHOLE) -> None:
+        """Take these rows from an answer, which may be kept."""
+        count = len(self.keys) if cut is _WHOLE else cut.stop - cut.start
+        rows: Array = np.ndarray((count, self.spec.dim), self.spec.number, answer, offset)
+        if self.out is None and cut is _WHOLE:
+            self.out = rows
+        else:
+            self.finish()[cut] = rows
+
+
+class TensorPull(Pull):
+    is_ready = False
+
+    def __init__(self, table: int, spec: TableSpec, out: Array | None) -> None:
+        assert spec.shape is not None
+        out = np.empty(spec.shape, spec.number) if out is None else out
+        super().__init__(table, spec, tensor_keys(out.size, spec.dim), out)
+
+    def target(self, cut: slice = _WHOLE) -> Array | None:
+        out, stop = np.asarray(self.out), cut.stop * self.spec.dim
+        return (
+            out.reshape(-1)[cut.start * self.spec.dim : stop]
+            if out.flags.c_contiguous and stop <= out.size
+            else None
+        )
+
+    def put(self, answer: Array, offset: int, cut: slice = _WHOLE) -> None:
+        out = np.asarray(self.out)
+        start, stop = cut.start * self.spec.dim, min(cut.stop * self.spec.dim, out.size)
+        flat(out)[start:stop] = np.ndarray(stop - start, out.dtype, answer, offset)
+
+
+class _PullPiece(Pull):
+    def __init__(self, whole: Pull, cut: slice) -> None:
+        super().__init__(whole.table, whole.spec, whole.keys[cut])
+        self.clock, self._whole, self._cut = whole.clock, whole, cut
+
+    def target(self, cut: slice = _WHOLE) -> Array | None:
+        return self._whole.target(self._cut)
+
+    def put(self, answer: Array, offset: int, cut: slice = _WHOLE) -> None:
+        self._whole.put(answer, offset, self._cut)
+
+
+def tensor_keys(size: int, dim: int) -> Array:
+    return np.arange(-(-size // dim), dtype=np.uint64)
+
+
+def plain(array: Array, dtype: np.dtype) -> Array:
+    """As a kernel or a lane takes it: contiguous and aligned."""
+    flags = array.flags
+    return array if array.dtype == dtype and flags.c_contiguous and flags.aligned else _copy(array, dtype)
+
+
+def _copy(array: Array, dtype: np.dtype) -> Array:
+    if array.dtype == dtype:
+        return array.copy()
+    with np.errstate(all="ignore"):  # The user's setting could raise halfway through sending.
+        return array.astype(dtype, order="C")
+
+
+def flat(array: Array) -> "Array | np.flatiter[Array]":
+    """Something to slice in C order, without copying the whole array."""
+    return array.reshape(-1) if array.flags.c_contiguous else array.flat
+
+
+def cuts(count: int, entry_bytes: int, chunk_bytes: int) -> Iterable[slice]:
+    """Cut `count` entries into equal runs of about `chunk_bytes` at most."""
+    step = -(-count // (-(-count * entry_bytes // chunk_bytes) or 1)) or 1
+    return (slice(start, min(start + step, count)) for start in range(0, count, step))

@@ -1,0 +1,30 @@
+"""The refusals that a client makes before sending, and a server makes again."""
+
+import math
+
+from psrpc.errors import InvalidArgumentError
+
+
+def not_finite_error(name: str) -> InvalidArgumentError:
+    return InvalidArgumentError(
+        f"values for table {name!r} hold NaN or infinity, which would spoil its optimizer for good; "
+        "clip or skip this batch"
+    )
+
+
+def check_lr(lr: float, name: str, has_optimizer: bool) -> None:
+    if not has_optimizer:
+        raise InvalidArgumentError(f"table {name!r} has no optimizer, so it has no rate to set")
+    if not 0 <= lr < math.inf:
+        raise InvalidArgumentError(f"lr must be finite and at least 0, not {lr}")
+
+
+def outsider_error(name: str, consistency: str) -> InvalidArgumentError:
+    return InvalidArgumentError(
+        f"table {name!r} is {consistency}, so only workers of the group that opened it may change it; "
+        "connect with that group's rank and workers, and open it from there"
+    )
+
+
+def dropped_error(table: int) -> InvalidArgumentError:
+    return InvalidArgumentError(f"the table (id {table}) has been dropped; open it again")

@@ -1,0 +1,212 @@
+"""Kernels that find, read or write the rows of a whole batch, in any number of tables.
+
+`tables` is int64: the tables' ids in ascending order, then their descriptors' addresses. `lookup` starts as zeros and
+remembers where the batch's keys are, so a push can reuse that of the pull before it. It has a place (int64) for each
+key, a record for each operation, and then each key's shard (uint16).
+"""
+
+from typing import Any
+
+import numpy as np
+
+from psrpc.kernels.columns import (
+    ASSIGN,
+    LOAD,
+    PULL,
+    PUSH,
+    carried,
+    count_of,
+    header_of,
+    padded,
+    slot_of,
+)
+from psrpc.kernels.jit import INT, Array, called, helper, kernel
+from psrpc.kernels.memory import CACHE_LINE, call, copy, pointer, prefetch_span
+from psrpc.kernels.span import IN, OUT, Span
+from psrpc.store import descriptor as field
+from psrpc.store.index import directory
+from psrpc.store.index.directory import BLOCK, BYTES_PER_KEY
+from psrpc.store.layout import IDLE_BYTES
+
+AHEAD = 32  # Records between asking for one and using it.
+_TABLE, _COUNT, _VERSION, _MISSING = range(4)
+_RECORD_BYTES = 32
+_SHARD_BYTES = 32  # At least what a table keeps for each shard outside its index.
+
+
+def new_lookup(headers: bytes, key_bytes: int) -> bytearray:
+    return bytearray(key_bytes + key_bytes // 4 + len(headers))  # A header is longer than a record.
+
+
+def places_and_shards(lookup: bytearray, count: int) -> tuple[Array, Array]:
+    """What the lookup of a single operation holds."""
+    return np.ndarray(count, np.int64, lookup), np.ndarray(
+        count, np.uint16, lookup, 8 * count + _RECORD_BYTES
+    )
+
+
+@helper
+def _descriptor(tables: Span, table: int) -> int:
+    slot = slot_of(tables.address, tables.size // 16, table)
+    return pointer(tables.address + tables.size // 2, np.int64)[slot] if slot >= 0 else 0
+
+
+@called
+def _bind(headers: Span, keys: Span, lookup: Span) -> tuple[int, int]:
+    """Forget what `lookup` knows of other operations. Returns the addresses of its records and its shards."""
+    records, is_same = lookup.address + keys.size, True
+    shards = records + _RECORD_BYTES * count_of(headers)
+    if shards + keys.size // 4 > lookup.address + lookup.size:
+        raise ValueError("a lookup is too small for its batch")
+    for position in range(count_of(headers)):
+        table, _, _, count, _ = header_of(headers, position)
+        record = pointer(records + _RECORD_BYTES * position, np.int64)
+        is_same = is_same and record[_TABLE] == table and record[_COUNT] == count
+        if not is_same:
+            record[_TABLE], record[_COUNT], record[_VERSION] = table, count, 0
+    return records, shards
+
+
+@helper
+def _find(table: int, record: Any, keys: int, places: int, shards: int) -> None:
+    version = pointer(table, np.int64)[field.VERSION]
+    if record[_VERSION] != version:
+        record[_VERSION], record[_MISSING] = (
+            version,
+            directory.find(table, keys, record[_COUNT], places, shards),
+        )
+
+
+@helper
+def _prefetch_first(places: int, count: int, size: int) -> None:
+    for i in range(min(count, AHEAD)):
+        prefetch_span(pointer(places, np.int64)[i], size)
+
+
+@helper
+def _gather(places: int, count: int, blank: int, out: int, size: int) -> None:
+    place = pointer(places, np.int64)
+    for i in range(count):
+        if size > 4 and i + AHEAD < count and place[i + AHEAD]:
+            prefetch_span(place[i + AHEAD], size)
+        copy(out + i * size, place[i] if place[i] else blank, size)
+
+
+@kernel(IN, IN, IN, OUT, OUT, INT)
+def read(headers: Span, keys: Span, tables: Span, lookup: Span, out: Span, size_field: int) -> None:
+    """Answer the pulls whose tables exist, with ROW_BYTES or RECORD_BYTES for each key."""
+    (records, shards), seen, row = _bind(headers, keys, lookup), 0, out.address
+    for position in range(count_of(headers)):
+        table_id, kind, _, count, _ = header_of(headers, position)
+        table = _descriptor(tables, table_id)
+        if table and kind == PULL:
+            fields, record = pointer(table, np.int64), pointer(records + _RECORD_BYTES * position, np.int64)
+            size, blank, missing = fields[size_field], fields[field.BLANK], 0
+            end = row + count * size
+            if end > out.address + out.size:
+                raise ValueError("an answer does not fit its buffer")
+            # A short record lies in its bucket, so it is read while that is still in the cache.
+            for start in range(seen, seen + count, BLOCK):
+                key, places, length = (
+                    keys.address + 8 * start,
+                    lookup.address + 8 * start,
+                    min(BLOCK, seen + count - start),
+                )
+                absent = directory.find(table, key, length, places, shards + 2 * start)
+                if size == 4:
+                    _gather(places, length, blank, row, 4)
+                elif size == CACHE_LINE:  # A common size, and a known one needs no tests for each row.
+                    _prefetch_first(places, length, CACHE_LINE)
+                    _gather(places, length, blank, row, CACHE_LINE)
+                else:
+                    _prefetch_first(places, length, size)
+                    _gather(places, length, blank, row, size)
+                for i in range(length if absent and fields[field.DRAW] else 0):
+                    if not pointer(places, np.int64)[i]:
+                        call(fields[field.DRAW], (table, pointer(key, np.int64)[i], row + i * size))
+                row, missing = row + length * size, missing + absent
+            record[_VERSION], record[_MISSING] = fields[field.VERSION], missing
+            row += padded(count * size) - count * size
+            for address in range(end, min(row, out.address + out.size)):
+                pointer(address, np.uint8)[0] = 0
+        seen += count
+
+
+@kernel(IN, IN, IN, OUT)
+def find(headers: Span, keys: Span, tables: Span, lookup: Span) -> int:
+    """Look up the keys that writes would store. Returns 0 if all are stored already.
+
+    Otherwise the result is at least what all the tables would hold afterwards, by `growth_bytes`.
+    """
+    (records, shards), seen, size = _bind(headers, keys, lookup), 0, 0
+    for position in range(count_of(headers)):
+        table_id, kind, _, count, _ = header_of(headers, position)
+        table = _descriptor(tables, table_id)
+        if table and kind in (PUSH, ASSIGN, LOAD):
+            record = pointer(records + _RECORD_BYTES * position, np.int64)
+            _find(table, record, keys.address + 8 * seen, lookup.address + 8 * seen, shards + 2 * seen)
+            size += record[_MISSING] * (BYTES_PER_KEY + pointer(table, np.int64)[field.RECORD_BYTES])
+        seen += count
+    for slot in range(tables.size // 16 if size else 0):
+        table = pointer(tables.address + tables.size // 2, np.int64)[slot]
+        while table:
+            fields = pointer(table, np.int64)
+            size += directory.nbytes(directory.at(table)) + _SHARD_BYTES * fields[field.SHARD_COUNT]
+            table = fields[field.CANDIDATES]
+    return size
+
+
+@kernel(IN, IN, IN, IN, OUT, INT, INT)
+def write(
+    headers: Span, keys: Span, values: Span, tables: Span, lookup: Span, first: int, is_manual: int
+) -> tuple[int, int]:
+    """Apply pushes and assigns from the `first` on, up to any operation that its caller must apply.
+
+    Returns that one's position, or -1, and what `directory.insert` lacked if that was the reason.
+    With `is_manual`, the caller is a table's own store. Its values may then be whole records, or none.
+    """
+    (records, all_shards), seen, value = _bind(headers, keys, lookup), 0, values.address
+    for position in range(count_of(headers)):
+        table_id, kind, flags, count, width = header_of(headers, position)
+        key, places, shards, rows = (
+            keys.address + 8 * seen,
+            lookup.address + 8 * seen,
+            all_shards + 2 * seen,
+            value,
+        )
+        seen, value = seen + count, value + carried(kind, count, width)
+        if position < first:
+            continue
+        table = _descriptor(tables, table_id)
+        if not table or kind not in (PUSH, ASSIGN):
+            return position, directory.DONE
+        fields, record = pointer(table, np.int64), pointer(records + _RECORD_BYTES * position, np.int64)
+        if not is_manual and (fields[field.IS_MANUAL] or flags & fields[field.MANUAL_FLAGS]):
+            return position, directory.DONE
+        if count and not is_manual and width != fields[field.ROW_BYTES]:
+            raise ValueError("a write's rows do not have their table's size")
+        _find(table, record, key, places, shards)
+        while record[_MISSING]:  # Once, unless another process rewrites the keys in shared memory.
+            lack = directory.insert(table, key, count, places, kind == PUSH)
+            if lack != directory.DONE:
+                record[_VERSION] = fields[field.VERSION]  # So that the next try goes on from here.
+                return position, lack
+            record[_VERSION] = 0
+            _find(table, record, key, places, shards)
+        place = pointer(places, np.int64)
+        _prefetch_first(places, count, fields[field.RECORD_BYTES])
+        if kind == ASSIGN:
+            for i in range(count):
+                if i + AHEAD < count:
+                    prefetch_span(place[i + AHEAD], width)
+                copy(place[i], rows + i * width, width)
+        elif fields[field.UPDATE]:
+            call(fields[field.UPDATE], (table, places, shards, rows, count))
+        if fields[field.TIMES]:
+            times_ns, offset = pointer(fields[field.TIMES], np.int64), fields[field.RECORD_BYTES] - IDLE_BYTES
+            for i in range(count if width < fields[field.RECORD_BYTES] else 0):  # A whole record has its own.
+                pointer(place[i] + offset, np.int64)[0] = times_ns[pointer(shards, np.uint16)[i]]
+    return -1, directory.DONE
+
+
+KERNELS = read, find, write

@@ -1,0 +1,37 @@
+"""A table as kernels see it: an array of int64, with these fields. Names in the plural hold addresses."""
+
+FIELDS = 27
+(
+    # The index. See index/directory.py.
+    VERSION,  # It rises whenever a place found earlier, or its absence, may have become wrong.
+    ENTRIES,
+    ENTRY_COUNT,
+    STARTS,
+    SIZES,
+    SHARD_COUNT,
+    FILLS,
+    FILL_COUNT,
+    PAGES,
+    RECORDS,
+    SALT,
+    # The records.
+    BLANK,  # The address of a new record.
+    ROW_BYTES,
+    RECORD_BYTES,
+    DIM,
+    TIMES,  # In a table with limits, each shard's time. A write stamps it on the record's end.
+    CANDIDATES,  # The descriptor of the keys that await admission, if any do.
+    # The optimizer.
+    UPDATE,  # The address of its kernel, or 0 for a plugin.
+    WIDTH,  # The numbers in a row and its state.
+    RATES,
+    PARAMETERS,
+    # The initializer.
+    DRAW,  # The address of its kernel, or 0 if rows start as BLANK.
+    SEED,
+    OFFSET,  # This and the next are float64.
+    SCALE,
+    # What a batch's kernel leaves to its caller.
+    IS_MANUAL,  # Every write.
+    MANUAL_FLAGS,  # A write with any of these flags.
+) = range(FIELDS)
