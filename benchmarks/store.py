@@ -71,10 +71,9 @@ def _filled(spec: TableSpec, rows: int) -> Any:
 
 def _stepper(store: TableStore, batches: list[np.ndarray]) -> Step:
     grads = np.random.default_rng(0).random((len(batches[0]), store.spec.dim), np.float32)
-    out = np.empty_like(grads)
 
     def step(index: int) -> None:
-        store.pull(batches[index], out)
+        store.pull(batches[index])
         store.push(batches[index], grads)
 
     return step
