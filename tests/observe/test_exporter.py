@@ -3,10 +3,10 @@ from contextlib import ExitStack
 
 import pytest
 
+from psrpc.cli.options import metrics_address
 from psrpc.errors import InvalidArgumentError
 from psrpc.observe import exporter
 from psrpc.observe.metrics import Histogram, Metric, Stopwatch
-from psrpc.runtime import process
 from tests.observe.scrapes import eventually, fetch, read
 
 
@@ -45,15 +45,13 @@ def test_silent_peers_do_not_keep_the_port(monkeypatch):
 
 def test_an_open_cluster_has_no_metrics_beyond_loopback(monkeypatch):
     monkeypatch.setattr("psrpc.transport.addresses.is_loopback", lambda host: False)
-    monkeypatch.setattr(process, "_keep_freed_memory", lambda: None)
     with pytest.raises(InvalidArgumentError, match="other machines"):
-        process.run_service(None, ("127.0.0.1", 0))
+        metrics_address("127.0.0.1:0", None, 0)
 
 
-def test_a_malformed_host_is_a_clear_error(monkeypatch):
-    monkeypatch.setattr(process, "_keep_freed_memory", lambda: None)
+def test_a_malformed_host_is_a_clear_error():
     with pytest.raises(InvalidArgumentError, match="--metrics-host"):
-        process.run_service(None, ("a..b", 0))
+        metrics_address("127.0.0.1:0", "a..b", 0)
 
 
 def test_waits_that_overlap_count_once():
