@@ -15,7 +15,7 @@ def sent_order(calls):
     session, sent = Session(1, Limits(window_requests=4), ResendPolicy()), []
     chain = common_pb2.Chain(shards=b"\1", servers=[1])
     session.set_view(common_pb2.View(version=1, epoch=1, shards=1, chains=[chain]), 0)
-    session.outbox.connect(1, lambda _, payload: sent.append(int(payload[0][0])), 0)
+    session.outbox.connect(1, lambda _, payload, size: size and sent.append(int(payload[0][0])), 0)
     for key, (table_id, priority) in enumerate(calls):
         table = session.tables.setdefault(table_id, OpenTable(table_id, TableSpec("t")))
         call = Call(

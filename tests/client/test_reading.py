@@ -37,10 +37,10 @@ def test_threads_that_take_turns_all_get_their_own_answers(cluster, name, lane):
 def test_ctrl_c_while_reading_loses_and_doubles_nothing(cluster, name, monkeypatch):
     deliver = SocketLane._deliver
 
-    def interrupted(lane):
+    def interrupted(lane, filled):
         if not loop.is_current():
             raise KeyboardInterrupt
-        deliver(lane)
+        deliver(lane, filled)
 
     with psrpc.connect(cluster.address, transport="tcp") as ps:
         table, pushes = ps.table(name), 0

@@ -6,20 +6,19 @@ from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from psrpc.protocol.client.lone_call import LoneCall
 
 import psrpc
 from psrpc.client.outcome import Outcome
+from psrpc.protocol.client.request import SessionRequest
 from psrpc.protocol.wire.outbox import Outbox
 from psrpc.runtime import loop, signals
 from psrpc.transport.socket.lane import SocketLane
 
-# A push goes as a lone call, and a push_pull as an ordinary one.
 PLACES = [
     ("push", SocketLane, "_write"),
-    ("push", LoneCall, "receive"),
+    ("push", Outbox, "receive"),
     ("push_pull", Outbox, "submit"),
-    ("push_pull", Outbox, "tick"),
+    ("push_pull", SessionRequest, "on_done"),
     ("push_pull", SocketLane, "_deliver"),
 ]
 

@@ -16,7 +16,7 @@ from psrpc.v1 import common_pb2, scheduler_pb2, scheduler_pb2_grpc, server_pb2_g
 from psrpc.v1 import server_pb2 as pb
 
 RING_BYTES = 12 * 2**20
-KEYS = np.uint64(2**63) + np.arange(2000, dtype="<u8")
+KEYS = np.uint64(2**63) + np.arange(5000, dtype="<u8")  # Enough rows to go by the ring.
 
 
 class Lane:

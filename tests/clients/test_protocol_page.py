@@ -8,8 +8,10 @@ import numpy as np
 import pytest
 
 from psrpc.codecs import RowCodec
-from psrpc.kernels.keys import mix64, route
-from psrpc.protocol.wire.operation import PUSH, Operation, encode
+from psrpc.kernels.keys import mix64
+from psrpc.protocol.wire.batch import encode_list
+from psrpc.protocol.wire.columns import Columns
+from psrpc.protocol.wire.operation import PULL, PUSH, Operation
 from psrpc.v1 import server_pb2
 
 PAGE = (Path(__file__).parents[2] / "docs/protocol.md").read_text()
@@ -24,10 +26,10 @@ def test_vectors_match_the_mixer():
 
 @pytest.mark.parametrize("shards, expected", [(256, OF_256), (1000, OF_1000)])
 def test_vectors_match_the_routing(shards, expected):
-    order, bounds = route(np.array(KEYS, np.uint64), np.arange(shards, dtype=np.int32), shards)
-    routed = np.empty(len(KEYS), int)
-    routed[order] = np.arange(shards).repeat(np.diff(bounds))
-    assert routed.tolist() == expected
+    columns = Columns.of([Operation(1, PULL, np.array(KEYS, np.uint64))])
+    selections = columns.route(np.arange(shards, dtype=np.int32), shards)
+    routed = {at: shard for shard, chosen in enumerate(selections) for at in chosen.cast("I")[1:]}
+    assert [routed[at] for at in range(len(KEYS))] == expected
 
 
 def test_the_printed_mixer_is_the_real_one():
@@ -38,9 +40,9 @@ def test_the_printed_mixer_is_the_real_one():
 
 
 def test_the_printed_payload_is_what_is_sent():
-    push = Operation(server_pb2.Operation(kind=PUSH), np.array([7], np.uint64), np.array([[1.5]], np.float32))
+    push = Operation(1, PUSH, np.array([7], np.uint64), np.array([[1.5]], np.float32))
     printed = bytes.fromhex(re.search(r"```text\n([0-9a-f ]+)\n```", PAGE)[1])
-    assert b"".join(encode([push], server_pb2.Batch())) == printed
+    assert b"".join(encode_list(Columns.of([push]), server_pb2.Batch())[0]) == printed
 
 
 @pytest.mark.parametrize("codec", ["fp16", "bf16", "int8", "topk:0.5"])

@@ -18,7 +18,7 @@ def outlive_a_peer(last_bytes, afterwards):
         ours, theirs = socket.socketpair()
         ours.setblocking(False)
         lane, received = SocketLane(ours, ExchangeResponse, None, is_server=False), asyncio.Event()
-        lane.send(b"", [])
+        lane.send(b"", [], 0)
         theirs.sendall(last_bytes)
         theirs.close()
         running = asyncio.create_task(lane.run(lambda *_: received.set()))
@@ -32,7 +32,7 @@ def outlive_a_peer(last_bytes, afterwards):
 @pytest.mark.parametrize("sends", [1, 3])
 def test_sending_to_a_killed_peer_ends_the_lane_and_does_not_raise(sends):
     """A server that raised here would stop, just when it holds the last copy."""
-    outlive_a_peer(FRAME, lambda lane: [lane.send(b"", []) for _ in range(sends)])
+    outlive_a_peer(FRAME, lambda lane: [lane.send(b"", [], 0) for _ in range(sends)])
 
 
 def test_a_peer_killed_in_the_middle_of_a_frame_ends_the_lane():

@@ -9,11 +9,14 @@ from psrpc.protocol.client.session import Limits, Session
 from psrpc.protocol.client.steps import Pull, Write
 from psrpc.protocol.cluster.state import Cluster
 from psrpc.protocol.server.node import Node
+from psrpc.protocol.wire.batch import encode_list
+from psrpc.protocol.wire.columns import PADDING, Columns
 from psrpc.protocol.wire.operation import PUSH
 from psrpc.protocol.wire.resend import ResendPolicy
 from psrpc.v1 import common_pb2, scheduler_pb2, server_pb2
 
 TIMEOUT_S = 3.0
+FORMS = ["list", "columns"]
 
 
 def member(name, incarnation=None):
@@ -34,6 +37,19 @@ def open_session(cluster, now_s=0, **options):
 
 def joined(arrays):
     return b"".join(arrays)
+
+
+def encode(epoch, batch, operations, form):
+    """A message and its payload. With `keys_of`, that leaves out the keys which a server keeps."""
+    request, columns = server_pb2.ExchangeRequest(epoch=epoch, batch=batch), Columns.of(operations)
+    if form == "list":
+        payload = encode_list(columns, request.batch)[0][bool(batch.keys_of) :]
+    else:
+        request.batch.columns = len(columns)
+        request.batch.operations.extend(columns.details.values())
+        keys = b"" if batch.keys_of else columns.keys
+        payload = [columns.headers, keys, columns.values, PADDING[columns.values.nbytes % 8]]
+    return request, bytearray(joined(payload))
 
 
 def push(table, keys, value=1):

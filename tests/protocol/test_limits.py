@@ -6,6 +6,7 @@ import pytest
 from psrpc import init, optim
 from psrpc.errors import InvalidArgumentError
 from psrpc.kernels.keys import mix64
+from psrpc.protocol.client.coalesce import Coalesced
 from psrpc.protocol.client.steps import Write
 from psrpc.protocol.server import eviction, migration
 from psrpc.protocol.server.node import Node
@@ -61,7 +62,9 @@ def test_a_key_is_stored_at_its_nth_push_and_the_earlier_ones_are_discarded():
 def test_pushes_that_the_client_joined_count_one_by_one():
     rig = Rig()
     session, table = rig.connect(TableSpec("t", admit_after=3))
-    rig.call(session, push(table, [1, 2, 1, 1, 2, 1]))
+    pushes = [(table, push(table, keys), object()) for keys in ([1, 2], [1], [1, 2], [1])]
+    session.submit(Coalesced(pushes), 0)
+    rig.deliver()
     assert rig.rows(session, table, [1, 2]) == [2, 0] and candidates(rig, table) == [2]
 
 

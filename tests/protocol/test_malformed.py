@@ -9,50 +9,75 @@ from google.protobuf.descriptor import FieldDescriptor
 from google.protobuf.message import DecodeError
 
 from psrpc import optim
+from psrpc.kernels.columns import CLOCKED, ENCODED, HEADER, HEADER_BYTES
 from psrpc.kernels.keys import mix64
-from psrpc.protocol.server.shortcut import Shortcut
 from psrpc.protocol.wire import operation as kinds
+from psrpc.protocol.wire.batch import decode_columns, decode_list
 from psrpc.protocol.wire.failures import ProtocolError
-from psrpc.protocol.wire.operation import Operation, decode, encode
+from psrpc.protocol.wire.operation import Operation
 from psrpc.protocol.wire.shards import each_shard, to_bitmap
 from psrpc.spec import TableSpec
+from psrpc.store.layout import IDLE_BYTES
 from psrpc.v1 import server_pb2 as pb
-from tests.protocol.rig import Rig, joined, push
+from tests.protocol.rig import FORMS, Rig, encode, joined, push
 
 SPECS = [
     TableSpec("async", dim=3, codec="fp16", optimizer=optim.SGD(lr=0.5, momentum=0.5)),
     TableSpec("sync", dim=3, optimizer=optim.SGD(lr=0.5, momentum=0.5), consistency="sync", reduce="mean"),
     TableSpec("bounded", dim=2, dtype="int32", consistency="bounded"),
+    TableSpec("limited", dim=1, admit_after=2, max_rows=1000),
 ]
 CLIENT_KINDS = sorted(kinds.READS | kinds.WRITES)
 KEYS = np.arange(64, dtype=np.uint64)
 
 
-def valid_message(rng, node, session, sequence):
-    """From a client or, with a stamp, from the head of the other chain."""
+def valid_operations(rng, node, session, sequence):
+    """With their batch: a client's or, with a stamp, that of the head of the other chain."""
     is_entry = rng.random() < 0.3
     shards = node.duties.held & ~node.duties.headed if is_entry else node.duties.headed
-    keys = KEYS[np.isin(mix64(KEYS) % node.view.shards, list(each_shard(shards)))][: rng.randint(0, 4)]
+    keys = keys_in(node, shards)
     batch = pb.Batch(index=1, session=session.id, sequence=sequence, shards=to_bitmap(shards))
     operations = []
-    for table in rng.choices(list(session.tables.values()), k=rng.randint(1, 2)):
+    for table in rng.choices(list(session.tables.values()), k=rng.randint(1, 3)):
         kind = rng.choice([*CLIENT_KINDS, kinds.PUSH, *([kinds.CLOSE, kinds.REFUSE] * is_entry)])
-        header, values = pb.Operation(kind=kind, table=table.id, lr=0.25), None
-        if table.clock:
-            header.clock.generation, header.clock.step = table.clock[0], sequence // 8
+        some, values, flags = keys[: rng.randint(0, 4)], None, 0
         if kind in (kinds.PUSH, kinds.ASSIGN):
-            values = np.ones((len(keys), table.spec.dim), table.spec.dtype)
+            values = np.ones((len(some), table.spec.dim), table.spec.dtype)
             if kind == kinds.PUSH and table.spec.codec and not is_entry:
-                header.encoded, values = True, values.astype(np.float16)
+                flags, values = ENCODED, values.astype(np.float16)
         elif kind == kinds.LOAD:
-            values = np.zeros((len(keys), node.replica.tables[table.id].store.record_bytes), np.uint8)
-        operations.append(Operation(header, keys, values))
+            values = np.zeros((len(some), node.replica.tables[table.id].store.record_bytes), np.uint8)
+        operations.append(operation := Operation(table.id, kind, some, values))
+        operation.flags = flags
+        if table.clock:
+            operation.clock = table.clock[0], sequence // 8
+        if kind == kinds.SET_LR or rng.random() < 0.3:
+            operation.detail = pb.Operation(lr=0.25)
     if is_entry:
         batch.stamp.epoch, batch.stamp.count = node.epoch, 1000 + sequence
         if rng.random() < 0.2:
-            operations.append(node.replica.export(shards))
-    payload = bytearray(joined(encode(operations, batch)))
-    return pb.ExchangeRequest(epoch=node.epoch, batch=batch), payload
+            operations += node.replica.export(shards).operations()
+    return batch, operations
+
+
+def keys_in(node, shards):
+    return KEYS[np.isin(mix64(KEYS) % node.view.shards, list(each_shard(shards)))]
+
+
+def valid_message(rng, node, session, sequence, form):
+    return encode(node.epoch, *valid_operations(rng, node, session, sequence), form)
+
+
+def valid_pair(rng, node, session, sequence, form):
+    """A pull that has its keys kept, and a batch that names them."""
+    batch, operations = valid_operations(rng, node, session, sequence)
+    first = pb.Batch(index=1, session=session.id, sequence=sequence, shards=batch.shards, keep_keys=True)
+    if batch.HasField("stamp"):
+        first.stamp.CopyFrom(batch.stamp)
+        batch.stamp.count += 1
+    pulls = [Operation(operation.table, kinds.PULL, operation.keys) for operation in operations]
+    batch.index, batch.keys_of = 2, 1
+    return encode(node.epoch, first, pulls, form), encode(node.epoch, batch, operations, form)
 
 
 def damage_field(rng, message):
@@ -83,10 +108,25 @@ def damage_field(rng, message):
         )
 
 
+def damage_header(rng, count, payload):
+    """Change one field in the header of a column's operation, or swap it with another's."""
+    headers = [list(header) for header in HEADER.iter_unpack(payload[: count * HEADER_BYTES])]
+    (header, other), field = rng.choices(headers, k=2), rng.choice([0, 1, 1, 2, 2, 3, 4, 5, 6])
+    value, top = header[field], 2**32 if 1 <= field <= 4 else 2**64
+    if header is not other and rng.random() < 0.5:
+        header[field], other[field] = other[field], value
+    else:
+        flipped = value ^ 1 << rng.randrange(5)
+        header[field] = rng.choice([value - 1, value + 1, flipped, rng.randint(0, 17), top // 2, -1]) % top
+    payload[: count * HEADER_BYTES] = joined(HEADER.pack(*header) for header in headers)
+
+
 def damage(rng, request, payload):
     for _ in range(rng.randint(1, 2)):
         choice, at = rng.random(), rng.randint(0, len(payload))
-        if choice < 0.7:
+        if choice < 0.4 and 0 < request.batch.columns * HEADER_BYTES <= len(payload):
+            damage_header(rng, request.batch.columns, payload)
+        elif choice < 0.7:
             damage_field(rng, rng.choice([request, request.batch, *request.batch.operations]))
         elif choice < 0.8:
             payload[at : at + rng.choice([0, 1, 8])] = rng.randbytes(rng.choice([0, 1, 8]))
@@ -103,88 +143,94 @@ def damage(rng, request, payload):
 
 
 def rows(node):
-    return [
-        (table.store.size(), joined([*table.store.export(KEYS), table.store.rates]))
-        for table in node.replica.tables.values()
-    ]
+    """With their state, but not their idle time, which passes whatever a message holds."""
+    found = []
+    for table in node.replica.tables.values():
+        for store in table.stores():
+            keys, records = store.export(KEYS)
+            records = records[:, : store.record_bytes - IDLE_BYTES * table.spec.has_limits]
+            found.append((store.size(), keys.tobytes(), records.tobytes(), store.rates.tobytes()))
+    return found
 
 
 def start():
     rig = Rig("ab", replicas=2)
     session, *tables = rig.connect(*SPECS, workers=1)
-    rig.call(session, *[push(table, KEYS) for table in tables])
+    rig.call(session, *[push(table, KEYS) for table in tables], push(tables[-1], KEYS[::2]))
     return rig, rig.nodes["a"], session
 
 
-def test_decoding_accounts_for_every_byte_or_refuses():
+def decode(batch, payload, kept=None):
+    if batch.columns:
+        return decode_columns(batch, batch.columns, payload, kept)
+    return decode_list(batch, payload, kept)
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_decoding_accounts_for_every_byte_or_refuses(form):
     rng, (_, node, session), refused = random.Random(0), start(), 0
     for sequence in range(1000):
-        request, payload = damage(rng, *valid_message(rng, node, session, sequence))
+        request, payload = damage(rng, *valid_message(rng, node, session, sequence, form))
         try:
-            operations = decode(request.batch, payload)
+            operations = decode(request.batch, payload).operations()
         except ProtocolError:
             refused += 1
-        else:
-            assert sum(-(-operation.nbytes // 8) * 8 for operation in operations) == len(payload)
+            continue
+        arrays = [array for each in operations for array in (each.keys, each.values) if array is not None]
+        size = sum(-(-array.nbytes // 8) * 8 for array in arrays) + request.batch.columns * HEADER_BYTES
+        # A listed pull may carry values, which are passed over.
+        listed = [] if request.batch.columns else request.batch.operations
+        size += sum(-(-each.value_bytes // 8) * 8 for each in listed if each.kind == kinds.PULL)
+        assert size == len(payload)
     assert 100 < refused < 900
 
 
 @pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("seed", range(4))
-def test_a_server_survives_damaged_messages(seed):
+def test_a_server_survives_damaged_messages(seed, form):
     rng, outcomes = random.Random(seed), Counter()
     for _ in range(10):  # Damaged numbers soon make all later messages duplicates.
         rig, node, session = start()
         for sequence in range(2, 60):
-            outcomes[send_damaged(rng, rig, node, valid_message(rng, node, session, sequence))] += 1
+            if rng.random() < 0.7:
+                messages = [damage(rng, *valid_message(rng, node, session, sequence, form))]
+            else:
+                messages = list(valid_pair(rng, node, session, sequence, form))
+                at = rng.choice([0, 1, 1])
+                messages[at] = damage(rng, *messages[at])
+            outcomes.update(send(rig, node, messages))
         assert not any(inbox.broken for inbox in rig.nodes["b"].inboxes), "damage was passed down the chain"
-    assert min(outcomes[outcome] for outcome in ("broken", "refused", "taken")) > 0
+    assert min(outcomes[outcome] for outcome in ("broken", "refused", "taken", "taken with kept keys")) > 0
 
 
-def send_damaged(rng, rig, node, message):
-    request, payload = damage(rng, *message)
-    responses, before = [], rows(node)
-    inbox = node.open_inbox(lambda header, _: responses.append(pb.ExchangeResponse.FromString(header)))
-    inbox.receive(request, payload, 0)
-    rig.deliver()
+def send(rig, node, messages):
+    """On one stream. Yields what became of each."""
+    responses, sent = [], {}
+    inbox = node.open_inbox(lambda header, *_: responses.append(pb.ExchangeResponse.FromString(header)))
+    for request, payload in messages:
+        before, batch = rows(node), request.batch
+        responses.clear()
+        inbox.receive(request, memoryview(payload), 0)
+        rig.deliver()
+        sent.setdefault(batch.index, (batch, payload))
+        acks = [response.ack for response in responses if response.ack.index]
+        is_refused = acks and all(is_refusal(ack, *sent[ack.index]) for ack in acks)
+        if inbox.broken or is_refused:
+            assert rows(node) == before
+            yield "broken" if inbox.broken else "refused"
+        else:
+            yield "taken with kept keys" if acks and batch.keys_of else "taken"
     node.close_inbox(inbox)
-    operations = request.batch.operations
-    refusals = {r.operation for response in responses for r in response.ack.results if r.HasField("failure")}
-    # A refused push ticks its clock, which may close a round of earlier ones.
-    is_refused = refusals and all(
-        at in refusals and not op.HasField("clock") for at, op in enumerate(operations)
-    )
-    if inbox.broken or is_refused:
-        assert rows(node) == before
-    return "broken" if inbox.broken else "refused" if is_refused else "taken"
 
 
-def plain_message(rng, node, session, sequence):
-    """One pull or push, as the shortcut takes them."""
-    table, kind = rng.choice(list(session.tables.values())), rng.choice([kinds.PUSH, kinds.PULL])
-    keys = KEYS[np.isin(mix64(KEYS) % node.view.shards, list(each_shard(node.duties.headed)))][:3]
-    values = np.ones((3, table.spec.dim), table.spec.dtype) if kind == kinds.PUSH else None
-    batch = pb.Batch(index=1, session=session.id, sequence=sequence, shards=to_bitmap(node.duties.headed))
-    payload = joined(encode([Operation(pb.Operation(kind=kind, table=table.id), keys, values)], batch))
-    return pb.ExchangeRequest(epoch=node.epoch, batch=batch), bytearray(payload)
-
-
-def effects_of_damaged_plain_messages(seed):
-    rng, rig, effects = random.Random(seed), Rig("ab"), []
-    (session, *_), node = rig.connect(*SPECS, TableSpec("sums", dim=2), workers=1), rig.nodes["a"]
-    for sequence in range(1, 40):
-        request, payload = damage(rng, *plain_message(rng, node, session, rng.choice([sequence, 1])))
-        inbox = node.open_inbox(lambda header, arrays: effects.append((header, joined(arrays))))
-        inbox.receive(request, payload, 0)
-        node.close_inbox(inbox)
-        effects.append((str(inbox.broken), rows(node)))
-    return effects
-
-
-def test_the_shortcut_takes_only_what_the_node_would_answer_alike(monkeypatch):
-    answer, answers = Shortcut.answer, []
-    monkeypatch.setattr(Shortcut, "answer", lambda *given: answers.append(answer(*given)) or answers[-1])
-    effects = list(map(effects_of_damaged_plain_messages, range(60)))
-    assert sum(answer is not False for answer in answers) > 50
-    monkeypatch.setattr(Shortcut, "answer", lambda *_: False)
-    assert list(map(effects_of_damaged_plain_messages, range(60))) == effects
+def is_refusal(ack, batch, payload):
+    """A refused push ticks its clock, which may close a round of earlier ones. So that does not count."""
+    if batch.columns:
+        clocked = [
+            header[2] & CLOCKED for header in HEADER.iter_unpack(payload[: batch.columns * HEADER_BYTES])
+        ]
+    else:
+        clocked = [operation.HasField("clock") for operation in batch.operations]
+    refusals = {result.operation for result in ack.results if result.HasField("failure")}
+    return refusals and refusals == set(range(len(clocked))) and not any(clocked)

@@ -4,12 +4,12 @@ import pytest
 from psrpc import optim
 from psrpc.codecs import RowCodec
 from psrpc.errors import Error, InvalidArgumentError
+from psrpc.kernels.columns import ENCODED
 from psrpc.protocol.client.session import Limits
 from psrpc.protocol.client.steps import Step
 from psrpc.protocol.wire import clocks
 from psrpc.protocol.wire.operation import COUNT, SCAN
 from psrpc.spec import TableSpec
-from psrpc.store.table import TableStore
 from tests.protocol.rig import Rig, pull, push
 
 SYNC = TableSpec("sync", consistency="sync")
@@ -80,10 +80,10 @@ def test_nothing_stays_held_when_the_last_worker_dies_midway_through_a_push():
     rig.deliver_one()
     rig.wire.clear()
     replica = rig.nodes["a"].replica.tables[table.id]
-    assert replica.held_bytes
+    assert replica.rounds.nbytes
     rig.cluster.clients.close(session.id)
     rig.publish()
-    assert not replica.held_bytes
+    assert not replica.rounds.nbytes
 
 
 def test_a_call_that_waits_in_one_table_does_not_shut_out_another():
@@ -97,10 +97,9 @@ def test_a_call_that_waits_in_one_table_does_not_shut_out_another():
 
 def test_an_optimizers_fault_reaches_the_pusher_even_if_the_first_ack_is_lost(monkeypatch):
     rig = Rig()
-    session, healthy, faulty = rig.connect(TableSpec("healthy"), TableSpec("faulty"))
-    monkeypatch.setattr(
-        TableStore, "push", lambda store, *_: "it raised" if store.spec.name == "faulty" else None
-    )
+    # A kernel leaves the writes of a table with candidates to its store, as it does those of a plugin.
+    session, healthy, faulty = rig.connect(TableSpec("healthy"), TableSpec("faulty", admit_after=2))
+    monkeypatch.setattr(rig.nodes["a"].replica.tables[faulty.id].store, "push", lambda *_: "it raised")
     call = rig.submit(session, pull(healthy, [1]), push(healthy, [1]), push(faulty, [1]))
     rig.deliver_one()
     assert [result.operation for result in rig.wire.pop()[1].ack.results if result.HasField("failure")] == [2]
@@ -112,7 +111,7 @@ def test_an_optimizers_fault_reaches_the_pusher_even_if_the_first_ack_is_lost(mo
 def encode_as_fp16(table):
     def encoder(operation):
         operation.values = RowCodec("fp16", table.spec.dim, "float32").encode(operation.values)
-        operation.header.encoded = True
+        operation.width, operation.flags = operation.values[0].nbytes, operation.flags | ENCODED
 
     table.encoder = encoder
 
@@ -137,7 +136,7 @@ def test_an_encoded_push_to_a_table_with_no_codec_is_refused():
 
 
 def test_the_limit_on_a_batch_counts_decoded_bytes(monkeypatch):
-    monkeypatch.setattr("psrpc.protocol.server.node.MAX_BATCH_BYTES", 300)
+    monkeypatch.setattr("psrpc.protocol.server.admission.MAX_BATCH_BYTES", 300)
     rig = Rig()
     session, table = rig.connect(TableSpec("t", dim=100, codec="fp16"))
     encode_as_fp16(table)

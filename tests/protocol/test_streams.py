@@ -2,6 +2,7 @@
 
 import pytest
 
+from psrpc.kernels.columns import HEADER_BYTES
 from psrpc.protocol.wire.inbox import MAX_UNANSWERED
 from psrpc.protocol.wire.resend import QUIET_FLOOR_S
 from psrpc.spec import TableSpec
@@ -63,7 +64,7 @@ def test_a_batch_waits_for_the_view_that_its_sender_had(rig, client):
 
 def test_an_old_epoch_is_answered_as_stale(rig, client):
     node, sent = rig.nodes["a"], []
-    inbox = node.open_inbox(lambda header, _: sent.append(pb.ExchangeResponse.FromString(header)))
+    inbox = node.open_inbox(lambda header, *_: sent.append(pb.ExchangeResponse.FromString(header)))
     inbox.receive(pb.ExchangeRequest(epoch=node.epoch - 1, batch=pb.Batch(index=1)), memoryview(b""), 0)
     assert sent == [pb.ExchangeResponse(epoch=node.epoch, stale=pb.Stale())]
 
@@ -85,7 +86,7 @@ def test_a_push_leaves_out_the_keys_of_the_pull_before_it(rig, client, keys, pay
     rig.call(session, step := pull(table, MANY))
     step.keys[:] = OTHERS  # The caller has its array back.
     rig.submit(session, push(table, keys))
-    assert len(rig.wire[0][2]) == payload_bytes
+    assert len(rig.wire[0][2]) == HEADER_BYTES + payload_bytes
     rig.deliver()
     assert rig.rows(session, table, keys) == [1] * 2000
 

@@ -19,7 +19,7 @@ from psrpc.transport.grpc import lane as grpc_lane
 from psrpc.transport.grpc.rpc import MAX_MESSAGE_BYTES
 from psrpc.transport.socket.lane import MESSAGE, PREFIX, SocketLane
 from psrpc.v1 import server_pb2 as pb
-from tests.protocol.rig import pull
+from tests.protocol.rig import FORMS, pull
 from tests.protocol.test_malformed import KEYS, damage, damage_field, rows, start, valid_message
 from tests.transport.test_lanes import mutated, rings
 
@@ -37,7 +37,7 @@ runs = pytest.mark.parametrize(
 
 
 async def through_grpc(rng, header, payload, receive):
-    data = grpc_lane.pack(header, [memoryview(payload)] if payload else [])
+    data = grpc_lane.pack(header, [memoryview(payload)] if payload else [], len(payload))
     receive(
         *grpc_lane.unpack(pb.ExchangeRequest, mutated(data, rng) if data and rng.random() < 0.5 else data)
     )
@@ -70,7 +70,7 @@ async def test_a_server_takes_or_refuses_any_bytes(through, seeds):
         for seed in seeds:
             rng, (rig, node, session) = random.Random(seed), start()
             for sequence in range(2, 52):
-                request, payload = valid_message(rng, node, session, sequence)
+                request, payload = valid_message(rng, node, session, sequence, rng.choice(FORMS))
                 if rng.random() < 0.5:
                     request, payload = damage(rng, request, payload)
                 outcomes[await deliver(rng, through, rig, node, request, bytes(payload))] += 1

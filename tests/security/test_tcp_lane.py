@@ -38,7 +38,7 @@ class Echo:
     async def _serve(self, lane, _):
         def answer(request, payload):
             header = pb.ExchangeResponse(epoch=request.epoch).SerializeToString()
-            lane.send(header, [np.frombuffer(payload, np.uint8)] if payload else [])
+            lane.send(header, [np.frombuffer(payload, np.uint8)] if payload else [], len(payload))
             lane.detach()
 
         self.served += 1
@@ -161,7 +161,7 @@ def test_frames_of_any_size_arrive_while_another_thread_sends(authority, buffer_
                 ]
                 arrays = [np.frombuffer(rng.randbytes(size), np.uint64).copy() for size in sizes]
                 sent.append((number, b"".join(arrays)))
-                lane.send(pb.ExchangeRequest(epoch=number).SerializeToString(), arrays)
+                lane.send(pb.ExchangeRequest(epoch=number).SerializeToString(), arrays, sum(sizes))
                 lane.detach()
                 for array in arrays:
                     array[:] = 0

@@ -61,7 +61,7 @@ for dim in (1, 3):
     store = table.TableStore(made, 4)
     store.push(keys.unique(some // 2)[0], np.ones((4500, dim), np.float32))
     store.drop(np.arange(4) < 2)
-    assert keys.all_finite(store.pull(some))
+    assert keys.all_finite.run(store.pull(some), 4)
 """
     exec(code, {})
     assert run_together(code, 1) == ["0 False"]

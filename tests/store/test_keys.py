@@ -4,6 +4,9 @@ import numpy as np
 import pytest
 
 from psrpc.kernels import keys as k
+from psrpc.kernels.columns import HEADER, put_answer
+from psrpc.protocol.wire.columns import Columns
+from psrpc.protocol.wire.operation import PULL, Operation
 
 DTYPES = ["float32", "float64", "int32", "int64"]
 MASK = 2**64 - 1
@@ -24,6 +27,12 @@ def some_keys(seed, count):
     return keys
 
 
+def route(keys, owners, count):
+    """The positions of each owner's keys. The owner `count` stands for none."""
+    selections = Columns.of([Operation(1, PULL, keys)]).route(owners.astype(np.int32), count)
+    return [selection.cast("I")[1:].tolist() for selection in selections]
+
+
 def test_mix64_gives_splitmix64s_published_outputs_for_seed_0():
     states = np.array([0x9E3779B97F4A7C15 * i & MASK for i in range(4)], np.uint64)
     assert k.mix64(states).tolist() == [0, 0xE220A8397B1DCDAF, 0x6E789E6AA1B965F4, 0x06C45D188009454F]
@@ -31,29 +40,18 @@ def test_mix64_gives_splitmix64s_published_outputs_for_seed_0():
 
 @pytest.mark.parametrize("count", [0, 1, 2, 17, 3000])
 @pytest.mark.parametrize("shards", [1, 7, 256])
-def test_route_and_all_within_follow_the_documented_hash(count, shards):
+def test_routing_follows_the_documented_hash(count, shards):
     keys = some_keys(count, count)
     shard_of = [mix(key) % shards for key in keys.tolist()]
-    for owners in (np.arange(shards) % 4 - 1, np.arange(shards) % 3, np.full(shards, 1), np.full(shards, -1)):
-        order, bounds = k.route(keys, owners.astype(np.int32), 3)
-        assert len(bounds) == 4 and len(order) == bounds[3]
-        for owner in range(3):
-            expected = [i for i, shard in enumerate(shard_of) if owners[shard] == owner]
-            assert order[bounds[owner] : bounds[owner + 1]].tolist() == expected
-            assert k.all_within(keys, owners == owner) == (len(expected) == count)
-
-
-@pytest.mark.parametrize("owner", [-2, 3])
-def test_route_refuses_an_owner_out_of_range(owner):
-    with pytest.raises(ValueError, match="owner below 3"):
-        k.route(some_keys(0, 9), np.array([0, owner], np.int32), 3)
+    for owners in (np.arange(shards) % 4, np.arange(shards) % 3, np.full(shards, 1), np.full(shards, 3)):
+        expected = [[i for i, shard in enumerate(shard_of) if owners[shard] == owner] for owner in range(3)]
+        assert route(keys, owners, 3) == expected
 
 
 @pytest.mark.parametrize("stride", [1, 256, 2**32, 2**48])
 def test_small_and_strided_keys_spread_evenly(stride):
     keys = np.arange(40_000, dtype=np.uint64) * np.uint64(stride)
-    _, bounds = k.route(keys, np.arange(256, dtype=np.int32) % 4, 4)
-    assert np.abs(np.diff(bounds) - 10_000).max() < 400
+    assert all(abs(len(positions) - 10_000) < 400 for positions in route(keys, np.arange(256) % 4, 4))
 
 
 def test_partition_keeps_equal_keys_together_and_in_order():
@@ -94,11 +92,10 @@ def test_add_rows_sums_in_order(dtype, dim):
     rng = np.random.default_rng(dim)
     values = (rng.normal(size=(500, dim)) * 1000).astype(dtype)
     index = rng.integers(0, 20, 500)
-    for positions in (None, rng.permutation(500)):
-        out, expected = np.zeros((2, 20, dim), dtype)
-        k.add_rows(out, index, values, positions)
-        np.add.at(expected, index, values if positions is None else values[positions])
-        assert np.array_equal(out, expected)
+    out, expected = np.zeros((2, 20, dim), dtype)
+    k.add_rows(out, index, values)
+    np.add.at(expected, index, values)
+    assert np.array_equal(out, expected)
 
 
 def test_rows_of_every_size_move_whole():
@@ -106,15 +103,15 @@ def test_rows_of_every_size_move_whole():
     for size in [*range(1, 140), 1000]:
         rows, index = rng.integers(0, 256, (50, size), np.uint8), rng.permutation(50)[:40]
         assert np.array_equal(k.take_rows(rows, index), rows[index])
-        for out in (np.zeros_like(rows), np.zeros_like(rows, order="F")):
-            k.put_rows(out, index, rows[:40])
-            assert np.array_equal(out[index], rows[:40]) and not np.delete(out, index, 0).any()
+        out, header = np.zeros_like(rows), HEADER.pack(1, PULL, 0, 50, size, 0, 0)
+        put_answer.run(header, np.array([40, *index], np.uint32), rows[:40], out)
+        assert np.array_equal(out[index], rows[:40]) and not np.delete(out, index, 0).any()
 
 
 @pytest.mark.parametrize("bad", [-1, 3, 2**32])
 def test_an_index_out_of_range_changes_nothing(bad):
     out, rows, index = np.zeros((3, 2), np.float32), np.ones((2, 2), np.float32), np.array([0, bad])
-    for call in (k.put_rows, k.add_rows, lambda out, index, _: k.take_rows(out, index)):
+    for call in (k.add_rows, lambda out, index, _: k.take_rows(out, index)):
         with pytest.raises(IndexError):
             call(out, index, rows)
     assert not out.any()
@@ -123,11 +120,11 @@ def test_an_index_out_of_range_changes_nothing(bad):
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_all_finite_sees_one_bad_number_anywhere(dtype):
     values = np.full((37, 2), np.finfo(dtype).max, dtype)
-    assert k.all_finite(values)
+    assert k.all_finite.run(values, values.itemsize)
     for position in range(values.size):
         spoiled = values.copy()
         spoiled.flat[position] = (np.nan, np.inf, -np.inf)[position % 3]
-        assert not k.all_finite(spoiled)
+        assert not k.all_finite.run(spoiled, values.itemsize)
 
 
 @pytest.mark.parametrize("size", [2**14 - 1, 2**14, 2**14 + 63, 2**14 + 255, 2**18 + 1, 2**18 + 321])
@@ -137,5 +134,8 @@ def test_long_copies_move_every_byte_and_no_other(size):
         np.zeros(size + 2, np.uint8),
     )
     assert (k.take_rows(source, np.array([1, 0])) == source[::-1]).all()
-    k.copy_into(target[1:-1], source[0])
+    assert k.copy_into.run(target, 1, source[0]) == size + 1
+    for offset in (-1, 3):
+        with pytest.raises(ValueError, match="does not fit"):
+            k.copy_into.run(target, offset, source[1])
     assert target.tolist() == [0, *source[0], 0]

@@ -43,7 +43,7 @@ def mutated(data, rng):
 @pytest.mark.parametrize("size", [0, 8, 128, 2**14, 2**21 + 8])
 def test_packed_messages_are_plain_protobuf(size):
     payload, header = np.arange(size, dtype=np.uint8), pb.ExchangeRequest(epoch=5).SerializeToString()
-    packed = grpc_lane.pack(header, [payload] if size else [])
+    packed = grpc_lane.pack(header, [payload] if size else [], size)
     plain = pb.ExchangeRequest.FromString(packed)
     assert (plain.epoch, plain.payload) == (5, payload.tobytes())
     for data in (packed, plain.SerializeToString()):
@@ -54,7 +54,7 @@ def test_packed_messages_are_plain_protobuf(size):
 def test_fuzzed_grpc_messages_are_read_as_protobuf_would_or_refused():
     rng, accepted = random.Random(0), 0
     packed = grpc_lane.pack(
-        pb.ExchangeRequest(epoch=5, probe={"number": 1}).SerializeToString(), [np.arange(2)]
+        pb.ExchangeRequest(epoch=5, probe={"number": 1}).SerializeToString(), [np.arange(2)], 16
     )
     for data in (mutated(packed, rng) for _ in range(5000)):
         try:
@@ -90,7 +90,9 @@ async def test_frames_arrive_whole_and_in_order_after_their_arrays_are_taken_bac
     sizes, seen = [random.Random(n).choice([0, 1, 700, 2**13, 2**18]) for n in range(80)], []
     for number, size in enumerate(sizes):
         array = np.full(size, number, np.uint64)
-        sender.send(pb.ExchangeRequest(epoch=number).SerializeToString(), [array] if size else [])
+        sender.send(
+            pb.ExchangeRequest(epoch=number).SerializeToString(), [array] if size else [], array.nbytes
+        )
         sender.detach()
         array[:] = 999
 

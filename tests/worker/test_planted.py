@@ -9,12 +9,12 @@ from psrpc.training.clicklog import write_click_log
 PLUGIN = """
 import time
 import psrpc
-from psrpc.store.table import TableStore
+from psrpc.store.tables import Tables
 from psrpc.training.scoring import Scoring
 
 @psrpc.commands.handler("slow")
 def slow(node, body):
-    owner, name = {"worker": (Scoring, "weight_gradients"), "server": (TableStore, "push")}[node.role]
+    owner, name = {"worker": (Scoring, "weight_gradients"), "server": (Tables, "write")}[node.role]
     plain = getattr(getattr(owner, name), "plain", getattr(owner, name))
 
     def slowed(*arguments, **options):

@@ -1,4 +1,4 @@
-"""Both shortcuts, with real processes. Only without replicas does a server take one for a push."""
+"""Blocking calls on two real servers, one of which may be slow."""
 
 import os
 import signal
@@ -9,9 +9,8 @@ import numpy as np
 import pytest
 
 import psrpc
-from psrpc.client.driver import Driver
-from psrpc.protocol.client.lone_call import LoneCall
 from psrpc.protocol.client.session import Session
+from psrpc.protocol.wire.resend import ProbeTimer
 from psrpc.runtime import loop
 
 KEYS = np.arange(3000, dtype=np.uint64) * 7919
@@ -41,8 +40,18 @@ def frozen(cluster):
     os.kill(pid, signal.SIGCONT)
 
 
-def test_calls_in_turn_go_alone_with_repeats_and_any_layout(table, monkeypatch):
-    monkeypatch.delattr(Driver, "run")
+@pytest.fixture
+def slow_down(request, monkeypatch):
+    """Stops one server until a client asks after an answer that is overdue."""
+
+    def stop():
+        thaw, probed = request.getfixturevalue("frozen"), ProbeTimer.probed
+        monkeypatch.setattr(ProbeTimer, "probed", lambda *given: (probed(*given), thaw())[0])
+
+    return stop
+
+
+def test_calls_in_turn_take_repeats_and_any_layout(table):
     keys, out = np.concatenate([KEYS, KEYS[:5]]), np.empty((3, 3005), np.float32).T
     for step in range(4):
         assert table.pull(keys, out=out)[[0, 5, -1], 1].tolist() == [-2 * step, -step, -2 * step]
@@ -50,19 +59,18 @@ def test_calls_in_turn_go_alone_with_repeats_and_any_layout(table, monkeypatch):
 
 
 @pytest.mark.parametrize("kind", ["push", "pull"])
-def test_a_call_that_one_server_is_slow_to_answer_counts_once(table, kind, request, monkeypatch):
+def test_a_call_that_one_server_is_slow_to_answer_counts_once(table, kind, slow_down):
     rows = np.arange(9000, dtype=np.float32).reshape(3000, 3)
     table.push(KEYS, -rows)
-    thaw, adopt = request.getfixturevalue("frozen"), Session.adopt_lone
-    monkeypatch.setattr(Session, "adopt_lone", lambda *given: (adopt(*given), thaw()))
+    slow_down()
     if kind == "push":
         table.push(KEYS, -rows)
     assert (table.pull(KEYS) == rows * (1 + (kind == "push"))).all()
 
 
-def test_a_flush_in_another_thread_waits_for_it(table, request, monkeypatch):
-    thaw, send, sent = request.getfixturevalue("frozen"), LoneCall.send, threading.Event()
-    monkeypatch.setattr(LoneCall, "send", lambda *given: (send(*given), sent.set())[0])
+def test_a_flush_in_another_thread_waits_for_a_push(table, request, monkeypatch):
+    thaw, submit, sent = request.getfixturevalue("frozen"), Session.submit, threading.Event()
+    monkeypatch.setattr(Session, "submit", lambda *given: (submit(*given), sent.set()))
     with ThreadPoolExecutor(1) as pool:
         pushing = pool.submit(table.push, KEYS, np.ones((3000, 3)))
         assert sent.wait(30)
@@ -98,33 +106,10 @@ def test_a_refusal_is_raised(cluster, name, lane):
                 call()
 
 
-def test_rows_may_replace_their_keys_though_one_server_is_slow(cluster, name, request, monkeypatch):
+def test_rows_may_replace_their_keys_though_one_server_is_slow(cluster, name, slow_down):
     with psrpc.connect(cluster.address) as ps:
         table, ids = ps.table(name, dtype="int64"), KEYS.astype(np.int64)
         table.assign(ids, ids + 1)
-        thaw, adopt = request.getfixturevalue("frozen"), Session.adopt_lone
-        monkeypatch.setattr(Session, "adopt_lone", lambda *given: (thaw(), adopt(*given)))
+        slow_down()
         table.pull(ids, out=ids[:, None])
         assert (ids == KEYS + 1).all()
-
-
-def test_a_caller_that_wakes_while_its_answer_is_being_taken_sends_nothing_again(cluster, name, monkeypatch):
-    send, taking, returned = LoneCall.send, threading.Event(), threading.Event()
-
-    class Slow(list):
-        def append(self, link):
-            taking.set()
-            returned.wait(0.3)
-            super().append(link)
-
-    def sending(lone, *given):
-        lone.answered = list(lone.answered) if taking.is_set() else Slow()
-        return send(lone, *given)
-
-    with psrpc.connect(cluster.address, transport="grpc") as ps:
-        table = ps.table(name)
-        assert table.size() == 0
-        monkeypatch.setattr(LoneCall, "send", sending)
-        table.push([1], [1.0])
-        returned.set()
-        assert table.pull([1]).item() == 1
