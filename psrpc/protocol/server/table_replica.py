@@ -50,9 +50,8 @@ class TableReplica:
         """
         kind, clock = operation.kind, operation.clock
         if self.limited and operation.detail.HasField("time"):
-            self.limited.times.advance(
-                self.flags(shards), operation.detail.time.head, operation.detail.time.ns
-            )
+            time = operation.detail.time  # A head's id is unsigned on the wire, and is kept as int64.
+            self.limited.times.advance(self.flags(shards), time.head % 2**63, time.ns)
         if clock and kind == CLOSE:
             self._run_held(self.clocks.closed.raise_to(shards, clock), clock)
         elif not clock or self.spec.consistency != "sync":
