@@ -112,15 +112,22 @@ class Driver:
 
     async def perform(self, call: Call) -> Any:
         """Start a call and wait for it, on any event loop."""
-        outcome = self.start(call)
+        outcome, is_holding = None, signals.hold()
         try:
+            try:
+                outcome = self._submit(call, False)
+            finally:
+                if is_holding:
+                    signals.release()
             if self._readers and not loop.is_current():
                 await self._readers.poll_until(outcome, len(self.dialer.lanes))
                 if outcome.done():
                     return outcome.result()
             return await asyncio.wrap_future(outcome)
-        except asyncio.CancelledError:
-            self.abandon(call, outcome)
+        except BaseException as error:  # A cancellation, or whatever a signal's handler raises.
+            # The garbage collector may close a coroutine in a thread that holds the lock.
+            if outcome and not outcome.done() and not isinstance(error, GeneratorExit):
+                self.abandon(call, outcome)
             raise
 
     def abandon(self, call: Call | None, outcome: Outcome) -> None:
