@@ -1,8 +1,11 @@
+import threading
+
 import numpy as np
 import pytest
 
 import psrpc
-from tests.failure.tools import eventually, healed, status
+from psrpc.runtime import loop
+from tests.failure.tools import PATIENCE_S, eventually, healed, status
 
 LIMIT = 32 * 2**20
 BLOCK = 4096
@@ -29,6 +32,32 @@ def test_past_the_limit_new_rows_are_refused_and_old_ones_work():
         table.delete(np.arange(start // 2))
         table.assign(refused, ROWS)
         assert (table.pull(refused) == 1).all()
+
+
+def test_small_pushes_are_joined_under_the_limit_and_each_is_refused_alone():
+    with (
+        psrpc.LocalCluster(1, server_args=["--max-memory=32MiB"]) as cluster,
+        psrpc.connect(cluster.address) as ps,
+    ):
+        table, stored = ps.table("wide", 64, dtype="int64"), 0
+        for count in 2 ** np.arange(12, -1, -1):  # Until not even one more row fits.
+            with pytest.raises(psrpc.ResourceExhaustedError):
+                while stored < LIMIT // ROWS[0].nbytes:
+                    table.push(np.arange(stored, stored + count), ROWS[:count])
+                    stored += count
+        keys = [stored + at if at % 50 == 7 else at % 2 for at in range(200)]
+        retired, is_held, is_issued = ps._driver.session.retired, threading.Event(), threading.Event()
+        loop.call_soon(lambda: (is_held.set(), is_issued.wait(PATIENCE_S)))  # So no answer comes in between.
+        assert is_held.wait(PATIENCE_S)
+        pushes = [table.push_async([key], ROWS[:1]) for key in keys]
+        is_issued.set()
+        errors = [pushed.exception(PATIENCE_S) for pushed in pushes]
+        assert ps._driver.session.retired - retired == 2
+        assert [error and (type(error), error.applied) for error in errors] == [
+            (psrpc.ResourceExhaustedError, "none") if key > 1 else None for key in keys
+        ]
+        assert table.pull([0, 1])[:, 0].tolist() == [1 + keys.count(0), 1 + keys.count(1)]
+        assert table.size() == stored
 
 
 @pytest.mark.slow

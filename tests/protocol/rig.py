@@ -13,6 +13,7 @@ from psrpc.protocol.wire.batch import encode_list
 from psrpc.protocol.wire.columns import PADDING, Columns
 from psrpc.protocol.wire.operation import PUSH
 from psrpc.protocol.wire.resend import ResendPolicy
+from psrpc.server.meter import Meter
 from psrpc.v1 import common_pb2, scheduler_pb2, server_pb2
 
 TIMEOUT_S = 3.0
@@ -63,12 +64,16 @@ def pull(table, keys):
 
 
 class Rig:
-    def __init__(self, names="a", replicas=1):
+    def __init__(self, names="a", replicas=1, max_memory_bytes=0):
         self.cluster = make_cluster(names, replicas)
-        self.nodes = {name: Node(member(name), ResendPolicy()) for name in names}
+        self.members = {name: member(name) for name in names}
+        for each in self.members.values():
+            each.max_memory_bytes = max_memory_bytes
+        self.meters = {name: Meter() for name in names}
+        self.nodes = {name: Node(self.members[name], ResendPolicy(), self.meters[name]) for name in names}
         self.sessions = []
         self.wire = deque()
-        self.now_s = 0
+        self.now_s = self.client_s = 0
         self.clock_offsets_s = {}
         self._server_names = {}
 
@@ -87,6 +92,8 @@ class Rig:
 
     def publish(self):
         view = common_pb2.View.FromString(self.cluster.view.SerializeToString())
+        for meter in self.meters.values():
+            meter.set_view(view)
         senders = [(node, self._clock_s(name)) for name, node in self.nodes.items()]
         for sender, now_s in [*senders, *[(session, 0) for session in self.sessions]]:
             sender.set_view(view, now_s)
@@ -98,7 +105,7 @@ class Rig:
     def submit(self, session, *steps, shards=0):
         call = Call(list(dict.fromkeys(session.tables[step.table] for step in steps)), list(steps))
         call.shards = shards
-        session.submit(call, 0)
+        session.submit(call, self.client_s)
         return call
 
     def call(self, session, *steps, shards=0):
