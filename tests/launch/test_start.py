@@ -165,7 +165,8 @@ def test_the_resend_timeout_is_in_milliseconds(cluster, name, monkeypatch):
         with psrpc.start(cluster.address, transport="tcp") as ps:
             with pytest.raises(TimeoutError):
                 ps.table(name).pull_async([1]).result(0.3)
-            assert any(link.probes for link in ps._driver.session.outbox.links.values()) == is_probed
+            links = ps._driver.session.outbox.links.values()
+            assert any(link.probes > 1 for link in links) == is_probed  # Every stream opens with one.
 
 
 @pytest.mark.parametrize(("value", "is_on"), [("", True), ("1", True), ("0", False)])
