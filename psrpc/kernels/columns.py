@@ -212,7 +212,9 @@ def route(headers: Span, keys: Span, owners: Span, scratch: Span, out: Span, end
 def _move(listed: int, whole: int, index: int, count: int, size: int, is_put: bool) -> None:
     for i in range(count):
         if size > 8 and i + _AHEAD < count:
-            prefetch_span(whole + _word(index, i + _AHEAD) * size, size)
+            later = whole + _word(index, i + _AHEAD) * size
+            prefetch_span(later, size)
+            prefetch(later + size - 1)  # A user's rows seldom start at a cache line.
         row, item = whole + _word(index, i) * size, listed + i * size
         copy(row if is_put else item, item if is_put else row, size)
 

@@ -93,7 +93,6 @@ class Host:
     async def serve(self, lane: Lane, peer: str) -> None:
         """Serve one stream to its end. It raises the Error that ended it, if any."""
         inbox = self.node.open_inbox(lane.send, lane.reserve)
-        is_polled = registry.LANES[lane.name].is_polled
         self._lanes[inbox], outbox, alarm = lane, self.node.outbox, self._alarm
 
         def receive(request: server_pb2.ExchangeRequest, payload: memoryview) -> None:
@@ -108,8 +107,7 @@ class Host:
                 raise inbox.broken
             if outbox.due_s < alarm.due_s:
                 alarm.set(outbox.due_s)
-            if is_polled:
-                self._busy_poll.renew(now_s)
+            self._busy_poll.renew(now_s)
 
         log.info("a %s lane from %s opened", lane.name, peer)
         try:

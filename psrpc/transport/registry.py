@@ -28,7 +28,7 @@ class LaneKind:
     is_same_host: bool = False
     """It reaches only this host. So trying it is quick, and needs no offer from the server's operator."""
     is_polled: bool = False
-    """Its reader may poll it, from any thread. A lane with threads of its own needs the core for those."""
+    """Any thread may read it, so a caller that waits reads its own answer."""
     needs_linux: bool = False
 
     @property

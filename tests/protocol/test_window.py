@@ -54,7 +54,7 @@ def transfer(step, round_trip_s):
 def test_the_window_grows_to_what_the_wire_holds_and_no_further(step, round_trip_s):
     share, peak_bytes = transfer(step, round_trip_s)
     wire_bytes = round_trip_s * BYTES_PER_S
-    assert share > 0.75  # A window that did not grow would get under a tenth of the longest link.
+    assert share > 0.9  # A window that did not grow would get under a tenth of the longest link.
     assert wire_bytes < peak_bytes < 1.1 * wire_bytes + LEAST_BYTES + CHUNK_BYTES
 
 

@@ -17,5 +17,5 @@ class Window:
     def measure(self, request: Any, round_trip_s: float, now_s: float) -> None:
         """A request that took `round_trip_s` of its time on the wire had that share of the window there too."""
         sent_s, nbytes = self.requests[request]
-        if now_s > sent_s:
+        if now_s > sent_s and nbytes > self.wire_bytes:  # With less in flight, the wire was not full.
             self.wire_bytes = min(int(nbytes * min(round_trip_s / (now_s - sent_s), 1)), MAX_BYTES)
