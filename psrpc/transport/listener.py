@@ -50,7 +50,7 @@ class DirectListener:
                 self._listening(kind)
                 self.offered.append(kind.name)
             except Error as error:  # Several servers of one host may be given the same flags.
-                log.warning("the %s lane is not offered: %s", kind.name, error)
+                log.error("the %s lane is not offered: %s", kind.name, error)
 
     def offer(self, lane: str) -> pb.OpenLaneResponse:
         if (kind := LANES.get(lane)) is None or not kind.is_direct:
