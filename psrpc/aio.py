@@ -67,16 +67,19 @@ class _Awaitable(asyncio.Future[Any]):
             self.set_result(self._outcome.result())
 
 
-def _check_room(driver: Driver) -> None:
-    """An `_async` call cannot wait for room, so it is refused instead."""
+def _start(
+    driver: Driver, call: Call | None, copy: bool, priority: int, nothing: Any = None
+) -> "asyncio.Future[Any]":
+    if call is None:
+        return _Awaitable(finished(nothing))
     if driver.session.queued_bytes > _MAX_QUEUED_BYTES or len(driver.session.calls) > _MAX_CALLS:
-        raise ResourceExhaustedError(
+        raise ResourceExhaustedError(  # An `_async` call cannot wait for room.
             f"over 1 GiB or {_MAX_CALLS} calls are waiting to be sent; await earlier calls, or flush()"
         )
-
-
-def _start(driver: Driver, call: Call, copy: bool, priority: int) -> "asyncio.Future[Any]":
-    handles.ranked(call, priority)
+    if priority:
+        call.set_priority(priority)
+    if joined := driver.coalesce(call):
+        return _Awaitable(joined)
     if copy:
         call.detach()
     outcome = driver.start(call)
@@ -93,10 +96,8 @@ class Table(handles.TableHandle):
         return rows
 
     async def push(self, keys: ArrayLike, values: ArrayLike) -> None:
-        if coalesced := self._coalesce(call := self._push((keys, values))):
-            await _Awaitable(coalesced)
-        else:
-            await self._driver.perform(call)
+        joined = self._driver.coalesce(call := self._push((keys, values)))
+        await (_Awaitable(joined) if joined else self._driver.perform(call))
 
     async def push_pull(self, keys: ArrayLike, values: ArrayLike, out: Array | None = None) -> Array:
         rows: Array = await self._driver.perform(self._push_pull((keys, values), keys, out))
@@ -105,17 +106,12 @@ class Table(handles.TableHandle):
     def pull_async(
         self, keys: ArrayLike, out: Array | None = None, *, copy: bool = True, priority: int = 0
     ) -> asyncio.Future[Array]:
-        _check_room(self._driver)
         return _start(self._driver, self._pull(keys, out), copy, priority)
 
     def push_async(
         self, keys: ArrayLike, values: ArrayLike, *, copy: bool = True, priority: int = 0
     ) -> asyncio.Future[None]:
-        _check_room(self._driver)
-        call = self._push((keys, values))
-        if coalesced := not priority and self._coalesce(call):
-            return _Awaitable(coalesced)
-        return _start(self._driver, call, copy, priority)
+        return _start(self._driver, self._push((keys, values)), copy, priority)
 
     def push_pull_async(
         self,
@@ -126,7 +122,6 @@ class Table(handles.TableHandle):
         copy: bool = True,
         priority: int = 0,
     ) -> asyncio.Future[Array]:
-        _check_room(self._driver)
         return _start(self._driver, self._push_pull((keys, values), keys, out), copy, priority)
 
     async def assign(self, keys: ArrayLike, values: ArrayLike) -> None:
@@ -165,17 +160,14 @@ class Tensor(handles.TensorHandle):
         return pulled
 
     def pull_async(self, out: Array | None = None, *, priority: int = 0) -> asyncio.Future[Array]:
-        _check_room(self._driver)
         return _start(self._driver, self._pull(None, out), False, priority)
 
     def push_async(self, values: ArrayLike, *, copy: bool = True, priority: int = 0) -> asyncio.Future[None]:
-        _check_room(self._driver)
         return _start(self._driver, self._push(values), copy, priority)
 
     def push_pull_async(
         self, values: ArrayLike, out: Array | None = None, *, copy: bool = True, priority: int = 0
     ) -> asyncio.Future[Array]:
-        _check_room(self._driver)
         return _start(self._driver, self._push_pull(values, None, out), copy, priority)
 
     async def assign(self, values: ArrayLike) -> None:
@@ -184,7 +176,6 @@ class Tensor(handles.TensorHandle):
     def assign_async(
         self, values: ArrayLike, *, copy: bool = True, priority: int = 0
     ) -> asyncio.Future[None]:
-        _check_room(self._driver)
         return _start(self._driver, self._assign(values), copy, priority)
 
     async def set_lr(self, lr: float) -> None:
@@ -292,16 +283,12 @@ class Client:
     def pull_many_async(
         self, pulls: Mapping[Any, Any], *, copy: bool = True, priority: int = 0
     ) -> asyncio.Future[dict[Any, Array]]:
-        _check_room(self._driver)
-        call = handles.pull_many(self._driver, pulls)
-        return _start(self._driver, call, copy, priority) if call else _Awaitable(finished({}))
+        return _start(self._driver, handles.pull_many(self._driver, pulls), copy, priority, {})
 
     def push_many_async(
         self, pushes: Mapping[Any, Any], *, copy: bool = True, priority: int = 0
     ) -> asyncio.Future[None]:
-        _check_room(self._driver)
-        call = handles.push_many(self._driver, pushes)
-        return _start(self._driver, call, copy, priority) if call else _Awaitable(finished())
+        return _start(self._driver, handles.push_many(self._driver, pushes), copy, priority)
 
     async def flush(self) -> None:
         await _on_shared_loop(self._driver.flush())

@@ -57,7 +57,7 @@ def as_tensor(values: Any, spec: TableSpec) -> Array:
     return _checked_numbers(array, spec)
 
 
-def as_out(out: Any, shape: tuple[int, ...], spec: TableSpec) -> Array:
+def check_out(out: Any, shape: tuple[int, ...], spec: TableSpec) -> None:
     if not (
         isinstance(out, np.ndarray)
         and out.shape == shape
@@ -68,7 +68,6 @@ def as_out(out: Any, shape: tuple[int, ...], spec: TableSpec) -> Array:
         raise InvalidArgumentError(
             f"out must be a writable NumPy array of {spec.dtype}{list(shape)}, not {given}"
         )
-    return out
 
 
 def as_array(given: Any, what: str) -> Array:

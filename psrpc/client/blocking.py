@@ -19,13 +19,15 @@ from psrpc.runtime import loop
 from psrpc.transport.security import Security
 
 
-def _make_room(driver: Driver, priority: int) -> None:
+def _start(driver: Driver, call: Call | None, copy: bool, priority: int, nothing: Any = None) -> Outcome:
+    if call is None:
+        return finished(nothing)
+    if priority:
+        call.set_priority(priority)
     if driver.is_crowded(bool(priority)) and not loop.is_current():
         driver.wait_for_room(bool(priority))
-
-
-def _start(driver: Driver, call: Call, copy: bool, priority: int) -> Outcome:
-    handles.ranked(call, priority)
+    if joined := driver.coalesce(call):
+        return joined
     if not copy:
         return driver.start(call)
     if call.nbytes <= 2 * MAX_QUEUED_BYTES or call.steps[-1].kind in READS or loop.is_current():
@@ -64,15 +66,12 @@ class Table(handles.TableHandle):
     def pull_async(
         self, keys: ArrayLike, out: Array | None = None, *, copy: bool = True, priority: int = 0
     ) -> Future[Array]:
-        _make_room(self._driver, priority)
         return _start(self._driver, self._pull(keys, out), copy, priority)
 
     def push_async(
         self, keys: ArrayLike, values: ArrayLike, *, copy: bool = True, priority: int = 0
     ) -> Future[None]:
-        _make_room(self._driver, priority)
-        call = self._push((keys, values))
-        return (not priority and self._coalesce(call)) or _start(self._driver, call, copy, priority)
+        return _start(self._driver, self._push((keys, values)), copy, priority)
 
     def push_pull_async(
         self,
@@ -83,7 +82,6 @@ class Table(handles.TableHandle):
         copy: bool = True,
         priority: int = 0,
     ) -> Future[Array]:
-        _make_room(self._driver, priority)
         return _start(self._driver, self._push_pull((keys, values), keys, out), copy, priority)
 
     def assign(self, keys: ArrayLike, values: ArrayLike) -> None:
@@ -126,24 +124,20 @@ class Tensor(handles.TensorHandle):
         return pulled
 
     def pull_async(self, out: Array | None = None, *, priority: int = 0) -> Future[Array]:
-        _make_room(self._driver, priority)
         return _start(self._driver, self._pull(None, out), False, priority)
 
     def push_async(self, values: ArrayLike, *, copy: bool = True, priority: int = 0) -> Future[None]:
-        _make_room(self._driver, priority)
         return _start(self._driver, self._push(values), copy, priority)
 
     def push_pull_async(
         self, values: ArrayLike, out: Array | None = None, *, copy: bool = True, priority: int = 0
     ) -> Future[Array]:
-        _make_room(self._driver, priority)
         return _start(self._driver, self._push_pull(values, None, out), copy, priority)
 
     def assign(self, values: ArrayLike) -> None:
         self._driver.run(self._assign(values))
 
     def assign_async(self, values: ArrayLike, *, copy: bool = True, priority: int = 0) -> Future[None]:
-        _make_room(self._driver, priority)
         return _start(self._driver, self._assign(values), copy, priority)
 
     def set_lr(self, lr: float) -> None:
@@ -262,16 +256,12 @@ class Client:
     def pull_many_async(
         self, pulls: Mapping[Any, Any], *, copy: bool = True, priority: int = 0
     ) -> Future[dict[Any, Array]]:
-        _make_room(self._driver, priority)
-        call = handles.pull_many(self._driver, pulls)
-        return _start(self._driver, call, copy, priority) if call else finished({})
+        return _start(self._driver, handles.pull_many(self._driver, pulls), copy, priority, {})
 
     def push_many_async(
         self, pushes: Mapping[Any, Any], *, copy: bool = True, priority: int = 0
     ) -> Future[None]:
-        _make_room(self._driver, priority)
-        call = handles.push_many(self._driver, pushes)
-        return _start(self._driver, call, copy, priority) if call else finished()
+        return _start(self._driver, handles.push_many(self._driver, pushes), copy, priority)
 
     def flush(self) -> None:
         """Wait for earlier pushes, and raise if one has failed unseen."""

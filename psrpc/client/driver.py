@@ -15,9 +15,8 @@ from psrpc.client.outcome import Outcome
 from psrpc.errors import Error, UnavailableError
 from psrpc.observe import metrics, trace
 from psrpc.protocol.client.call import Call, OpenTable
-from psrpc.protocol.client.coalesce import FULL_BYTES, FULL_COUNT, SmallPush, take_calls
+from psrpc.protocol.client.coalesce import FULL_BYTES, FULL_COUNT, SmallPush, is_small_push, take_calls
 from psrpc.protocol.client.session import Limits, Session
-from psrpc.protocol.client.steps import Step
 from psrpc.protocol.wire.operation import Send
 from psrpc.runtime import loop, signals
 from psrpc.spec import TableSpec
@@ -134,16 +133,14 @@ class Driver:
         """The caller has stopped waiting and takes its arrays back. A failure is left for `flush`."""
         signals.uninterrupted(self._abandon, call, outcome)
 
-    @property
-    def is_pushing(self) -> bool:
-        return bool(self._small or self.session.pushes.requests)
-
-    def coalesce(self, table: OpenTable, push: Step) -> Outcome:
-        """Send a small push with any others that come before the session's next event."""
+    def coalesce(self, call: Call) -> Outcome | None:
+        """Hold a small push for the session's next event, to go with others, if some are on their way already."""
+        if not ((self._small or self.session.pushes.requests) and is_small_push(call)):
+            return None
         loop.check_not_forked()
-        outcome = Outcome(self._read_for)
+        outcome, push = Outcome(self._read_for), call.steps[0]
         push.detach()
-        self._small.append((table, push, outcome))
+        self._small.append((call.tables[0], push, outcome))
         self._small_bytes += push.nbytes
         if self._small_bytes >= FULL_BYTES or len(self._small) >= FULL_COUNT:
             signals.uninterrupted(self._visit)

@@ -9,17 +9,12 @@ import numpy as np
 
 from psrpc.client import arrays
 from psrpc.client.driver import Driver
-from psrpc.client.outcome import Outcome
 from psrpc.errors import InvalidArgumentError
 from psrpc.protocol.client.call import Call, OpenTable
-from psrpc.protocol.client.coalesce import SMALL_BYTES
 from psrpc.protocol.client.session import tick_call
-from psrpc.protocol.client.steps import SLAB_BYTES, Pull, Step, TensorPull, TensorWrite, Write, cuts
+from psrpc.protocol.client.steps import SLAB_BYTES, Pull, Step, TensorWrite, Write, cuts, tensor_keys
 from psrpc.protocol.wire import refusals
 from psrpc.protocol.wire.operation import ASSIGN, COUNT, DELETE, PUSH, SCAN, SET_LR, Array
-from psrpc.spec import check_count
-
-MAX_PRIORITY = 2**31
 
 
 class Handle:
@@ -77,12 +72,9 @@ class TableHandle(Handle):
 
     def _pull_step(self, keys: Any, out: Any) -> Pull:
         keys, spec = arrays.as_keys(keys), self._spec
-        return Pull(
-            self._table.id,
-            spec,
-            keys,
-            None if out is None else arrays.as_out(out, (len(keys), spec.dim), spec),
-        )
+        if out is not None:
+            arrays.check_out(out, (len(keys), spec.dim), spec)
+        return Pull(self._table.id, spec, keys, out)
 
     def _push_step(self, given: Any) -> Write:
         if not isinstance(given, (tuple, list)) or len(given) != 2:
@@ -92,13 +84,6 @@ class TableHandle(Handle):
         if self._table.encoder:
             self._table.encoder.check(values)
         return Write(self._table.id, PUSH, keys, values, self._dtype)
-
-    def _coalesce(self, call: Call) -> Outcome | None:
-        """Join a small push to others, if some are on their way already."""
-        (push,), spec = call.steps, self._spec
-        if self._driver.is_pushing and not (spec.clocked or spec.codec) and 0 < push.nbytes <= SMALL_BYTES:
-            return self._driver.coalesce(self._table, push)
-        return None
 
     def _assign(self, keys: Any, values: Any) -> Call:
         keys = arrays.as_keys(keys)
@@ -127,9 +112,9 @@ class TensorHandle(Handle):
     def _pull_step(self, keys: Any, out: Any) -> Pull:
         if keys is not None:
             raise InvalidArgumentError(f"tensor {self.name!r} is pulled whole; give None for its keys")
-        return TensorPull(
-            self._table.id, self._spec, None if out is None else arrays.as_out(out, self.shape, self._spec)
-        )
+        out = np.empty(self.shape, self._dtype) if out is None else out
+        arrays.check_out(out, self.shape, self._spec)
+        return Pull(self._table.id, self._spec, tensor_keys(out.size, self._spec.dim), out)
 
     def _push_step(self, given: Any) -> Write:
         values = arrays.as_tensor(given, self._spec)
@@ -181,13 +166,6 @@ def push_many(driver: Driver, pushes: Mapping[Any, Any]) -> Call | None:
     if not (handles := _handles(driver, pushes)):
         return None
     return pushing(handles, lambda: [handle._push_step(given) for handle, given in pushes.items()])
-
-
-def ranked(call: Call, priority: int) -> Call:
-    if priority:
-        check_count("priority", priority, 0, MAX_PRIORITY)
-        call.priority = priority
-    return call
 
 
 def table_options(arguments: dict[str, Any]) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from functools import partial
 import numpy as np
 
 from psrpc.protocol.client.call import Call, OpenTable
+from psrpc.protocol.client.coalesce import is_small_push
 from psrpc.protocol.client.session import tick_call
 from psrpc.protocol.client.steps import Pull, Step, Write
 from psrpc.protocol.wire import clocks
@@ -48,15 +49,12 @@ class User:
         """Submit (table, kind) or (table, kind, keys) as one call, and return its records."""
         steps, records = zip(*[self._step(*action) for action in actions], strict=True)
         tables = list(dict.fromkeys(action[0] for action in actions))
-        may_coalesce = (
-            len(steps) == 1 and records[0].kind == PUSH and records[0].keys and not tables[0].spec.clocked
-        )
         call = Call(tables, list(steps))
-        call.priority = len(steps) * records[0].column % 3
         on_finish = partial(self._finished, steps, records)
-        if may_coalesce:
+        if is_small_push(call):
             self.client.coalesce(tables[0], steps[0], on_finish)
         else:
+            call.priority = len(steps) * records[0].column % 3
             self.client.submit(call, on_finish)
         return records
 

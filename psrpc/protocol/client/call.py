@@ -10,8 +10,9 @@ from psrpc.protocol.client.steps import Pull, Step
 from psrpc.protocol.wire.clocks import Clock
 from psrpc.protocol.wire.operation import PULL, WRITES, Operation
 from psrpc.protocol.wire.shards import Shards
-from psrpc.spec import TableSpec
+from psrpc.spec import TableSpec, check_count
 
+MAX_PRIORITY = 2**31
 Chunk = Sequence[Operation]
 """What one request carries."""
 
@@ -98,6 +99,10 @@ class Call(Fate):
         """Of what it sends."""
         return sum([step.keys.nbytes if step.kind == PULL else step.nbytes for step in self.steps])
 
+    def set_priority(self, priority: int) -> None:
+        check_count("priority", priority, 0, MAX_PRIORITY)
+        self.priority = priority
+
     def result(self) -> Any:
         """What a finished call returns: its last step's rows, if it pulls."""
         last = self.steps[-1]
@@ -117,6 +122,7 @@ class Call(Fate):
                 operation.detach()
 
     def abandon_out(self) -> None:
+        """The call has raised, so later rows go to arrays of our own."""
         for step in self.steps:
-            if isinstance(step, Pull):
-                step.abandon_out()
+            if isinstance(step, Pull) and step.out is not None:
+                step.out = step.out.copy()

@@ -8,7 +8,7 @@ from typing import Any
 from psrpc.errors import Error
 from psrpc.protocol.client.call import Call, Fate, OpenTable
 from psrpc.protocol.client.steps import Step
-from psrpc.protocol.wire.operation import Operation
+from psrpc.protocol.wire.operation import PUSH, Operation
 
 SMALL_BYTES = 2**12
 FULL_BYTES = 2**18
@@ -37,6 +37,12 @@ class Coalesced(Call):
 
     def outcome(self, waiter: object = None) -> Error | None:
         return self._fates[waiter].outcome() if waiter in self._fates else super().outcome()
+
+
+def is_small_push(call: Call) -> bool:
+    (step, *others), spec = call.steps, call.tables[0].spec
+    is_plain = step.kind == PUSH and not (others or call.priority or spec.clocked or spec.codec)
+    return is_plain and step.is_ready and 0 < step.nbytes <= SMALL_BYTES
 
 
 def take_calls(pushes: deque[SmallPush]) -> list[Call]:

@@ -13,7 +13,7 @@ from psrpc.protocol.client.delays import explain_wait
 from psrpc.protocol.client.request import SessionRequest
 from psrpc.protocol.client.steps import Step
 from psrpc.protocol.client.window import Window
-from psrpc.protocol.wire.operation import MAX_OPERATIONS, MAX_UNSETTLED, PUSH, WRITES, Operation
+from psrpc.protocol.wire.operation import MAX_OPERATIONS, MAX_UNSETTLED, PUSH, WRITES
 from psrpc.protocol.wire.outbox import Outbox
 from psrpc.protocol.wire.resend import ResendPolicy
 from psrpc.protocol.wire.shard_map import head_routes
@@ -303,12 +303,7 @@ class Session:
 
 def tick_call(table: OpenTable) -> Call:
     """An empty push."""
-    return Call([table], [_Nothing(table.id, PUSH)])
-
-
-class _Nothing(Step):
-    def pieces(self, chunk_bytes: int) -> Iterator[Operation]:
-        return iter(())
+    return Call([table], [Step(table.id, PUSH)])
 
 
 def _like(error: Error, applied: str) -> Error:

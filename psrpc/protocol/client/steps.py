@@ -1,6 +1,6 @@
 """What a call does to one table, and how a large one is cut into pieces of bounded size."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from psrpc.v1 import server_pb2 as pb
 
 SLAB_BYTES = 2**24
 """The most keys and rows that are cast, or searched for repeats, at once."""
-_WHOLE = slice(None)
+_Rows = Iterator[tuple[Array, Array | None]]
 
 
 class Step(Operation):
@@ -30,12 +30,15 @@ class Step(Operation):
             self.detail = pb.Operation(**detail)
 
     def pieces(self, chunk_bytes: int) -> Iterator[Operation]:
-        """Operations that do the same, with arrays as a kernel or a lane takes them."""
-        yield self
+        """Operations that do the same, with arrays as a kernel or a lane takes them. An empty push has none."""
+        if self.kind != PUSH:
+            yield self
 
 
 class Write(Step):
     """Keys and their rows. `values` may have any layout; a large array is cast chunk by chunk."""
+
+    _slabs: Sequence[Any] = (None,)  # The positions of the keys among which repeats are sought. None: all.
 
     def __init__(self, table: int, kind: int, keys: Array, values: Array | None, dtype: np.dtype) -> None:
         self.table, self.kind, self.keys, self.values, self.dtype = table, kind, keys, values, dtype
@@ -44,44 +47,36 @@ class Write(Step):
         if values is not None and nbytes <= SLAB_BYTES:
             self.values = plain(values, dtype)
         elif values is not None and kind == PUSH:  # Now, since chunks are made under the session's lock.
-            self._slabs = partition(keys, nbytes // SLAB_BYTES + 1)
+            order, bounds = partition(keys, nbytes // SLAB_BYTES + 1)
+            self._slabs = np.split(order, bounds[1:-1])
 
     def pieces(self, chunk_bytes: int) -> Iterator[Operation]:
-        """A push's repeated keys are summed first, so that each steps once however the push is cut."""
-        if self.kind != PUSH:
-            yield from self._in_order(chunk_bytes)
-        elif self.nbytes > SLAB_BYTES:
-            order, bounds = self._slabs
-            for positions in np.split(order, bounds[1:-1]):
-                yield from self._summed(*unique(take_rows(self.keys, positions)), positions, chunk_bytes)
-        elif (distinct := unique(self.keys))[1] is None:
-            yield from self._in_order(chunk_bytes)
-        else:
-            yield from self._summed(*distinct, _WHOLE, chunk_bytes)
+        for keys, values in self._summed(chunk_bytes) if self.kind == PUSH else self._in_order(chunk_bytes):
+            piece = Operation(self.table, self.kind, keys, values)
+            piece.clock, piece.detail = self.clock, self.detail
+            yield piece
 
     def detach(self) -> None:
         self.keys = self.keys.copy()
         self.values = None if self.values is None else _copy(self.values, self.dtype)
 
-    def _in_order(self, chunk_bytes: int) -> Iterator[Operation]:
+    def _in_order(self, chunk_bytes: int) -> _Rows:
         for cut in cuts(len(self.keys), 8 + self.width, chunk_bytes):
-            yield self._piece(self.keys[cut], None if self.values is None else self._rows(cut))
+            yield self.keys[cut], None if self.values is None else self._rows(cut)
 
-    def _summed(
-        self, keys: Array, inverse: Array | None, positions: Any, chunk_bytes: int
-    ) -> Iterator[Operation]:
-        total = None
-        if inverse is not None:
-            total = np.zeros((len(keys), self.width // self.dtype.itemsize), self.dtype)
-            for cut in cuts(len(inverse), 8 + self.width, SLAB_BYTES):
-                add_rows(total, inverse[cut], self._rows(cut if positions is _WHOLE else positions[cut]))
-        for cut in cuts(len(keys), 8 + self.width, chunk_bytes):
-            yield self._piece(keys[cut], self._rows(positions[cut]) if total is None else total[cut])
-
-    def _piece(self, keys: Array, values: Array | None) -> Operation:
-        piece = Operation(self.table, self.kind, keys, values)
-        piece.clock, piece.detail = self.clock, self.detail
-        return piece
+    def _summed(self, chunk_bytes: int) -> _Rows:
+        """Repeated keys are summed first, so that each steps once however the push is cut."""
+        for slab in self._slabs:
+            keys, inverse = unique(self.keys if slab is None else take_rows(self.keys, slab))
+            if inverse is None and slab is None:
+                yield from self._in_order(chunk_bytes)
+                return
+            if inverse is not None:
+                total = np.zeros((len(keys), self.width // self.dtype.itemsize), self.dtype)
+                for cut in cuts(len(inverse), 8 + self.width, SLAB_BYTES):
+                    add_rows(total, inverse[cut], self._rows(cut if slab is None else slab[cut]))
+            for cut in cuts(len(keys), 8 + self.width, chunk_bytes):
+                yield keys[cut], self._rows(slab[cut]) if inverse is None else total[cut]
 
     def _rows(self, selection: slice | Array) -> Array:
         assert self.values is not None
@@ -98,9 +93,6 @@ class TensorWrite(Write):
         self.values, self.width, self._dim = values, spec.row_bytes, spec.dim
         self.nbytes = len(self.keys) * (8 + self.width)
 
-    def pieces(self, chunk_bytes: int) -> Iterator[Operation]:
-        return self._in_order(chunk_bytes)
-
     def _rows(self, selection: slice | Array) -> Array:
         assert self.values is not None and isinstance(selection, slice)
         numbers = flat(self.values)[selection.start * self._dim : selection.stop * self._dim]
@@ -111,9 +103,11 @@ class TensorWrite(Write):
 
 
 class Pull(Step):
-    """Rows for `keys`, in `out` or else in a new array."""
+    """Rows for `keys`, in `out` or else in a new array. A tensor's `out` has no room for its last row's padding."""
 
     kind, values = PULL, None
+    _whole: "Pull | None" = None  # What this is a piece of, and where in that one's `out` it begins.
+    _start = 0
 
     def __init__(self, table: int, spec: TableSpec, keys: Array, out: Array | None = None) -> None:
         self.table, self.spec, self.keys, self.out, self.width = table, spec, keys, out, spec.row_bytes
@@ -122,67 +116,33 @@ class Pull(Step):
             self.finish()  # A lack of memory is raised now, and not halfway through sending.
 
     def pieces(self, chunk_bytes: int) -> Iterator[Operation]:
-        if self.out is not None and np.may_share_memory(self.keys, self.out):
+        if np.may_share_memory(self.keys, self.finish()):
             self.detach()  # The first rows would overwrite later keys.
         for cut in cuts(len(self.keys), 8 + self.width, chunk_bytes):
-            yield _PullPiece(self, cut)
-
-    def abandon_out(self) -> None:
-        """The call has raised, so later rows go to an array of our own."""
-        self.out = None if self.out is None else self.out.copy()
+            piece = Pull(self.table, self.spec, self.keys[cut])
+            piece.clock, piece._whole, piece._start = self.clock, self, cut.start * self.spec.dim
+            yield piece
 
     def finish(self) -> Array:
         if self.out is None:
             self.out = np.empty((len(self.keys), self.spec.dim), self.spec.number)
         return self.out
 
-    def target(self, cut: slice = _WHOLE) -> Array | None:
+    def target(self) -> Array | None:
         """The memory of these rows in `out`, if an answer can be written straight into it."""
-        rows = self.finish() if cut is _WHOLE else np.asarray(self.finish())[cut]
-        return rows if rows.flags.c_contiguous else None
+        out, stop = (self._whole or self).finish(), self._start + len(self.keys) * self.spec.dim
+        if stop > out.size or not out.flags.c_contiguous:
+            return None
+        return np.asarray(out).reshape(-1)[self._start : stop] if self._whole else out
 
-    def put(self, answer: Array, offset: int, cut: slice = _WHOLE) -> None:
+    def put(self, answer: Array, offset: int) -> None:
         """Take these rows from an answer, which may be kept."""
-        count = len(self.keys) if cut is _WHOLE else cut.stop - cut.start
-        rows: Array = np.ndarray((count, self.spec.dim), self.spec.number, answer, offset)
-        if self.out is None and cut is _WHOLE:
-            self.out = rows
-        else:
-            self.finish()[cut] = rows
-
-
-class TensorPull(Pull):
-    is_ready = False
-
-    def __init__(self, table: int, spec: TableSpec, out: Array | None) -> None:
-        assert spec.shape is not None
-        out = np.empty(spec.shape, spec.number) if out is None else out
-        super().__init__(table, spec, tensor_keys(out.size, spec.dim), out)
-
-    def target(self, cut: slice = _WHOLE) -> Array | None:
-        out, stop = np.asarray(self.out), cut.stop * self.spec.dim
-        return (
-            out.reshape(-1)[cut.start * self.spec.dim : stop]
-            if out.flags.c_contiguous and stop <= out.size
-            else None
-        )
-
-    def put(self, answer: Array, offset: int, cut: slice = _WHOLE) -> None:
-        out = np.asarray(self.out)
-        start, stop = cut.start * self.spec.dim, min(cut.stop * self.spec.dim, out.size)
-        flat(out)[start:stop] = np.ndarray(stop - start, out.dtype, answer, offset)
-
-
-class _PullPiece(Pull):
-    def __init__(self, whole: Pull, cut: slice) -> None:
-        super().__init__(whole.table, whole.spec, whole.keys[cut])
-        self.clock, self._whole, self._cut = whole.clock, whole, cut
-
-    def target(self, cut: slice = _WHOLE) -> Array | None:
-        return self._whole.target(self._cut)
-
-    def put(self, answer: Array, offset: int, cut: slice = _WHOLE) -> None:
-        self._whole.put(answer, offset, self._cut)
+        if self.out is None and not self._whole:
+            self.out = np.ndarray((len(self.keys), self.spec.dim), self.spec.number, answer, offset)
+            return
+        out = np.asarray((self._whole or self).finish())
+        size = min(len(self.keys) * self.spec.dim, out.size - self._start)
+        flat(out)[self._start : self._start + size] = np.ndarray(size, out.dtype, answer, offset)
 
 
 def tensor_keys(size: int, dim: int) -> Array:
