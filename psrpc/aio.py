@@ -88,8 +88,10 @@ def _start(
     return future
 
 
-class Table(handles.TableHandle):
+class Table(handles.TableHandle[asyncio.Future[Array], asyncio.Future[None]]):
     """See `psrpc.Table`. An `_async` call is sent at once, in order, and returns an asyncio future."""
+
+    _start_pull = _start_push = staticmethod(_start)
 
     async def pull(self, keys: ArrayLike, out: Array | None = None) -> Array:
         rows: Array = await self._driver.perform(self._pull(keys, out))
@@ -102,27 +104,6 @@ class Table(handles.TableHandle):
     async def push_pull(self, keys: ArrayLike, values: ArrayLike, out: Array | None = None) -> Array:
         rows: Array = await self._driver.perform(self._push_pull((keys, values), keys, out))
         return rows
-
-    def pull_async(
-        self, keys: ArrayLike, out: Array | None = None, *, copy: bool = True, priority: int = 0
-    ) -> asyncio.Future[Array]:
-        return _start(self._driver, self._pull(keys, out), copy, priority)
-
-    def push_async(
-        self, keys: ArrayLike, values: ArrayLike, *, copy: bool = True, priority: int = 0
-    ) -> asyncio.Future[None]:
-        return _start(self._driver, self._push((keys, values)), copy, priority)
-
-    def push_pull_async(
-        self,
-        keys: ArrayLike,
-        values: ArrayLike,
-        out: Array | None = None,
-        *,
-        copy: bool = True,
-        priority: int = 0,
-    ) -> asyncio.Future[Array]:
-        return _start(self._driver, self._push_pull((keys, values), keys, out), copy, priority)
 
     async def assign(self, keys: ArrayLike, values: ArrayLike) -> None:
         await self._driver.perform(self._assign(keys, values))
@@ -145,8 +126,10 @@ class Table(handles.TableHandle):
                 yield block, await self.pull(block)
 
 
-class Tensor(handles.TensorHandle):
+class Tensor(handles.TensorHandle[asyncio.Future[Array], asyncio.Future[None]]):
     """See `psrpc.Tensor`."""
+
+    _start_pull = _start_push = staticmethod(_start)
 
     async def pull(self, out: Array | None = None) -> Array:
         values: Array = await self._driver.perform(self._pull(None, out))
@@ -159,24 +142,8 @@ class Tensor(handles.TensorHandle):
         pulled: Array = await self._driver.perform(self._push_pull(values, None, out))
         return pulled
 
-    def pull_async(self, out: Array | None = None, *, priority: int = 0) -> asyncio.Future[Array]:
-        return _start(self._driver, self._pull(None, out), False, priority)
-
-    def push_async(self, values: ArrayLike, *, copy: bool = True, priority: int = 0) -> asyncio.Future[None]:
-        return _start(self._driver, self._push(values), copy, priority)
-
-    def push_pull_async(
-        self, values: ArrayLike, out: Array | None = None, *, copy: bool = True, priority: int = 0
-    ) -> asyncio.Future[Array]:
-        return _start(self._driver, self._push_pull(values, None, out), copy, priority)
-
     async def assign(self, values: ArrayLike) -> None:
         await self._driver.perform(self._assign(values))
-
-    def assign_async(
-        self, values: ArrayLike, *, copy: bool = True, priority: int = 0
-    ) -> asyncio.Future[None]:
-        return _start(self._driver, self._assign(values), copy, priority)
 
     async def set_lr(self, lr: float) -> None:
         await self._driver.perform(self._set_lr(lr))
@@ -207,20 +174,10 @@ class RaggedTable(ragged.RaggedHandle):
         return int(await self._driver.perform(self._lengths._size()))
 
 
-class Client:
+class Client(handles.ClientHandle[asyncio.Future[dict[Any, Array]], asyncio.Future[None]]):
     """See `psrpc.Client`."""
 
-    def __init__(self, connection: Connection) -> None:
-        self._connection = connection
-        self._driver = connection.driver
-
-    @property
-    def rank(self) -> int | None:
-        return self._connection.rank
-
-    @property
-    def workers(self) -> int | None:
-        return self._connection.workers
+    _start_pull = _start_push = staticmethod(_start)
 
     async def table(
         self,
@@ -273,22 +230,12 @@ class Client:
         return RaggedTable(self._driver, await _on_shared_loop(self._connection.open_tables(definitions)))
 
     async def pull_many(self, pulls: Mapping[Any, Any]) -> dict[Any, Array]:
-        call = handles.pull_many(self._driver, pulls)
+        call = self._pull_many(pulls)
         return await self._driver.perform(call) if call else {}
 
     async def push_many(self, pushes: Mapping[Any, Any]) -> None:
-        if call := handles.push_many(self._driver, pushes):
+        if call := self._push_many(pushes):
             await self._driver.perform(call)
-
-    def pull_many_async(
-        self, pulls: Mapping[Any, Any], *, copy: bool = True, priority: int = 0
-    ) -> asyncio.Future[dict[Any, Array]]:
-        return _start(self._driver, handles.pull_many(self._driver, pulls), copy, priority, {})
-
-    def push_many_async(
-        self, pushes: Mapping[Any, Any], *, copy: bool = True, priority: int = 0
-    ) -> asyncio.Future[None]:
-        return _start(self._driver, handles.push_many(self._driver, pushes), copy, priority)
 
     async def flush(self) -> None:
         await _on_shared_loop(self._driver.flush())

@@ -42,12 +42,14 @@ def _start(driver: Driver, call: Call | None, copy: bool, priority: int, nothing
     return outcome
 
 
-class Table(handles.TableHandle):
+class Table(handles.TableHandle[Future[Array], Future[None]]):
     """Rows of `dim` numbers by 64-bit key.
 
     An `_async` call returns at once, unless much is queued. With `copy=False` its arrays must stay as they are
     until its future is done. With a higher `priority` it passes calls that are queued for other tables.
     """
+
+    _start_pull = _start_push = staticmethod(_start)
 
     def pull(self, keys: ArrayLike, out: Array | None = None) -> Array:
         """The rows, [len(keys), dim], in the order asked. An unknown key gives its initial value."""
@@ -62,27 +64,6 @@ class Table(handles.TableHandle):
         """Push, then pull the same keys, in one round trip."""
         rows: Array = self._driver.run(self._push_pull((keys, values), keys, out))
         return rows
-
-    def pull_async(
-        self, keys: ArrayLike, out: Array | None = None, *, copy: bool = True, priority: int = 0
-    ) -> Future[Array]:
-        return _start(self._driver, self._pull(keys, out), copy, priority)
-
-    def push_async(
-        self, keys: ArrayLike, values: ArrayLike, *, copy: bool = True, priority: int = 0
-    ) -> Future[None]:
-        return _start(self._driver, self._push((keys, values)), copy, priority)
-
-    def push_pull_async(
-        self,
-        keys: ArrayLike,
-        values: ArrayLike,
-        out: Array | None = None,
-        *,
-        copy: bool = True,
-        priority: int = 0,
-    ) -> Future[Array]:
-        return _start(self._driver, self._push_pull((keys, values), keys, out), copy, priority)
 
     def assign(self, keys: ArrayLike, values: ArrayLike) -> None:
         """Overwrite rows, and keep their optimizer state. Of a repeated key, the last value stays."""
@@ -109,8 +90,10 @@ class Table(handles.TableHandle):
                 yield block, self.pull(block)
 
 
-class Tensor(handles.TensorHandle):
+class Tensor(handles.TensorHandle[Future[Array], Future[None]]):
     """A dense array. Its calls are those of a `Table`, on all of it."""
+
+    _start_pull = _start_push = staticmethod(_start)
 
     def pull(self, out: Array | None = None) -> Array:
         values: Array = self._driver.run(self._pull(None, out))
@@ -123,22 +106,8 @@ class Tensor(handles.TensorHandle):
         pulled: Array = self._driver.run(self._push_pull(values, None, out))
         return pulled
 
-    def pull_async(self, out: Array | None = None, *, priority: int = 0) -> Future[Array]:
-        return _start(self._driver, self._pull(None, out), False, priority)
-
-    def push_async(self, values: ArrayLike, *, copy: bool = True, priority: int = 0) -> Future[None]:
-        return _start(self._driver, self._push(values), copy, priority)
-
-    def push_pull_async(
-        self, values: ArrayLike, out: Array | None = None, *, copy: bool = True, priority: int = 0
-    ) -> Future[Array]:
-        return _start(self._driver, self._push_pull(values, None, out), copy, priority)
-
     def assign(self, values: ArrayLike) -> None:
         self._driver.run(self._assign(values))
-
-    def assign_async(self, values: ArrayLike, *, copy: bool = True, priority: int = 0) -> Future[None]:
-        return _start(self._driver, self._assign(values), copy, priority)
 
     def set_lr(self, lr: float) -> None:
         self._driver.run(self._set_lr(lr))
@@ -171,21 +140,10 @@ class RaggedTable(ragged.RaggedHandle):
         return int(self._driver.run(self._lengths._size()))
 
 
-class Client:
+class Client(handles.ClientHandle[Future[dict[Any, Array]], Future[None]]):
     """One session with a cluster. Get it from `connect`."""
 
-    def __init__(self, connection: Connection) -> None:
-        self._connection = connection
-        self._driver = connection.driver
-
-    @property
-    def rank(self) -> int | None:
-        """This worker's place in its group, or None outside any."""
-        return self._connection.rank
-
-    @property
-    def workers(self) -> int | None:
-        return self._connection.workers
+    _start_pull = _start_push = staticmethod(_start)
 
     def table(
         self,
@@ -245,23 +203,13 @@ class Client:
 
     def pull_many(self, pulls: Mapping[Any, Any]) -> dict[Any, Array]:
         """`{table: keys, tensor: None}` gives `{table: rows, tensor: values}`, in one round trip."""
-        call = handles.pull_many(self._driver, pulls)
+        call = self._pull_many(pulls)
         return self._driver.run(call) if call else {}
 
     def push_many(self, pushes: Mapping[Any, Any]) -> None:
         """Push `{table: (keys, values), tensor: values}` in one round trip."""
-        if call := handles.push_many(self._driver, pushes):
+        if call := self._push_many(pushes):
             self._driver.run(call)
-
-    def pull_many_async(
-        self, pulls: Mapping[Any, Any], *, copy: bool = True, priority: int = 0
-    ) -> Future[dict[Any, Array]]:
-        return _start(self._driver, handles.pull_many(self._driver, pulls), copy, priority, {})
-
-    def push_many_async(
-        self, pushes: Mapping[Any, Any], *, copy: bool = True, priority: int = 0
-    ) -> Future[None]:
-        return _start(self._driver, handles.push_many(self._driver, pushes), copy, priority)
 
     def flush(self) -> None:
         """Wait for earlier pushes, and raise if one has failed unseen."""

@@ -3,11 +3,13 @@
 import contextlib
 from collections.abc import Callable, Iterable, Mapping
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from psrpc.client import arrays
+from psrpc.client.connection import Connection
 from psrpc.client.driver import Driver
 from psrpc.errors import InvalidArgumentError
 from psrpc.protocol.client.call import Call, OpenTable
@@ -16,8 +18,18 @@ from psrpc.protocol.client.steps import SLAB_BYTES, Pull, Step, TensorWrite, Wri
 from psrpc.protocol.wire import refusals
 from psrpc.protocol.wire.operation import ASSIGN, COUNT, DELETE, PUSH, SCAN, SET_LR, Array
 
+_Pulled = TypeVar("_Pulled")
+_Pushed = TypeVar("_Pushed")
 
-class Handle:
+
+class _Face(Generic[_Pulled, _Pushed]):
+    """The two clients' `_async` calls differ only in how they start, and in the futures that they return."""
+
+    _start_pull: Callable[..., _Pulled]
+    _start_push: Callable[..., _Pushed]
+
+
+class Handle(_Face[_Pulled, _Pushed]):
     """A table or a tensor."""
 
     def __init__(self, driver: Driver, table: OpenTable) -> None:
@@ -52,11 +64,13 @@ class Handle:
 
     def _push(self, given: Any) -> Call:
         if self._spec.clocked:
-            return pushing([self], lambda: [self._push_step(given)])
+            return pushing(self._driver, [self._table], lambda: [self._push_step(given)])
         return Call([self._table], [self._push_step(given)])
 
     def _push_pull(self, given: Any, keys: Any, out: Any) -> Call:
-        return pushing([self], lambda: [self._push_step(given), self._pull_step(keys, out)])
+        return pushing(
+            self._driver, [self._table], lambda: [self._push_step(given), self._pull_step(keys, out)]
+        )
 
     def _set_lr(self, lr: float) -> Call:
         if isinstance(lr, bool) or not isinstance(lr, Real):
@@ -65,10 +79,31 @@ class Handle:
         return Call([self._table], [Step(self._table.id, SET_LR, lr=float(lr))])
 
 
-class TableHandle(Handle):
+class TableHandle(Handle[_Pulled, _Pushed]):
     @property
     def dim(self) -> int:
         return self._spec.dim
+
+    def pull_async(
+        self, keys: ArrayLike, out: Array | None = None, *, copy: bool = True, priority: int = 0
+    ) -> _Pulled:
+        return self._start_pull(self._driver, self._pull(keys, out), copy, priority)
+
+    def push_async(
+        self, keys: ArrayLike, values: ArrayLike, *, copy: bool = True, priority: int = 0
+    ) -> _Pushed:
+        return self._start_push(self._driver, self._push((keys, values)), copy, priority)
+
+    def push_pull_async(
+        self,
+        keys: ArrayLike,
+        values: ArrayLike,
+        out: Array | None = None,
+        *,
+        copy: bool = True,
+        priority: int = 0,
+    ) -> _Pulled:
+        return self._start_pull(self._driver, self._push_pull((keys, values), keys, out), copy, priority)
 
     def _pull_step(self, keys: Any, out: Any) -> Pull:
         keys, spec = arrays.as_keys(keys), self._spec
@@ -103,11 +138,25 @@ class TableHandle(Handle):
         return [keys[cut] for cut in cuts(len(keys), 8 + self._spec.row_bytes, SLAB_BYTES)]
 
 
-class TensorHandle(Handle):
+class TensorHandle(Handle[_Pulled, _Pushed]):
     @property
     def shape(self) -> tuple[int, ...]:
         assert self._spec.shape is not None
         return self._spec.shape
+
+    def pull_async(self, out: Array | None = None, *, priority: int = 0) -> _Pulled:
+        return self._start_pull(self._driver, self._pull(None, out), False, priority)
+
+    def push_async(self, values: ArrayLike, *, copy: bool = True, priority: int = 0) -> _Pushed:
+        return self._start_push(self._driver, self._push(values), copy, priority)
+
+    def push_pull_async(
+        self, values: ArrayLike, out: Array | None = None, *, copy: bool = True, priority: int = 0
+    ) -> _Pulled:
+        return self._start_pull(self._driver, self._push_pull(values, None, out), copy, priority)
+
+    def assign_async(self, values: ArrayLike, *, copy: bool = True, priority: int = 0) -> _Pushed:
+        return self._start_push(self._driver, self._assign(values), copy, priority)
 
     def _pull_step(self, keys: Any, out: Any) -> Pull:
         if keys is not None:
@@ -153,19 +202,50 @@ class _PullMany(Call):
         return {table: step.finish() for table, step in zip(self.asked, self.steps, strict=True)}  # type: ignore[attr-defined]
 
 
-def pull_many(driver: Driver, pulls: Mapping[Any, Any]) -> Call | None:
-    if not (handles := _handles(driver, pulls)):
-        return None
-    steps: list[Step] = [handle._pull_step(keys, None) for handle, keys in pulls.items()]
-    call = _PullMany([handle._table for handle in handles], steps)
-    call.asked = handles
-    return call
+class ClientHandle(_Face[_Pulled, _Pushed]):
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._driver = connection.driver
 
+    @property
+    def rank(self) -> int | None:
+        """This worker's place in its group, or None outside any."""
+        return self._connection.rank
 
-def push_many(driver: Driver, pushes: Mapping[Any, Any]) -> Call | None:
-    if not (handles := _handles(driver, pushes)):
-        return None
-    return pushing(handles, lambda: [handle._push_step(given) for handle, given in pushes.items()])
+    @property
+    def workers(self) -> int | None:
+        return self._connection.workers
+
+    def pull_many_async(self, pulls: Mapping[Any, Any], *, copy: bool = True, priority: int = 0) -> _Pulled:
+        return self._start_pull(self._driver, self._pull_many(pulls), copy, priority, {})
+
+    def push_many_async(self, pushes: Mapping[Any, Any], *, copy: bool = True, priority: int = 0) -> _Pushed:
+        return self._start_push(self._driver, self._push_many(pushes), copy, priority)
+
+    def _pull_many(self, pulls: Mapping[Any, Any]) -> Call | None:
+        if not (tables := self._tables_of(pulls)):
+            return None
+        call = _PullMany(tables, [handle._pull_step(keys, None) for handle, keys in pulls.items()])
+        call.asked = list(pulls)
+        return call
+
+    def _push_many(self, pushes: Mapping[Any, Any]) -> Call | None:
+        if not (tables := self._tables_of(pushes)):
+            return None
+        return pushing(
+            self._driver, tables, lambda: [each._push_step(given) for each, given in pushes.items()]
+        )
+
+    def _tables_of(self, given: Mapping[Any, Any]) -> list[OpenTable]:
+        handles = given if isinstance(given, Mapping) else [None]
+        tables = [
+            each._table for each in handles if isinstance(each, Handle) and each._driver is self._driver
+        ]
+        if len(tables) < len(handles):
+            raise InvalidArgumentError("pass a dict whose keys are this client's tables, as in {users: keys}")
+        if len(set(tables)) < len(tables):
+            raise InvalidArgumentError("a table appears twice; join its keys into one array")
+        return tables
 
 
 def table_options(arguments: dict[str, Any]) -> dict[str, Any]:
@@ -185,24 +265,14 @@ def table_options(arguments: dict[str, Any]) -> dict[str, Any]:
     return options
 
 
-def _handles(driver: Driver, given: Mapping[Any, Any]) -> list[Handle]:
-    if not isinstance(given, Mapping) or not all(
-        isinstance(h, Handle) and h._driver is driver for h in given
-    ):
-        raise InvalidArgumentError("pass a dict whose keys are this client's tables, as in {users: keys}")
-    if len({handle._table for handle in given}) < len(given):
-        raise InvalidArgumentError("a table appears twice; join its keys into one array")
-    return list(given)
-
-
-def pushing(handles: list[Handle], make_steps: Callable[[], list[Step]]) -> Call:
+def pushing(driver: Driver, tables: list[OpenTable], make_steps: Callable[[], list[Step]]) -> Call:
     try:
-        for handle in handles:
-            if handle._table.clock is None and handle._spec.clocked:
-                raise refusals.outsider_error(handle.name, handle.consistency)
-        return Call([handle._table for handle in handles], make_steps())
+        for table in tables:
+            if table.clock is None and table.spec.clocked:
+                raise refusals.outsider_error(table.spec.name, table.spec.consistency)
+        return Call(tables, make_steps())
     except InvalidArgumentError:
-        for handle in handles:
-            if handle._table.clock is not None:  # The others must not wait for a batch that is skipped.
-                handle._driver.start(tick_call(handle._table))
+        for table in tables:
+            if table.clock is not None:  # The others must not wait for a batch that is skipped.
+                driver.start(tick_call(table))
         raise

@@ -42,7 +42,7 @@ class RaggedHandle:
     def __init__(self, driver: Driver, tables: list[OpenTable]) -> None:
         self._driver = driver
         self._tables = tables
-        self._handles = [TableHandle(driver, table) for table in tables]
+        self._handles = [TableHandle[Any, Any](driver, table) for table in tables]
         self._lengths, *self._segments = self._handles
 
     @property
@@ -59,7 +59,7 @@ class RaggedHandle:
             made[-1].is_in_next_round = True
             return [*made, self._lengths._push_step(([], []))]  # Every table's clock must tick.
 
-        return pushing(list(self._handles), steps)
+        return pushing(self._driver, self._tables, steps)
 
     def _assign(self, keys: Any, values: Any, lengths: Any) -> Call:
         return Call(
@@ -105,7 +105,7 @@ class RaggedHandle:
             raise InvalidArgumentError(f"lengths must be {count} whole numbers from 0 to {self.max_length}")
         return array.astype(np.int64)
 
-    def _pieces(self, lengths: Array) -> Iterator[tuple[TableHandle, Array, Array, Array]]:
+    def _pieces(self, lengths: Array) -> Iterator[tuple[TableHandle[Any, Any], Array, Array, Array]]:
         """For each segment: the keys that reach it, their rows' cells in use, and those cells' flat places."""
         firsts, start = np.cumsum(lengths) - lengths, 0
         for table in self._segments:
