@@ -79,10 +79,12 @@ def release() -> None:
     _is_holding = False
     try:
         while _held:
-            number = _held.pop()
-            _swap(number, _handlers[number])
+            _swap(number := _held[-1], _handlers[number])
+            del _held[-1:]  # A handler that has used the client meanwhile has emptied the list.
     finally:
-        if arrived:
+        if _held:  # A handler has raised.
+            release()
+        elif arrived:
             _run_arrived()
 
 

@@ -219,6 +219,23 @@ def test_every_held_signal_is_handled_though_the_first_raises(handle):
     assert (early, seen) == ([], [signal.SIGTERM])
 
 
+@pytest.mark.parametrize("at", [1, 2])
+def test_the_handlers_are_put_back_though_one_raises_meanwhile(handle, monkeypatch, at):
+    numbers, set_handler, swaps = (signal.SIGINT, signal.SIGUSR1), signals._set_handler, []
+    for number in numbers:
+        handle(number, signal.default_int_handler)
+
+    def interrupted(number, handler):
+        swaps.append(number)
+        if len(swaps) == at:
+            signal.raise_signal(signal.SIGINT)
+        set_handler(number, handler)
+
+    with pytest.raises(KeyboardInterrupt):
+        signals.uninterrupted(monkeypatch.setattr, signals, "_set_handler", interrupted)
+    assert [signal.getsignal(number) for number in numbers] == [signal.default_int_handler] * 2
+
+
 def test_a_thread_mistaken_for_the_main_one_holds_nothing(handle, monkeypatch):
     handle(signal.SIGINT, signal.default_int_handler)
     with ThreadPoolExecutor(1) as pool:
