@@ -7,6 +7,7 @@ import pytest
 
 from psrpc import optim
 from psrpc.kernels.columns import HEADER_BYTES
+from psrpc.protocol.client.session import Limits
 from psrpc.protocol.wire.operation import PULL, PUSH, Operation
 from psrpc.spec import TableSpec
 from psrpc.v1 import server_pb2 as pb
@@ -114,3 +115,21 @@ def calls_on_servers(count, names, **options):
 def test_a_server_runs_no_more_python_for_fifty_tables_than_for_one(names, max_memory_bytes):
     one, fifty = (calls_on_servers(count, names, max_memory_bytes=max_memory_bytes) for count in (1, 50))
     assert one == fifty and one[0] > 10
+
+
+@pytest.mark.parametrize("step", [push, pull])
+def test_a_call_that_waits_for_the_window_costs_work_in_proportion_to_its_tables(step):
+    def calls(count):
+        rig, events = Rig(), []
+        session, *tables = rig.connect(*specs(count), limits=Limits(chunk_bytes=16 * count // 8))
+        steps = [step(table, [1]) for table in tables]
+        sys.setprofile(lambda _, event, __: events.append(event))
+        try:
+            call = rig.call(session, *steps)
+        finally:
+            sys.setprofile(None)
+        assert call in session.finished and call.error is None
+        return events.count("call")
+
+    calls(8)  # Kernels are loaded on first use.
+    assert calls(256) < 5 * calls(64)

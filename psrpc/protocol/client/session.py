@@ -84,7 +84,7 @@ class Session:
             return
         self.calls[call] = None
         call.started_s = now_s
-        while not self._busy_tables and self._advance(call, call.tables[0], now_s) and call.next_chunk:
+        while not self._busy_tables and self._advance(call, now_s) and call.next_chunk:
             pass
         self.start_waiting(call, now_s)
         if call.is_issued:
@@ -178,21 +178,22 @@ class Session:
                 if len(tables) > 1:
                     tables.sort(key=OpenTable.urgency, reverse=True)
                 has_sent = False
+                tried: set[Call] = set()  # A call may be the first in thousands of queues.
                 for table in tables:
-                    if has_sent := self._issue_first(table, now_s):
+                    if (call := table.queue[0]) in tried:
+                        continue
+                    tried.add(call)
+                    if has_sent := self._issue_queued(call, now_s):
                         if self._busy_tables.pop(table, True) is None:  # Equals take turns.
                             self._busy_tables[table] = None
                         break
         finally:
             self._is_issuing = False
 
-    def _issue_first(self, table: OpenTable, now_s: float) -> bool:
-        if not table.queue:
-            return False
-        call = table.queue[0]
+    def _issue_queued(self, call: Call, now_s: float) -> bool:
         if len(call.tables) > 1 and any(other.queue[0] is not call for other in call.tables):
             return False
-        if not self._advance(call, table, now_s):
+        if not self._advance(call, now_s):
             return False
         if call.is_issued:
             self.queued_bytes -= call.queued_bytes
@@ -204,8 +205,8 @@ class Session:
                     del self._busy_tables[other]
         return True
 
-    def _advance(self, call: Call, table: OpenTable, now_s: float) -> bool:
-        """Send a call's next request, if it has one, in `table`'s turn. False if it must wait."""
+    def _advance(self, call: Call, now_s: float) -> bool:
+        """Send a call's next request, if it has one. False if it must wait."""
         if call.chunks is None:
             if (self.outbox.requests or self._in_barrier) and call.writes and self._must_wait(call):
                 return False
@@ -213,7 +214,7 @@ class Session:
         if chunk := call.next_chunk:
             window = self.pushes if chunk[0].kind in WRITES else self._pulls
             # Another session's pull may wait for a push that is queued behind it.
-            if window.requests and not call.identity and not self._has_room(window, table):
+            if window.requests and not call.identity and not self._has_room(window, call.tables):
                 return False
             self._send(call, chunk, window, now_s)
             call.next_chunk = next(call.chunks, None)  # type: ignore[arg-type]
@@ -232,20 +233,26 @@ class Session:
                 return True
         return False
 
-    def _has_room(self, window: Window, table: OpenTable) -> bool:
+    def _has_room(self, window: Window, tables: list[OpenTable]) -> bool:
         if window is self.pushes:
             if self._write_number - next(iter(window.requests)).write_number >= MAX_UNSETTLED - 1:
                 return False
-        elif not table.reads_in_flight:  # Pulls that wait in one table must not shut out the others.
-            return True
+        else:
+            for table in tables:
+                if not table.reads_in_flight:  # Pulls that wait in one table must not shut out the others.
+                    return True
         limits = self._limits
         if (
             window.nbytes < limits.window_chunks * self._chunk_bytes + window.wire_bytes
             and len(window.requests) < limits.window_requests
         ):
             return True
-        # Nor may a write that waits for its round in one table.
-        return window is self.pushes and not any(table in sent.call.tables for sent in window.requests)
+        idle = set(tables)  # Nor may a write that waits for its round in one table.
+        for sent in window.requests:
+            idle.difference_update(sent.call.tables)
+            if not idle:
+                return False
+        return window is self.pushes
 
     def _begin(self, call: Call) -> None:
         """Give a call's steps their clocks, and find its chunks."""
