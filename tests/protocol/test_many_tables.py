@@ -6,8 +6,10 @@ import numpy as np
 import pytest
 
 from psrpc import optim
+from psrpc.errors import ResourceExhaustedError
 from psrpc.kernels.columns import HEADER_BYTES
 from psrpc.protocol.client.session import Limits
+from psrpc.protocol.server.replica import Replica
 from psrpc.protocol.wire.operation import PULL, PUSH, Operation
 from psrpc.spec import TableSpec
 from psrpc.v1 import server_pb2 as pb
@@ -133,3 +135,11 @@ def test_a_call_that_waits_for_the_window_costs_work_in_proportion_to_its_tables
 
     calls(8)  # Kernels are loaded on first use.
     assert calls(256) < 5 * calls(64)
+
+
+def test_a_full_server_adds_up_its_tables_once_for_a_batch(monkeypatch):
+    rig, sums, nbytes = Rig(max_memory_bytes=1), [], Replica.nbytes.fget
+    session, *tables = rig.connect(*specs(20))
+    monkeypatch.setattr(Replica, "nbytes", property(lambda replica: sums.append(1) or nbytes(replica)))
+    call = rig.call(session, *[push(table, [1]) for table in tables])
+    assert isinstance(call.error, ResourceExhaustedError) and len(sums) == 1

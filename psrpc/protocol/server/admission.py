@@ -150,14 +150,17 @@ class Admission:
 
     def decide(self, writes: Columns, group: int) -> Columns:
         """Decode what is encoded, so that replicas never do. Replace each write that must be refused by a record."""
-        operations, growth_bytes = writes.operations(), 0
+        operations, used_bytes = writes.operations(), 0
         inspect.run(writes.headers, writes.keys, writes.values, self._tables, b"", group, self._verdicts)
         is_changed = False
         for position, operation in enumerate(operations):
             try:
                 operations[position] = plain = self._check(operation, self._verdicts[position])
-                if self._me.max_memory_bytes and operation.kind in (PUSH, ASSIGN, LOAD):
-                    growth_bytes += self._check_memory(plain, growth_bytes)
+                may_grow = self._me.max_memory_bytes and plain.kind in (PUSH, ASSIGN, LOAD)
+                if may_grow and (growth := self._replica.tables[plain.table].store.growth_bytes(plain.keys)):
+                    used_bytes = used_bytes or self._replica.nbytes  # Once, since it visits every table.
+                    self._check_memory(used_bytes + growth)
+                    used_bytes += growth
             except Error as error:
                 operations[position] = _refusal(operation, failures.refusal(position, error))
             is_changed |= operations[position] is not operation
@@ -211,17 +214,12 @@ class Admission:
             raise refusals.not_finite_error(spec.name)
         return operation
 
-    def _check_memory(self, write: Operation, promised_bytes: int) -> int:
-        growth_bytes, limit = (
-            self._replica.tables[write.table].store.growth_bytes(write.keys),
-            self._me.max_memory_bytes,
-        )
-        if growth_bytes and self._replica.nbytes + promised_bytes + growth_bytes > limit:
+    def _check_memory(self, needed_bytes: int) -> None:
+        if needed_bytes > (limit := self._me.max_memory_bytes):
             raise ResourceExhaustedError(
                 f"server {self._me.name} would pass its --max-memory of {limit} "
                 "bytes, so it takes no new rows; delete rows, add a server or raise the limit"
             )
-        return growth_bytes
 
 
 def _rules(table: TableReplica, group: int) -> tuple[int, int, int, int]:
