@@ -81,10 +81,8 @@ class Driver:
         """For the loop's thread only."""
         with self as session:
             session.set_view(view, time.monotonic())
-            members = session.view.servers
-            peers = (
-                [] if session.ended else [member for member in members if member.id in session.outbox.links]
-            )
+            links = () if session.ended else session.outbox.links
+            peers = [member for member in session.view.servers if member.id in links]
         self.dialer.set_peers(peers)
 
     def start(self, call: Call) -> Outcome:
@@ -129,7 +127,7 @@ class Driver:
                 self.abandon(call, outcome)
             raise
 
-    def abandon(self, call: Call | None, outcome: Outcome) -> None:
+    def abandon(self, call: Call, outcome: Outcome) -> None:
         """The caller has stopped waiting and takes its arrays back. A failure is left for `flush`."""
         signals.uninterrupted(self._abandon, call, outcome)
 
@@ -235,17 +233,12 @@ class Driver:
         return outcome
 
     def _read_for(self, outcome: Outcome, end_s: float) -> None:
-        is_holding = signals.hold()
-        try:
-            if self._small:
-                self._visit()
-            self._read(outcome, end_s)
-        finally:
-            if is_holding:
-                signals.release()
+        signals.uninterrupted(self._read, outcome, end_s)
 
     def _read(self, outcome: Outcome, end_s: float) -> None:
         """Read answers for as long as they come, unless another thread does."""
+        if self._small:
+            self._visit()
         if readers := self._readers:
             try:
                 readers.read_until(outcome, end_s, len(self.dialer.lanes))
@@ -253,7 +246,7 @@ class Driver:
                 if self.session.calls:
                     readers.leave_to_loop()
 
-    def _abandon(self, call: Call | None, outcome: Outcome) -> None:
+    def _abandon(self, call: Call, outcome: Outcome) -> None:
         with self as session:
             if call in session.calls and outcome in call.waiters:
                 call.waiters = [waiter for waiter in call.waiters if waiter is not outcome]
@@ -312,9 +305,7 @@ class Driver:
     def _take_settled(self) -> list[tuple[Outcome, Any, Error | None]]:
         session = self.session
         settled: list[tuple[Outcome, Any, Error | None]] = []
-        if (
-            session.overdue or session.outbox.has_repeated
-        ):  # A lane may hold a copy of a part that is settled.
+        if session.overdue or session.outbox.has_repeated:  # A lane may still hold a settled part.
             session.outbox.has_repeated = bool(session.calls)
             self._detach_lanes()
         for call, late in session.overdue:
@@ -342,7 +333,5 @@ class Driver:
         while self._failed and self._failed[-1].is_seen:  # Its traceback holds the caller's arrays.
             self._failed.pop()
         if len(self._failed) >= _MAX_UNSEEN:
-            self._failed = deque(
-                [outcome for outcome in self._failed if not outcome.is_seen][: _MAX_UNSEEN // 2]
-            )
+            self._failed = deque([each for each in self._failed if not each.is_seen][: _MAX_UNSEEN // 2])
         self._failed.extend(outcomes)

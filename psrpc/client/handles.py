@@ -252,9 +252,7 @@ def table_options(arguments: dict[str, Any]) -> dict[str, Any]:
     """The arguments of `table` or `tensor`, as a definition's options."""
     options = {option: value for option, value in arguments.items() if option != "self"}
     if options["dtype"] is not None:
-        with contextlib.suppress(
-            TypeError, ValueError, SyntaxError
-        ):  # The definition's own check names the choices.
+        with contextlib.suppress(TypeError, ValueError, SyntaxError):  # A later check names the choices.
             options["dtype"] = np.dtype(options["dtype"]).name
     if "shape" in options:
         shape = options["shape"]

@@ -16,8 +16,8 @@ _Lock = type(threading.RLock())
 class Outcome(Future[Any]):
     """It knows whether anyone has looked, so that `flush` can raise a failure that nobody saw.
 
-    Waiting for it never takes the future's own lock. A signal's handler that ran with that held would stop the
-    thread that settles it, and so the whole client.
+    A waiter takes the future's own lock only while signal handlers are held. A handler that ran under that lock
+    would stop the thread that settles the future, and so the whole client.
     """
 
     is_seen = False

@@ -104,11 +104,7 @@ class Agent:
         """End every descendant. Users' processes get time to do so themselves."""
         for service in self._services:  # The scheduler is first, or it would report each death.
             service.kill()
-        for number in (
-            signal.SIGTERM,
-            signal.SIGKILL,
-            signal.SIGKILL,
-        ):  # Twice, for what was forked meanwhile.
+        for number in (signal.SIGTERM, signal.SIGKILL, signal.SIGKILL):  # Twice, for any forked meanwhile.
             for process in _descendants():
                 with contextlib.suppress(psutil.Error):
                     process.send_signal(number)

@@ -100,9 +100,7 @@ class _Handler(logging.Handler):
                 # The program's own handlers come next, and writing here too would double each line.
                 record.msg, record.args = f"[{_describe()}] {record.getMessage()}", None
             else:
-                sys.stderr.write(
-                    self.format(record) + "\n"
-                )  # Looked up now, since a progress bar replaces it.
+                sys.stderr.write(self.format(record) + "\n")  # Looked up now: a progress bar replaces it.
                 sys.stderr.flush()
         except Exception:
             self.handleError(record)

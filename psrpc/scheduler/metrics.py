@@ -31,9 +31,7 @@ class Report:
 
     async def run(self) -> None:
         with metrics.reporting(self._read):
-            if (
-                metrics.is_on and self._settings.directory
-            ):  # Or a restart would make an old checkpoint look new.
+            if metrics.is_on and self._settings.directory:  # Or a restart makes an old checkpoint look new.
                 with contextlib.suppress(Error):
                     await asyncio.to_thread(self._find_latest, Folder.at(self._settings.directory))
             await asyncio.Event().wait()

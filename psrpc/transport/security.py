@@ -103,9 +103,7 @@ class Security:
 
     def _context(self, protocol: int) -> ssl.SSLContext:
         context = ssl.SSLContext(protocol)
-        context.minimum_version = (
-            ssl.TLSVersion.TLSv1_3
-        )  # It never renegotiates, so sending never has to read.
+        context.minimum_version = ssl.TLSVersion.TLSv1_3  # It never renegotiates, so a send never reads.
         if self.ca_file:
             context.load_verify_locations(self.ca_file)
         if self.identity_files:

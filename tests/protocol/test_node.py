@@ -10,7 +10,8 @@ from psrpc.protocol.client.steps import Step
 from psrpc.protocol.wire import clocks
 from psrpc.protocol.wire.operation import COUNT, SCAN
 from psrpc.spec import TableSpec
-from tests.protocol.rig import Rig, pull, push
+from psrpc.v1 import server_pb2 as pb
+from tests.protocol.rig import Rig, encode, pull, push
 
 SYNC = TableSpec("sync", consistency="sync")
 KEYS = list(range(40))
@@ -36,6 +37,15 @@ def test_counts_and_scans_see_each_row_once():
         rig.call(session, scan, shards=1 << shard)
         found += np.frombuffer(scan.results[0][1], np.uint64).tolist()
     assert sorted(found) == KEYS[10:]
+
+
+def test_listed_reads_get_their_results_in_order():
+    rig, sent = Rig(), []
+    session, table = rig.connect(TableSpec("t"))
+    node, reads = rig.nodes["a"], [Step(table.id, COUNT), pull(table, KEYS), Step(table.id, COUNT)]
+    request, payload = encode(node.epoch, pb.Batch(index=1, session=session.id, sequence=1), reads, "list")
+    node.open_inbox(lambda header, *_: sent.append(header)).receive(request, memoryview(payload), 0)
+    assert [result.operation for result in pb.ExchangeResponse.FromString(*sent).ack.results] == [0, 1, 2]
 
 
 @pytest.mark.parametrize("staleness", [0, 1, 3])

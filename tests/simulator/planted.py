@@ -84,12 +84,8 @@ def _overlook_a_smaller_share(set_duties):
     return overlook
 
 
-def _reuse_keys_under_any_policy(start):
-    def start_link(link, *arguments):
-        start(link, *arguments)
-        link._may_resend = True
-
-    return start_link
+def _reuse_keys_under_any_policy(transmit):
+    return lambda link, index, part, _, now_s: transmit(link, index, part, True, now_s)
 
 
 def _ledger(consistency="async", **overrides):
@@ -192,7 +188,7 @@ PLANTED = {
         _limited(max_rows=3) | {"faults": ["join"], "shards": 4, "loss": 0, "phases": 1},
     ),
     "keys left out where nothing is resent": Planted(
-        patch.object(Link, "__init__", _reuse_keys_under_any_policy(Link.__init__)),
+        patch.object(Link, "transmit", _reuse_keys_under_any_policy(Link.transmit)),
         "stuck before the work ends",
         _ledger("sync", **_NO_RESENDS, reordering=0.3, workers=3, servers=3, replicas=1, phases=2),
     ),

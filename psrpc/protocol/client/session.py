@@ -143,7 +143,7 @@ class Session:
             self.finished.append(call)
         self.calls.clear()
         self._busy_tables.clear()
-        self.queued_bytes = 0
+        self.queued_bytes, self.pushes, self._pulls = 0, Window(), Window()
 
     def retire(self, request: SessionRequest, now_s: float) -> None:
         call, window = request.call, request.window

@@ -66,12 +66,16 @@ class Reads:
                 wait.reply.release()
 
     def awaited_ranks(self, stream: Stream) -> list[int]:
-        oldest = next((wait for wait in self._waits if wait.reply.stream is stream), None)
-        ranks: set[int] = set()
-        for table_id, clock in oldest.rounds if oldest else []:
-            if oldest and (table := self._replica.tables.get(table_id)):
-                ranks.update(table.clocks.laggards(oldest.shards, clock))
-        return sorted(ranks)
+        for wait in self._waits:
+            if wait.reply.stream is stream:
+                tables = self._replica.tables
+                late = [
+                    tables[table].clocks.laggards(wait.shards, at)
+                    for table, at in wait.rounds
+                    if table in tables
+                ]
+                return sorted(set().union(*late))
+        return []
 
     def pull(self, reply: Reply, columns: Columns, size: int) -> None:
         """Give the reply the rows of the pulls, which take `size` bytes."""
@@ -83,23 +87,20 @@ class Reads:
 
     def answer(self, reply: Reply, columns: Columns, shards: Shards) -> None:
         """Like `pull`, with a result for each read that needs one."""
-        size, others, results = 0, [], list(reply.results)
-        for position, (table_id, kind, _, count, *_) in enumerate(columns.each_header()):
-            if kind not in READS:
+        size, results, scans = 0, list(reply.results), list[pb.Result]()
+        for position, read in enumerate(columns.operations()):
+            if read.kind not in READS:
                 continue
-            if (table := self._replica.tables.get(table_id)) is None:
-                results.append(failures.refusal(position, dropped_error(table_id)))
-            elif kind != PULL:
-                others.append((position, table))
+            if (table := self._replica.tables.get(read.table)) is None:
+                results.append(failures.refusal(position, dropped_error(read.table)))
+            elif read.kind != PULL:
+                (scans if read.kind == SCAN else results).append(result := pb.Result(operation=position))
+                _read(table, read, shards, columns.rank, result, reply)
             else:
-                size += (value_bytes := count * table.spec.row_bytes) + -value_bytes % 8
+                size += (value_bytes := len(read.keys) * table.spec.row_bytes) + -value_bytes % 8
                 if columns.was_listed:
                     results.append(pb.Result(operation=position, value_bytes=value_bytes))
-        operations = columns.operations() if others else []
-        for position, table in others:
-            results.append(result := pb.Result(operation=position))
-            _read(table, operations[position], shards, columns.rank, result, reply)
-        reply.results = results
+        reply.results = results + scans  # Their keys follow the rows.
         self.pull(reply, columns, size)
 
 

@@ -23,9 +23,7 @@ def decode_columns(batch: pb.Batch, count: int, payload: memoryview, kept: bytes
     if count > MAX_OPERATIONS:
         raise _too_many(count)
     start = count * HEADER_BYTES
-    headers = payload[
-        :start
-    ].tobytes()  # A sender that shares this memory must not change them after the checks.
+    headers = payload[:start].tobytes()  # Or a sender that shares this memory could change them once checked.
     key_bytes, value_bytes, flags = measure.run(headers)
     keys: bytes | memoryview
     if kept is None:

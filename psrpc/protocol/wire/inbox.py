@@ -116,9 +116,7 @@ class Inbox:
                 columns = decode_list(batch, payload, kept)
             kept_bytes = _bytes_to_keep(columns) if batch.keep_keys else -1
             self._take_batch(index, batch, columns, now_s)
-            if (
-                kept_bytes >= 0 and index > stream.kept_index
-            ):  # Only now, since the answer need not wait for the copy.
+            if kept_bytes >= 0 and index > stream.kept_index:  # Now, so that the answer has not waited.
                 stream.kept_index, stream.kept_keys = index, bytes(columns.keys[:kept_bytes])
                 stream.kept_lookup = count, columns.lookup
         except ProtocolError as error:

@@ -88,7 +88,6 @@ class Link:
         self.awaited: tuple[int, list[int]] = 0, []
         """The last index at the last report, and the ranks that the server then waited for."""
         self._kept: tuple[int, object] = 0, None  # The last pull whose keys the server was asked to keep.
-        self._may_resend = policy.enabled
 
     @property
     def awaited_ranks(self) -> list[int]:
@@ -106,8 +105,8 @@ class Link:
     def forget_keys(self) -> None:
         self._kept = 0, None
 
-    def transmit(self, index: int, part: Part, is_new: bool, now_s: float) -> None:
-        """Send a part, if the stream is open."""
+    def transmit(self, index: int, part: Part, may_keep: bool, now_s: float) -> None:
+        """Send a part, if the stream is open. `may_keep` is for a first try, since kept keys can go missing."""
         if self.send is None:
             return
         request, route, selection = part.request, part.route, part.selection
@@ -120,20 +119,12 @@ class Link:
         headers, keys, keep_keys, keys_of = columns.headers, columns.keys, False, 0
         count = len(headers) // HEADER_BYTES if self.takes_columns else 0
         key_count = len(selection) // 4 - count if selection else len(keys) // 8
-        if (
-            LEAST_KEPT_KEYS <= key_count <= MAX_KEPT_KEYS
-            and count
-            and is_new
-            and request.routing
-            and self._may_resend
-        ):
+        if LEAST_KEPT_KEYS <= key_count <= MAX_KEPT_KEYS and count and may_keep and request.routing:
             keep_keys, keys_of = self._reuse_keys(index, request.is_pull, selection or request.routing)
             keys = b"" if keys_of else keys
         if (steady := (request.session, count, keep_keys, keys_of)) != route.steady:
             batch.session, batch.columns, batch.keep_keys, batch.keys_of = route.steady = steady
-        if (
-            not count or columns.flags & DETAILED
-        ):  # A message that is reused would never free what is added to it.
+        if not count or columns.flags & DETAILED:  # A reused message never frees what is added to it.
             message = pb.ExchangeRequest.FromString(message.SerializeToString())
             if count:
                 message.batch.operations.extend(detail for _, detail in sorted(columns.details.items()))

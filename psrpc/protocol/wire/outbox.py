@@ -159,7 +159,7 @@ class Outbox:
         link = part.route.link
         link.last_index = index = link.last_index + 1
         link.parts[index] = part
-        link.transmit(index, part, True, now_s)
+        link.transmit(index, part, self._policy.enabled, now_s)
         if not link.timer.is_running and link.send:
             self.due_s = min(self.due_s, link.timer.start(now_s))
 

@@ -164,9 +164,7 @@ async def accept(plain: socket.socket, security: Security) -> TlsSocket:
 
 async def dial(plain: socket.socket, host: str, security: Security) -> TlsSocket:
     name = security.server_name or host
-    with contextlib.suppress(
-        InvalidArgumentError
-    ):  # As in gRPC, a port or a final dot is no part of the name.
+    with contextlib.suppress(InvalidArgumentError):  # As in gRPC, a port or a final dot is not in the name.
         name = addresses.split(name, 0)[0].removesuffix(".")
     try:
         connection = TlsSocket(plain, security.client_context, name)
