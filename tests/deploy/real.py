@@ -55,6 +55,21 @@ def build_image(name):
     run("docker", "build", "-f", dockerfile, "-t", name, "--build-arg", "BASE_IMAGE", ROOT, timeout_s=2400)
 
 
+def streams_take_tcp(read_status):
+    """Under load, each server has streams from the client and from a replica. All start on gRPC, then move."""
+    lanes = {}
+
+    def moved():
+        lanes.clear()
+        lanes.update({server["name"]: server["lanes"] or {} for server in read_status()["servers"]})
+        return lanes and all(each.keys() == {"tcp"} and each["tcp"] >= 2 for each in lanes.values())
+
+    try:
+        until("every stream to take the tcp lane", moved, timeout_s=60)
+    finally:
+        print(f"streams by lane: {lanes}")
+
+
 class Load:
     """Follows `load.py push` by its log."""
 

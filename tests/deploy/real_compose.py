@@ -16,6 +16,7 @@ from tests.deploy.real import (
     ROOT,
     Load,
     run,
+    streams_take_tcp,
     until,
 )
 
@@ -104,6 +105,7 @@ def test_a_cluster_trains_scales_and_keeps_its_rows(compose):
     one_command_builds_starts_and_trains(compose)
     container, load = compose.start_load()
     load.goes_on()
+    streams_take_tcp(compose.status)
     scale(compose, servers=3, workers=3)
     load.goes_on()
     training_survives_a_killed_server(compose)
@@ -111,6 +113,7 @@ def test_a_cluster_trains_scales_and_keeps_its_rows(compose):
     scale(compose, servers=2, workers=2)
     load.goes_on()
     scale(compose, servers=3, workers=2)
+    streams_take_tcp(compose.status)
     run("docker", "exec", container, "touch", "/tmp/stop")
     rounds = load.ends_exact()
     nothing_was_compiled(compose)

@@ -23,6 +23,7 @@ from tests.deploy.real import (
     Load,
     build_image,
     run,
+    streams_take_tcp,
     until,
 )
 
@@ -68,14 +69,17 @@ class Namespace:
     def incarnations(self):
         return {pod["metadata"]["uid"] for pod in self.pods("server").values()}
 
+    def status(self):
+        command = ["psrpc", "status", "--scheduler", "127.0.0.1:7400", "--json"]
+        return json.loads(self("exec", "psrpc-scheduler-0", "--", *command))
+
     def settles(self, servers):
         for name in ("statefulset/psrpc-scheduler", SERVERS, "deployment/psrpc-worker"):
             self("rollout", "status", name, "--timeout=600s")
         until(f"{servers} server pods", lambda: len(self.pods("server")) == servers)
-        command = ["psrpc", "status", "--scheduler", "127.0.0.1:7400", "--json"]
 
         def settled():
-            status = json.loads(self("exec", "psrpc-scheduler-0", "--", *command))
+            status = self.status()
             names = sorted(server["name"] for server in status["servers"])
             wanted = [f"psrpc-server-{number}" for number in range(servers)]
             return status["healthy"] and names == wanted and len(status["workers"]) == 2
@@ -131,6 +135,7 @@ def test_a_cluster_trains_and_keeps_exact_sums_through_every_change(kubectl):
     the_example_job_trains(kubectl)
     load = Load(kubectl.start_script("load", "push"))
     load.goes_on()
+    streams_take_tcp(kubectl.status)
     for change in (
         delete_a_server,
         force_delete_a_server,
@@ -142,6 +147,7 @@ def test_a_cluster_trains_and_keeps_exact_sums_through_every_change(kubectl):
         print(change.__name__.replace("_", " "))
         change(kubectl)
         load.goes_on()
+        streams_take_tcp(kubectl.status)
     kubectl("exec", "load", "--", "touch", "/tmp/stop")
     rounds = load.ends_exact()
     for name, pod in (kubectl.pods("server") | kubectl.pods("worker")).items():
