@@ -10,7 +10,7 @@ from psrpc.data import infer_schema
 from tests.data.helpers import assert_same, load, roles
 
 DATA = Path(__file__).parents[3] / "shared" / "data"
-pytestmark = pytest.mark.skipif(not DATA.is_dir(), reason="the published data sets are not in ../shared/data")
+pytestmark = pytest.mark.skipif(not DATA.is_dir(), reason=f"the published data sets are not in {DATA}")
 
 
 @pytest.mark.parametrize(
