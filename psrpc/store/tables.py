@@ -26,18 +26,20 @@ class Tables:
 
     def read(self, batch: Batch, out: Any) -> None:
         """Write the rows of the pulls whose tables exist, each pull's padded to 8 bytes."""
-        lookup = batch.lookup = batch.lookup or batches.new_lookup(batch.headers, len(batch.keys))
-        batches.read.run(batch.headers, batch.keys, self._tables, lookup, out, descriptor.ROW_BYTES)
+        batches.read.run(batch.headers, batch.keys, self._tables, _lookup(batch), out, descriptor.ROW_BYTES)
 
     def write(self, batch: Batch, first: int) -> int:
         """Apply writes in order. It stops at one that needs its own table's store, and gives its position, or -1."""
-        lookup = batch.lookup = batch.lookup or batches.new_lookup(batch.headers, len(batch.keys))
         stop: int = batches.write.run(
-            batch.headers, batch.keys, batch.values, self._tables, lookup, first, 0
+            batch.headers, batch.keys, batch.values, self._tables, _lookup(batch), first, 0
         )[0]
         return stop
 
     def may_pass(self, batch: Batch, limit_bytes: int) -> bool:
         """Whether the writes have new keys that could take the tables past this much memory."""
-        lookup = batch.lookup = batch.lookup or batches.new_lookup(batch.headers, len(batch.keys))
-        return bool(batches.find.run(batch.headers, batch.keys, self._tables, lookup) > limit_bytes)
+        return bool(batches.find.run(batch.headers, batch.keys, self._tables, _lookup(batch)) > limit_bytes)
+
+
+def _lookup(batch: Batch) -> bytearray:
+    lookup = batch.lookup = batch.lookup or batches.new_lookup(batch.headers, len(batch.keys))
+    return lookup

@@ -12,6 +12,7 @@ from psrpc.kernels.columns import (
     IS_ALIKE,
     IS_FOR_ALL,
     describe,
+    padded,
     put_answer,
     take_answer,
 )
@@ -127,7 +128,7 @@ class SessionRequest(Request):
                 return
         for pull in pulls:
             pull.put(rows, offset)
-            offset += (size := len(pull.keys) * pull.width) + -size % 8
+            offset += padded(len(pull.keys) * pull.width)
 
     def _take_results(self, ack: server_pb2.Ack, payload: memoryview) -> tuple[set[int], memoryview]:
         """Returns the operations that were refused, and the payload's rows. Other data follows those."""

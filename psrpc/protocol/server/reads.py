@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from psrpc.kernels.columns import padded
 from psrpc.protocol.server.admission import SCAN_KEYS
 from psrpc.protocol.server.observer import Observer
 from psrpc.protocol.server.replica import Replica
@@ -97,7 +98,7 @@ class Reads:
                 (scans if read.kind == SCAN else results).append(result := pb.Result(operation=position))
                 _read(table, read, shards, columns.rank, result, reply)
             else:
-                size += (value_bytes := len(read.keys) * table.spec.row_bytes) + -value_bytes % 8
+                size += padded(value_bytes := len(read.keys) * table.spec.row_bytes)
                 if columns.was_listed:
                     results.append(pb.Result(operation=position, value_bytes=value_bytes))
         reply.results = results + scans  # Their keys follow the rows.

@@ -6,7 +6,7 @@ takes it. The second is columns, which a sender uses once the server has said th
 
 import numpy as np
 
-from psrpc.kernels.columns import CLOCKED, DETAILED, ENCODED, HEADER_BYTES, PARTIAL, measure
+from psrpc.kernels.columns import CLOCKED, DETAILED, ENCODED, HEADER_BYTES, PARTIAL, measure, padded
 from psrpc.protocol.wire import clocks
 from psrpc.protocol.wire.columns import PADDING, Columns
 from psrpc.protocol.wire.failures import ProtocolError
@@ -73,7 +73,7 @@ def decode_list(batch: pb.Batch, payload: memoryview, kept: bytes | None) -> Col
         if any(field.name not in _IN_HEADER for field, _ in header.ListFields()):
             operation.detail = header
         operations.append(operation)
-        offset, kept = start + size + -size % 8, None
+        offset, kept = start + padded(size), None
     if offset != len(payload):
         raise ProtocolError(f"operations, padded to 8 bytes, fill {offset} of a {len(payload)}-byte payload")
     columns = Columns.of(operations)
@@ -96,7 +96,7 @@ def encode_list(columns: Columns, batch: pb.Batch) -> tuple[list[Buffer], int]:
         else:
             header.ClearField("clock")
         payload += [keys] if values is None else [keys, values, PADDING[values.nbytes % 8]]
-    return payload, len(columns.keys) + ((columns.values.nbytes + 7) & -8)
+    return payload, len(columns.keys) + padded(columns.values.nbytes)
 
 
 def _too_many(count: int) -> ProtocolError:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from psrpc.kernels import columns as kernels
-from psrpc.kernels.columns import CLOCKED, DETAILED, FLAGS_OFFSET, HEADER, HEADER_BYTES
+from psrpc.kernels.columns import CLOCKED, DETAILED, FLAGS_OFFSET, HEADER, HEADER_BYTES, padded
 from psrpc.protocol.wire.operation import NO_DETAIL, NO_KEYS, PULL, Array, Operation
 from psrpc.protocol.wire.shards import Shards, to_owners
 from psrpc.v1 import server_pb2 as pb
@@ -92,7 +92,7 @@ class Columns:
                 operation = Operation(
                     table, kind, keys, np.ndarray((count, width), np.uint8, self.values, value_offset)
                 )
-                value_offset += size + -size % 8
+                value_offset += padded(size)
             else:
                 operation = Operation(table, kind, keys)
                 operation.width, operation.nbytes = width, count * (8 + width)

@@ -17,6 +17,7 @@ import numpy as np
 
 from psrpc.errors import Error
 from psrpc.protocol.wire import failures
+from psrpc.protocol.wire.columns import PADDING
 from psrpc.protocol.wire.failures import ProtocolError
 from psrpc.protocol.wire.operation import Buffer
 from psrpc.runtime import loop
@@ -33,7 +34,6 @@ MESSAGE, FAILURE = 1, 2
 _READ_AHEAD_BYTES = 2**17  # TLS reads nothing into less than a record, which is 16 KiB.
 _INLINE_BYTES = 2**14  # Below this, the socket is quicker than the ring.
 _MAX_PIECES = 512  # In one system call.
-_PADDING = [bytes(-size % 8) for size in range(8)]
 _NO_SIGNAL = getattr(socket, "MSG_NOSIGNAL", 0)
 
 
@@ -68,7 +68,7 @@ class SocketLane:
 
     def send(self, header: bytes, payload: list[Buffer], size: int) -> None:
         place = self._ring_out.write(payload, size) if size > _INLINE_BYTES and self._ring_out else 0
-        head = PREFIX.pack(MESSAGE, len(header), size, place) + header + _PADDING[len(header) % 8]
+        head = PREFIX.pack(MESSAGE, len(header), size, place) + header + PADDING[len(header) % 8]
         pieces, total = ([head], len(head)) if place else ([head, *payload], len(head) + size)
         with self._writing:
             was_idle = not self._unsent
@@ -109,7 +109,7 @@ class SocketLane:
             self._closed.set_result(error)
             if self._is_server and isinstance(error, Error) and not self._unsent:
                 reason = failures.refusal(0, error).failure.SerializeToString()
-                self._write([PREFIX.pack(FAILURE, len(reason), 0, 0), reason, _PADDING[len(reason) % 8]])
+                self._write([PREFIX.pack(FAILURE, len(reason), 0, 0), reason, PADDING[len(reason) % 8]])
             self._readers.remove_reader(self._socket.fileno())
             self._loop.remove_writer(self._socket.fileno())
             with contextlib.suppress(OSError):  # A forked child may hold the descriptor too.
