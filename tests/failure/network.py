@@ -1,9 +1,13 @@
-"""Hosts on a network of their own. Use it only inside a new network namespace, which becomes the switch."""
+"""Hosts on a network of their own. Make them only under `run_isolated`, whose namespace becomes the switch."""
 
 import contextlib
 import re
+import shutil
 import subprocess
 import sys
+from pathlib import Path
+
+import pytest
 
 NET = "10.77.0"
 OWN_ADDRESS = f"{NET}.1"
@@ -11,6 +15,19 @@ OWN_ADDRESS = f"{NET}.1"
 
 def run(*command):
     subprocess.run(command, check=True, capture_output=True)
+
+
+def run_isolated(module, firewall_rule, env=None):
+    """Run a module in a new network namespace. Skips the test unless a rule like this one can be set there."""
+    firewall = firewall_rule.split()[0]
+    if missing := [tool for tool in ("unshare", "nsenter", "ip", firewall) if not shutil.which(tool)]:
+        pytest.skip(f"network namespaces need {', '.join(missing)}")
+    trial = f"ip link add type veth && {firewall_rule}"
+    tried = subprocess.run(["unshare", "--net", "sh", "-c", trial], capture_output=True, text=True)
+    if tried.returncode:
+        pytest.skip(f"network namespaces need root, veth and {firewall}: {tried.stderr.strip()}")
+    command = ["unshare", "--net", sys.executable, "-u", "-m", module]
+    subprocess.run(command, cwd=Path(__file__).parents[2], env=env, check=True, timeout=550)
 
 
 def make_switch():

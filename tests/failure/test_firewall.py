@@ -3,12 +3,8 @@
 import contextlib
 import os
 import secrets
-import shutil
-import subprocess
-import sys
 import time
 from collections import Counter
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -29,18 +25,11 @@ KEYS, ONES = np.arange(5000), np.ones(5000)
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize("has_tls", [False, True])
 def test_streams_use_tcp_only_while_the_firewall_lets_them(has_tls, tmp_path):
-    if missing := [tool for tool in ("unshare", "nsenter", "ip", "nft") if not shutil.which(tool)]:
-        pytest.skip(f"network namespaces need {', '.join(missing)}")
-    trial = "ip link add type veth && nft add table inet trial"
-    tried = subprocess.run(["unshare", "--net", "sh", "-c", trial], capture_output=True, text=True)
-    if tried.returncode:
-        pytest.skip(f"network namespaces need root, veth and nftables: {tried.stderr.strip()}")
     authority = Authority(tmp_path)
     tls = authority.trusted | authority.issue("cluster.test")
     tls |= {"PSRPC_TLS_SERVER_NAME": "cluster.test", "PSRPC_TLS_MUTUAL": "1"}
-    command = ["unshare", "--net", sys.executable, "-u", "-m", "tests.failure.test_firewall"]
     variables = os.environ | (tls if has_tls else {})
-    subprocess.run(command, cwd=Path(__file__).parents[2], env=variables, check=True, timeout=550)
+    network.run_isolated("tests.failure.test_firewall", "nft add table inet trial", variables)
 
 
 class Pusher:

@@ -3,11 +3,7 @@
 import contextlib
 import os
 import secrets
-import shutil
-import subprocess
-import sys
 import time
-from pathlib import Path
 
 import pytest
 
@@ -24,14 +20,8 @@ LONG_S = 15
 @pytest.mark.slow
 @pytest.mark.timeout(600)
 def test_sums_are_exact_through_partitions_and_packet_loss():
-    if missing := [tool for tool in ("unshare", "nsenter", "ip", "iptables") if not shutil.which(tool)]:
-        pytest.skip(f"network namespaces need {', '.join(missing)}")
-    trial = "ip link add type veth && iptables -A INPUT -m statistic --mode random --probability 0.5"
-    tried = subprocess.run(["unshare", "--net", "sh", "-c", trial], capture_output=True, text=True)
-    if tried.returncode:
-        pytest.skip(f"network namespaces need root, veth and iptables: {tried.stderr.strip()}")
-    command = ["unshare", "--net", sys.executable, "-u", "-m", "tests.failure.test_partitions"]
-    subprocess.run(command, cwd=Path(__file__).parents[2], check=True, timeout=550)
+    rule = "iptables -A INPUT -m statistic --mode random --probability 0.5"
+    network.run_isolated("tests.failure.test_partitions", rule)
 
 
 def main(stack):
