@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from psrpc.checkpoint import catalog, manifest
 from psrpc.checkpoint.folder import NAME, Folder, absolute
-from psrpc.errors import Error, InvalidArgumentError, ResourceExhaustedError, UnavailableError
+from psrpc.errors import DataLostError, Error, InvalidArgumentError, ResourceExhaustedError, UnavailableError
 from psrpc.protocol.cluster.membership import LIVE
 from psrpc.protocol.wire.shard_map import head_routes
 from psrpc.scheduler.restore import Restore, clear
@@ -109,7 +109,10 @@ class Checkpoints:
         if self._last is None or (self._last.done() and not self._leaving.issuperset(head_routes(view))):
             self._leaving = {member.id for member in view.servers if member.draining}
             self._last = self._start(lambda: self._save_automatic(LAST_PATIENCE_S))
-        await asyncio.shield(self._last)
+        try:
+            await asyncio.shield(self._last)
+        except Error as error:
+            raise DataLostError(f"all since the previous checkpoint is lost: {error}") from None
 
     async def restore(self, path: str) -> str:
         view = self._state.view

@@ -20,12 +20,7 @@ log = logging.getLogger(__name__)
 
 
 def clear(state: State, restoring: str = "") -> None:
-    """Drop every table and end every session. `restoring` is stored in the same step, to outlive a crash."""
-    state.view.restoring = restoring
-    del state.view.tables[:]
-    state.view.version += 1
-    state.cluster.clients.close_all()
-    state.cluster.servers.settle(time.monotonic())
+    state.cluster.clear(restoring, time.monotonic())
     state.publish()
 
 
@@ -53,8 +48,7 @@ class Restore:
             # InvalidArgumentError promises that nothing has changed.
             kind = Error if isinstance(error, ValueError) else type(error)
             raise kind(f"restoring {self._folder.url} failed, and no tables are left: {error}") from None
-        self._state.view.restoring = ""
-        self._state.view.version += 1
+        self._state.cluster.end_restore()
         self._state.publish()
 
     async def _check(self, saved: pb.Manifest) -> None:

@@ -26,15 +26,8 @@ def lost_shards(view: common_pb2.View) -> Shards:
 
 
 def set_ceilings(state: State, ceilings: dict[int, Clock]) -> None:
-    """Give these tables these ceilings, and the others none."""
-    if ceilings or any(table.HasField("ceiling") for table in state.view.tables):
-        for table in state.view.tables:
-            table.ClearField("ceiling")
-            if table.id in ceilings:
-                table.ceiling.SetInParent()
-                table.ceiling.generation, table.ceiling.step = ceilings[table.id]
-        state.view.version += 1
-        state.publish()
+    state.cluster.set_ceilings(ceilings)
+    state.publish()
 
 
 class Save:

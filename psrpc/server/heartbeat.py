@@ -1,12 +1,12 @@
 """Heartbeats, from a thread, so that long work on the loop does not pass for death."""
 
 import asyncio
-import contextlib
 import threading
 import time
 
 import grpc
 
+from psrpc.runtime import loop
 from psrpc.server.host import Host
 from psrpc.transport.grpc.rpc import open_blocking_channel
 from psrpc.transport.security import Security
@@ -41,13 +41,18 @@ class Heartbeat:
             thread.join(1)
 
     def _beat(self) -> None:
-        stub = SchedulerStub(self._channel)
+        stub, was_answering = SchedulerStub(self._channel), True
         while not self._is_stopped:
             self._now.clear()
             if time.monotonic() - self._loop_seen_s < WEDGED_S:
                 request = HeartbeatRequest(
                     incarnation=self._host.me.incarnation, finished=self._host.finished_moves
                 )
-                with contextlib.suppress(grpc.RpcError, ValueError):  # ValueError: the channel was closed.
+                try:
                     stub.Heartbeat(request, timeout=max(4 * self.interval_s, 2))
+                    is_answering = True
+                except (grpc.RpcError, ValueError):  # ValueError: the channel was closed.
+                    is_answering = False
+                if is_answering != was_answering:
+                    loop.call(self._host.on_scheduler, was_answering := is_answering)
             self._now.wait(self.interval_s)

@@ -85,6 +85,10 @@ class Host:
         self._tick()
         self._views.notify()
 
+    def on_scheduler(self, is_answering: bool) -> None:
+        self.node.heed_ceilings(is_answering, time.monotonic())
+        self._tick()
+
     async def until(self, condition: Callable[[], object], *, views_only: bool = False) -> None:
         while not condition():
             with contextlib.suppress(TimeoutError):

@@ -7,7 +7,7 @@ import math
 import grpc
 
 from psrpc.client.control import Control
-from psrpc.errors import DeadlineError, Error, InvalidArgumentError, UnavailableError
+from psrpc.errors import DataLostError, DeadlineError, Error, InvalidArgumentError, UnavailableError
 from psrpc.protocol.wire.failures import SessionEndedError
 from psrpc.runtime import parent
 from psrpc.server.heartbeat import Heartbeat
@@ -59,6 +59,8 @@ class Registration:
             me = self._host.me
             request = pb.DrainRequest(name=me.name, incarnation=me.incarnation, stopping=True)
             await self._control.call("Drain", request, DRAIN_S, ABSENT_S)
+        except DataLostError:  # The last checkpoint failed, so the rows end with this process.
+            raise
         except Error as error:
             if self._host.node.replica.tables and self._host.node.duties.held:
                 log.warning("stopping without handing over any shards: %s", error)

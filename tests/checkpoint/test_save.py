@@ -24,7 +24,7 @@ class Wiring:
 
     def __init__(self, rig, path):
         self.rig, self.view, self.publish, self.path = rig, rig.cluster.view, rig.publish, path
-        self.calls = []
+        self.cluster, self.calls = rig.cluster, []
         self.servers = {
             name: checkpoints.Checkpoints(
                 SimpleNamespace(node=node, checkpoint_roots=[str(path)], until=until)

@@ -1,8 +1,11 @@
 """The scheduler's decisions as a whole. All that must survive a restart is in one `View`."""
 
+from collections.abc import Mapping
+
 from psrpc.errors import ResourceExhaustedError
 from psrpc.protocol.cluster.membership import LIVE, RESTART_GRACE_S, SILENT, Membership
 from psrpc.protocol.cluster.sessions import Sessions
+from psrpc.protocol.wire.clocks import Clock
 from psrpc.spec import TableSpec
 from psrpc.v1 import common_pb2 as pb
 
@@ -54,6 +57,28 @@ class Cluster:
                 self.view.version += 1
                 self.servers.settle(now_s)
                 return
+
+    def set_ceilings(self, ceilings: Mapping[int, Clock]) -> None:
+        """Give these tables these ceilings, and the others none."""
+        if ceilings or any(table.HasField("ceiling") for table in self.view.tables):
+            for table in self.view.tables:
+                table.ClearField("ceiling")
+                if table.id in ceilings:
+                    table.ceiling.SetInParent()
+                    table.ceiling.generation, table.ceiling.step = ceilings[table.id]
+            self.view.version += 1
+
+    def clear(self, restoring: str, now_s: float) -> None:
+        """Drop every table and end every session. `restoring` is stored in the same step, to outlive a crash."""
+        self.view.restoring = restoring
+        del self.view.tables[:]
+        self.view.version += 1
+        self.clients.close_all()
+        self.servers.settle(now_s)
+
+    def end_restore(self) -> None:
+        self.view.restoring = ""
+        self.view.version += 1
 
     def _claim(self, table: pb.Table, group: int) -> None:
         self.view.version += 1

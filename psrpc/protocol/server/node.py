@@ -39,7 +39,8 @@ class Node:
         self._observer = observer or Observer()
         self._reads = Reads(self.replica, self._observer)
         self._version = 0
-        self._ceilings: dict[int, clocks.Clock] = {}
+        self.ceilings: dict[int, clocks.Clock] = {}
+        self._heeds_ceilings = True
         self.moves: dict[tuple[int, bytes], Migration] = {}
         self._stamps = 0
         self._refusals: list[Entry] = []  # Those that may not have reached every replica.
@@ -61,7 +62,7 @@ class Node:
             return
         held, self.view, self.epoch, self._version = self.duties.held, view, view.epoch, view.version
         self.duties = Duties.of(view, self._me.incarnation)
-        self._ceilings = {t.id: clocks.from_proto(t.ceiling) for t in view.tables if t.HasField("ceiling")}
+        self.ceilings = {t.id: clocks.from_proto(t.ceiling) for t in view.tables if t.HasField("ceiling")}
         self.replica.set_view(view)
         if released := held & ~self.duties.held:
             self.replica.forget(released)
@@ -81,6 +82,11 @@ class Node:
         for inbox in self.inboxes:
             inbox.resume(now_s)
         self.advance_moves(now_s)
+
+    def heed_ceilings(self, is_heeded: bool, now_s: float) -> None:
+        """Rounds must not wait for a scheduler that is away. Its save sees that they went on, and begins again."""
+        self._heeds_ceilings = is_heeded
+        self._close_rounds(list(self.ceilings), now_s)
 
     def tick(self, now_s: float) -> float:
         """Do what is due, and return when to call again. Call after a view or an ack, too."""
@@ -206,8 +212,8 @@ class Node:
         for table_id in tables:
             known = self.replica.tables[table_id].clocks
             for shards, clock in known.closable(self.duties.headed & ~self.duties.paused):
-                if table_id in self._ceilings:
-                    clock = min(clock, self._ceilings[table_id])
+                if table_id in self.ceilings and self._heeds_ceilings:
+                    clock = min(clock, self.ceilings[table_id])
                     shards = known.closed.below(shards, clock)
                 if shards:
                     close = Operation(table_id, CLOSE)
