@@ -20,6 +20,10 @@ REDUCTIONS = ("sum", "mean")
 MAX_DIM = 2**18
 MAX_TENSOR_SIZE = 2**40
 TENSOR_ROW = 4096
+IDLE_BYTES = 8
+"""In a table with limits, a record ends with the time of its last write."""
+_INDEX_BYTES = 25  # For each key, with the index's pages as full as they are on average.
+_STORE_BYTES = 28 * 2**10  # The first page of an index, and the objects around it.
 _COUNTS = {
     "dim": (1, MAX_DIM),
     "max_staleness": (0, 2**31),
@@ -71,6 +75,35 @@ class TableSpec:
     @cached_property
     def row_bytes(self) -> int:
         return self.dim * int(self.dtype[-2:]) // 8
+
+    @cached_property
+    def state(self) -> dict[str, tuple[int, ...]]:
+        """The shapes of the arrays that the optimizer keeps beside each row, in order."""
+        row, one = (self.dim,), ()
+        match self.optimizer:
+            case optim.SGD(momentum=momentum) if momentum:
+                return {"momentum": row}
+            case optim.Adagrad():
+                return {"sum": row}
+            case optim.RowwiseAdagrad():
+                return {"sum": one}
+            case optim.RMSProp(momentum=momentum):
+                return {"square_avg": row} | ({"momentum": row} if momentum else {})
+            case optim.Adam():
+                return {"exp_avg": row, "exp_avg_sq": row, "step": one}
+            case optim.FTRL():
+                return {"sum": row, "z": row}
+            case optim.Custom(state=arrays):
+                return {
+                    name: row if size == "dim" else one if size == 1 else (size,) for name, size in arrays
+                }
+        return {}
+
+    @cached_property
+    def record_bytes(self) -> int:
+        """Of a row with its state, as a server stores it."""
+        numbers = sum(map(math.prod, self.state.values()))
+        return self.row_bytes + numbers * self.number.itemsize + IDLE_BYTES * self.has_limits
 
     @cached_property
     def number(self) -> np.dtype:
@@ -133,6 +166,17 @@ def _check_each(options: dict[str, Any]) -> None:
             raise InvalidArgumentError(
                 f"expire_after_s must be a number of seconds above 0 and below {2**31}, not {value!r:.80}"
             )
+
+
+def rows_bytes(spec: TableSpec, rows: int, candidates: int = 0) -> int:
+    """What rows and candidates count against --max-memory. A record of four bytes lies in the index."""
+    record_bytes = spec.record_bytes if spec.record_bytes > 4 else 0
+    return rows * (_INDEX_BYTES + record_bytes) + candidates * (_INDEX_BYTES + 8 + IDLE_BYTES)
+
+
+def empty_bytes(spec: TableSpec, shards: int) -> int:
+    """What a table counts against the --max-memory of every server, besides its rows."""
+    return (1 + (spec.admit_after > 1)) * (_STORE_BYTES + 32 * shards) + 24 * shards * spec.has_limits
 
 
 def segment_name(ragged: str, start: int | str) -> str:

@@ -5,11 +5,10 @@ import numpy as np
 from psrpc.kernels.hashing import mix, shard_of
 from psrpc.kernels.jit import INT, Array, helper, kernel, reads, writes
 from psrpc.kernels.memory import pointer, prefetch
-from psrpc.spec import TableSpec
+from psrpc.spec import IDLE_BYTES, TableSpec
 from psrpc.store import descriptor as field
 from psrpc.store.index import buckets, pool
 from psrpc.store.index.directory import DIRECTORY, SPARE, Directory, Spare, spare
-from psrpc.store.layout import IDLE_BYTES
 from psrpc.store.table import TableStore
 
 SAMPLE_FACTOR, LEAST_SAMPLE = 8, 4096

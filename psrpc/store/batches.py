@@ -23,10 +23,10 @@ from psrpc.kernels.columns import (
 from psrpc.kernels.jit import INT, Array, called, helper, kernel
 from psrpc.kernels.memory import CACHE_LINE, call, copy, pointer, prefetch_span
 from psrpc.kernels.span import IN, OUT, Span
+from psrpc.spec import IDLE_BYTES
 from psrpc.store import descriptor as field
 from psrpc.store.index import directory
 from psrpc.store.index.directory import BLOCK, BYTES_PER_KEY
-from psrpc.store.layout import IDLE_BYTES
 
 AHEAD = 32  # Records between asking for one and using it.
 _TABLE, _COUNT, _VERSION, _MISSING = range(4)

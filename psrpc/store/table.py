@@ -6,12 +6,12 @@ from psrpc import optim
 from psrpc.kernels import jit
 from psrpc.kernels.columns import ASSIGN, CLOCKED, DETAILED, HEADER, PULL, PUSH
 from psrpc.kernels.jit import Array
-from psrpc.spec import TableSpec
+from psrpc.spec import IDLE_BYTES, TableSpec
 from psrpc.store import batches, initializers
 from psrpc.store import descriptor as field
 from psrpc.store.index import directory
 from psrpc.store.index.index import Index
-from psrpc.store.layout import IDLE_BYTES, blank_record
+from psrpc.store.layout import blank_record
 from psrpc.store.optimizers import custom
 from psrpc.store.optimizers.steps import step_for
 from psrpc.store.optimizers.update import parameter_names, update

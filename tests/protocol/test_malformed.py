@@ -16,8 +16,7 @@ from psrpc.protocol.wire.batch import decode_columns, decode_list
 from psrpc.protocol.wire.failures import ProtocolError
 from psrpc.protocol.wire.operation import Operation
 from psrpc.protocol.wire.shards import each_shard, to_bitmap
-from psrpc.spec import TableSpec
-from psrpc.store.layout import IDLE_BYTES
+from psrpc.spec import IDLE_BYTES, TableSpec
 from psrpc.v1 import server_pb2 as pb
 from tests.protocol.rig import FORMS, Rig, encode, joined, push
 
