@@ -126,7 +126,7 @@ class Clock(_message.Message):
     def __init__(self, generation: _Optional[int] = ..., step: _Optional[int] = ...) -> None: ...
 
 class View(_message.Message):
-    __slots__ = ("cluster_id", "version", "epoch", "shards", "replicas", "servers", "chains", "tables", "sessions", "groups", "restoring")
+    __slots__ = ("cluster_id", "version", "epoch", "shards", "replicas", "servers", "chains", "tables", "sessions", "groups", "restoring", "cleared", "restored")
     CLUSTER_ID_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     EPOCH_FIELD_NUMBER: _ClassVar[int]
@@ -138,6 +138,8 @@ class View(_message.Message):
     SESSIONS_FIELD_NUMBER: _ClassVar[int]
     GROUPS_FIELD_NUMBER: _ClassVar[int]
     RESTORING_FIELD_NUMBER: _ClassVar[int]
+    CLEARED_FIELD_NUMBER: _ClassVar[int]
+    RESTORED_FIELD_NUMBER: _ClassVar[int]
     cluster_id: str
     version: int
     epoch: int
@@ -149,7 +151,9 @@ class View(_message.Message):
     sessions: _containers.RepeatedCompositeFieldContainer[Session]
     groups: _containers.RepeatedCompositeFieldContainer[Group]
     restoring: str
-    def __init__(self, cluster_id: _Optional[str] = ..., version: _Optional[int] = ..., epoch: _Optional[int] = ..., shards: _Optional[int] = ..., replicas: _Optional[int] = ..., servers: _Optional[_Iterable[_Union[Member, _Mapping]]] = ..., chains: _Optional[_Iterable[_Union[Chain, _Mapping]]] = ..., tables: _Optional[_Iterable[_Union[Table, _Mapping]]] = ..., sessions: _Optional[_Iterable[_Union[Session, _Mapping]]] = ..., groups: _Optional[_Iterable[_Union[Group, _Mapping]]] = ..., restoring: _Optional[str] = ...) -> None: ...
+    cleared: int
+    restored: str
+    def __init__(self, cluster_id: _Optional[str] = ..., version: _Optional[int] = ..., epoch: _Optional[int] = ..., shards: _Optional[int] = ..., replicas: _Optional[int] = ..., servers: _Optional[_Iterable[_Union[Member, _Mapping]]] = ..., chains: _Optional[_Iterable[_Union[Chain, _Mapping]]] = ..., tables: _Optional[_Iterable[_Union[Table, _Mapping]]] = ..., sessions: _Optional[_Iterable[_Union[Session, _Mapping]]] = ..., groups: _Optional[_Iterable[_Union[Group, _Mapping]]] = ..., restoring: _Optional[str] = ..., cleared: _Optional[int] = ..., restored: _Optional[str] = ...) -> None: ...
 
 class Member(_message.Message):
     __slots__ = ("id", "name", "address", "incarnation", "state", "draining", "max_memory_bytes")
@@ -200,16 +204,22 @@ class Table(_message.Message):
     def __init__(self, id: _Optional[int] = ..., spec: _Optional[_Union[TableSpec, _Mapping]] = ..., group: _Optional[int] = ..., ceiling: _Optional[_Union[Clock, _Mapping]] = ..., claimed: _Optional[int] = ...) -> None: ...
 
 class Session(_message.Message):
-    __slots__ = ("id", "group", "rank", "lease_s")
+    __slots__ = ("id", "group", "rank", "lease_s", "nonce", "returning", "of_server")
     ID_FIELD_NUMBER: _ClassVar[int]
     GROUP_FIELD_NUMBER: _ClassVar[int]
     RANK_FIELD_NUMBER: _ClassVar[int]
     LEASE_S_FIELD_NUMBER: _ClassVar[int]
+    NONCE_FIELD_NUMBER: _ClassVar[int]
+    RETURNING_FIELD_NUMBER: _ClassVar[int]
+    OF_SERVER_FIELD_NUMBER: _ClassVar[int]
     id: int
     group: int
     rank: int
     lease_s: float
-    def __init__(self, id: _Optional[int] = ..., group: _Optional[int] = ..., rank: _Optional[int] = ..., lease_s: _Optional[float] = ...) -> None: ...
+    nonce: int
+    returning: bool
+    of_server: bool
+    def __init__(self, id: _Optional[int] = ..., group: _Optional[int] = ..., rank: _Optional[int] = ..., lease_s: _Optional[float] = ..., nonce: _Optional[int] = ..., returning: _Optional[bool] = ..., of_server: _Optional[bool] = ...) -> None: ...
 
 class Group(_message.Message):
     __slots__ = ("id", "name", "generation", "ranks")
