@@ -90,9 +90,9 @@ class LimitedStore(AgedStore):
         return super().nbytes + self.times.state.nbytes + (self.candidates.nbytes if self.candidates else 0)
 
     def push(self, keys: Array, values: Array) -> str | None:
-        if self.candidates and len(absent := self._absent(keys)):
+        if self.candidates and not (applied := self.stored(keys)).all():
             self._check(keys, values)
-            applied = np.ones(len(keys), np.bool_)
+            absent = np.flatnonzero(~applied)
             applied[absent] = self.candidates.count(keys[absent])
             positions = np.flatnonzero(applied)
             keys, values = keys[positions], take_rows(values, positions)
@@ -109,7 +109,7 @@ class LimitedStore(AgedStore):
     def load_candidates(self, keys: Array, records: Array) -> None:
         """A key admitted during a save is in the checkpoint twice. Its row wins, whichever comes first."""
         if self.candidates:
-            absent = self._absent(keys)
+            absent = ~self.stored(keys)
             self.candidates.load(keys[absent], records[absent])
 
     def delete(self, keys: Array) -> None:

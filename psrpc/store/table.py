@@ -99,6 +99,11 @@ class TableStore:
         """Forget rows and their state. Later rows reuse the memory."""
         self._index.remove(keys)
 
+    @property
+    def sizes(self) -> Array:
+        """int64[shards]. The number of rows stored in each shard."""
+        return np.where(self._index.abandoned, 0, self._index.sizes)
+
     def size(self, chosen: Array | None = None) -> int:
         """The number of rows stored, in all shards or the chosen ones."""
         kept = ~self._index.abandoned
@@ -111,10 +116,17 @@ class TableStore:
 
     def growth_bytes(self, keys: Array) -> int:
         """About what storing the keys adds to `nbytes`. 0 only if each is stored or replaces a deleted one."""
-        missing = len(self._absent(keys))
+        missing = len(keys) - int(np.count_nonzero(self.stored(keys)))
         if not missing or self.size() + missing <= self._index.peak:
             return 0
         return max(self._index.growth_bytes(missing), 1)
+
+    def stored(self, keys: Array) -> Array:
+        """Whether each key has a row."""
+        header, lookup = _batch(PUSH, keys, 0)
+        batches.find.run(header, keys, self._tables, lookup)
+        found: Array = batches.places_and_shards(lookup, len(keys))[0] != 0
+        return found
 
     def shard_keys(self, shard: int) -> Array:
         """A shard's keys, in no set order."""
@@ -154,12 +166,6 @@ class TableStore:
             raise ValueError(
                 f"expected contiguous {self.spec.dtype}{list(shape)}, not {values.dtype}{list(values.shape)}"
             )
-
-    def _absent(self, keys: Array) -> Array:
-        """The positions of the keys that are not stored."""
-        header, lookup = _batch(PUSH, keys, 0)
-        batches.find.run(header, keys, self._tables, lookup)
-        return np.flatnonzero(batches.places_and_shards(lookup, len(keys))[0] == 0)
 
     def _read(self, keys: Array, out: Array, size_field: int) -> bytearray:
         header, lookup = _batch(PULL, keys, 0)
