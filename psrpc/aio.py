@@ -1,7 +1,7 @@
 """The client for asyncio. Its calls mean what the blocking client's do, and work on any event loop."""
 
 import asyncio
-from collections.abc import AsyncIterator, Coroutine, Generator, Mapping, Sequence
+from collections.abc import AsyncIterator, Coroutine, Generator, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 from numpy.typing import ArrayLike
@@ -88,6 +88,15 @@ def _start(
     return future
 
 
+async def _follow(driver: Driver, script: Iterator[Call | _T]) -> AsyncIterator[_T]:
+    """Make a script's calls, and pass on whatever else it yields."""
+    for item in script:
+        if isinstance(item, Call):
+            await driver.perform(item)
+        else:
+            yield item
+
+
 class Table(handles.TableHandle[asyncio.Future[Array], asyncio.Future[None]]):
     """See `psrpc.Table`. An `_async` call is sent at once, in order, and returns an asyncio future."""
 
@@ -118,12 +127,8 @@ class Table(handles.TableHandle[asyncio.Future[Array], asyncio.Future[None]]):
         return int(await self._driver.perform(self._size()))
 
     async def items(self) -> AsyncIterator[tuple[Array, Array]]:
-        scans = self._scans()
-        while scans:
-            keys, more = await self._driver.perform(scans.pop())
-            scans += [more] if more else []
-            for block in self._blocks(keys):
-                yield block, await self.pull(block)
+        async for block in _follow(self._driver, self._items()):
+            yield block
 
 
 class Tensor(handles.TensorHandle[asyncio.Future[Array], asyncio.Future[None]]):
@@ -153,9 +158,7 @@ class RaggedTable(ragged.RaggedHandle):
     """See `psrpc.RaggedTable`."""
 
     async def pull(self, keys: ArrayLike, lengths: ArrayLike | None = None) -> tuple[Array, Array]:
-        if lengths is None:
-            lengths = (await self._driver.perform(self._lengths._pull(keys, None)))[:, 0]
-        pulled: tuple[Array, Array] = await self._driver.perform(self._pull(keys, lengths))
+        (pulled,) = [each async for each in _follow(self._driver, self._pull(keys, lengths))]
         return pulled
 
     async def push(self, keys: ArrayLike, values: ArrayLike, lengths: ArrayLike) -> None:
@@ -171,7 +174,7 @@ class RaggedTable(ragged.RaggedHandle):
         await self._driver.perform(self._set_lr(lr))
 
     async def size(self) -> int:
-        return int(await self._driver.perform(self._lengths._size()))
+        return int(await self._driver.perform(self._size()))
 
 
 class Client(handles.ClientHandle[asyncio.Future[dict[Any, Array]], asyncio.Future[None]]):

@@ -47,14 +47,14 @@ def as_rows(values: Any, count: int, spec: TableSpec) -> Array:
                 f"{(count, spec.dim)}, not {array.shape}"
             )
         array = array.reshape(count, spec.dim)
-    return _checked_numbers(array, spec)
+    return checked_numbers(array, spec)
 
 
 def as_tensor(values: Any, spec: TableSpec) -> Array:
     array = as_array(values, "values")
     if array.shape != spec.shape:
         raise InvalidArgumentError(f"tensor {spec.name!r} has shape {spec.shape}, not {array.shape}")
-    return _checked_numbers(array, spec)
+    return checked_numbers(array, spec)
 
 
 def check_out(out: Any, shape: tuple[int, ...], spec: TableSpec) -> None:
@@ -90,7 +90,7 @@ def _from_integers(keys: Any, dtype: np.dtype) -> Array:
     return np.array([number % 2**64 for number in numbers], _UINT64)
 
 
-def _checked_numbers(array: Array, spec: TableSpec) -> Array:
+def checked_numbers(array: Array, spec: TableSpec) -> Array:
     if array.dtype == spec.number:
         if not spec.optimizer:
             return array
@@ -111,7 +111,7 @@ def _check_cast(block: Array, spec: TableSpec) -> None:
     with np.errstate(all="ignore"):
         cast = block.astype(spec.dtype)
     if spec.optimizer:
-        _checked_numbers(cast, spec)
+        checked_numbers(cast, spec)
     elif not np.array_equal(cast, block):
         raise InvalidArgumentError(
             f"table {spec.name!r} is {spec.dtype}, so values must be whole numbers that fit it"

@@ -3,7 +3,7 @@
 import concurrent.futures
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, TypeVar
 
 from numpy.typing import ArrayLike
 
@@ -17,6 +17,8 @@ from psrpc.protocol.client.call import Call
 from psrpc.protocol.wire.operation import READS, Array
 from psrpc.runtime import loop
 from psrpc.transport.security import Security
+
+_T = TypeVar("_T")
 
 
 def _start(driver: Driver, call: Call | None, copy: bool, priority: int, nothing: Any = None) -> Outcome:
@@ -40,6 +42,15 @@ def _start(driver: Driver, call: Call | None, copy: bool, priority: int, nothing
         driver.abandon(call, outcome)
         raise
     return outcome
+
+
+def _follow(driver: Driver, script: Iterator[Call | _T]) -> Iterator[_T]:
+    """Make a script's calls, and pass on whatever else it yields."""
+    for item in script:
+        if isinstance(item, Call):
+            driver.run(item)
+        else:
+            yield item
 
 
 class Table(handles.TableHandle[Future[Array], Future[None]]):
@@ -82,12 +93,7 @@ class Table(handles.TableHandle[Future[Array], Future[None]]):
 
     def items(self) -> Iterator[tuple[Array, Array]]:
         """Every stored row, as blocks of (keys, rows) in no set order. It is not a snapshot."""
-        scans = self._scans()
-        while scans:
-            keys, more = self._driver.run(scans.pop())
-            scans += [more] if more else []
-            for block in self._blocks(keys):
-                yield block, self.pull(block)
+        yield from _follow(self._driver, self._items())
 
 
 class Tensor(handles.TensorHandle[Future[Array], Future[None]]):
@@ -118,10 +124,7 @@ class RaggedTable(ragged.RaggedHandle):
 
     def pull(self, keys: ArrayLike, lengths: ArrayLike | None = None) -> tuple[Array, Array]:
         """The values and their lengths: by default those last written, and 0 for an unknown key."""
-        if lengths is None:
-            lengths = (self._driver.run(self._lengths._pull(keys, None)))[:, 0]
-        pulled: tuple[Array, Array] = self._driver.run(self._pull(keys, lengths))
-        return pulled
+        return next(_follow(self._driver, self._pull(keys, lengths)))
 
     def push(self, keys: ArrayLike, values: ArrayLike, lengths: ArrayLike) -> None:
         """Update the first `lengths[i]` numbers of `keys[i]`, and make that its length."""
@@ -137,7 +140,7 @@ class RaggedTable(ragged.RaggedHandle):
         self._driver.run(self._set_lr(lr))
 
     def size(self) -> int:
-        return int(self._driver.run(self._lengths._size()))
+        return int(self._driver.run(self._size()))
 
 
 class Client(handles.ClientHandle[Future[dict[Any, Array]], Future[None]]):

@@ -1,7 +1,7 @@
 """What the blocking and the asyncio client share: turning a user's arguments into calls."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from numbers import Integral, Real
 from typing import Any, Generic, TypeVar
 
@@ -64,12 +64,13 @@ class Handle(_Face[_Pulled, _Pushed]):
 
     def _push(self, given: Any) -> Call:
         if self._spec.clocked:
-            return pushing(self._driver, [self._table], lambda: [self._push_step(given)])
+            return pushing(self._driver, [self._table], lambda: Call([self._table], [self._push_step(given)]))
         return Call([self._table], [self._push_step(given)])
 
     def _push_pull(self, given: Any, keys: Any, out: Any) -> Call:
+        tables = [self._table]
         return pushing(
-            self._driver, [self._table], lambda: [self._push_step(given), self._pull_step(keys, out)]
+            self._driver, tables, lambda: Call(tables, [self._push_step(given), self._pull_step(keys, out)])
         )
 
     def _set_lr(self, lr: float) -> Call:
@@ -131,11 +132,20 @@ class TableHandle(Handle[_Pulled, _Pushed]):
     def _size(self) -> Call:
         return _Count([self._table], [Step(self._table.id, COUNT)])
 
-    def _scans(self) -> list["Scan"]:
-        return [Scan(self._table, shard, 0) for shard in range(self._driver.session.view.shards)]
-
-    def _blocks(self, keys: Array) -> list[Array]:
-        return [keys[cut] for cut in cuts(len(keys), 8 + self._spec.row_bytes, SLAB_BYTES)]
+    def _items(self) -> Iterator[Call | tuple[Array, Array]]:
+        """Calls to make one by one, and between them the blocks of keys and rows."""
+        scans = [(shard, 0) for shard in range(self._driver.session.view.shards)]
+        while scans:
+            shard, first_key = scans.pop()
+            call = Call([self._table], [scan := Step(self._table.id, SCAN, first_key=first_key)])
+            call.shards = 1 << shard
+            yield call
+            ((result, data),) = scan.results
+            keys = np.frombuffer(data, np.uint64)
+            scans += [(shard, int(keys[-1]) + 1)] if result.count else []
+            for cut in cuts(len(keys), 8 + self._spec.row_bytes, SLAB_BYTES):
+                yield (call := self._pull(keys[cut], None))
+                yield keys[cut], call.result()
 
 
 class TensorHandle(Handle[_Pulled, _Pushed]):
@@ -181,20 +191,6 @@ class _Count(Call):
         return sum(result.count for result, _ in self.steps[0].results)
 
 
-class Scan(Call):
-    """Its result is some of a shard's keys, and the scan for the rest, if any."""
-
-    def __init__(self, table: OpenTable, shard: int, first_key: int) -> None:
-        super().__init__([table], [Step(table.id, SCAN, first_key=first_key)])
-        self.shards = 1 << shard
-
-    def result(self) -> tuple[Array, "Scan | None"]:
-        ((result, data),) = self.steps[0].results
-        keys = np.frombuffer(data, np.uint64)
-        shard = self.shards.bit_length() - 1
-        return keys, Scan(self.tables[0], shard, int(keys[-1]) + 1) if result.count else None
-
-
 class _PullMany(Call):
     asked: list[Any]
 
@@ -233,7 +229,9 @@ class ClientHandle(_Face[_Pulled, _Pushed]):
         if not (tables := self._tables_of(pushes)):
             return None
         return pushing(
-            self._driver, tables, lambda: [each._push_step(given) for each, given in pushes.items()]
+            self._driver,
+            tables,
+            lambda: Call(tables, [each._push_step(given) for each, given in pushes.items()]),
         )
 
     def _tables_of(self, given: Mapping[Any, Any]) -> list[OpenTable]:
@@ -263,12 +261,12 @@ def table_options(arguments: dict[str, Any]) -> dict[str, Any]:
     return options
 
 
-def pushing(driver: Driver, tables: list[OpenTable], make_steps: Callable[[], list[Step]]) -> Call:
+def pushing(driver: Driver, tables: list[OpenTable], make_call: Callable[[], Call]) -> Call:
     try:
         for table in tables:
             if table.clock is None and table.spec.clocked:
                 raise refusals.outsider_error(table.spec.name, table.spec.consistency)
-        return Call(tables, make_steps())
+        return make_call()
     except InvalidArgumentError:
         for table in tables:
             if table.clock is not None:  # The others must not wait for a batch that is skipped.

@@ -2,22 +2,29 @@
 
 One table holds the lengths. Others hold the numbers at positions 0 to 8, 8 to 16, 16 to 32 and so on, and a key
 has rows only in those that it reaches. So these need no storage, replication or checkpoint code of their own.
+
+A key has the same shard in every table, and a server applies a request in one go. So calls are cut between keys,
+never between tables, and no pull or checkpoint finds a part of a write.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from psrpc.client import arrays
 from psrpc.client.driver import Driver
 from psrpc.client.handles import TableHandle, pushing
 from psrpc.errors import InvalidArgumentError
+from psrpc.kernels.columns import PARTIAL
 from psrpc.protocol.client.call import Call, OpenTable
-from psrpc.protocol.client.steps import Pull, Step
-from psrpc.protocol.wire.operation import Array
+from psrpc.protocol.client.steps import Pull, Step, Write, cuts, plain
+from psrpc.protocol.wire.operation import ASSIGN, DELETE, PUSH, Array
 from psrpc.spec import MAX_DIM, check_count, options_to_proto, segment_name
 
+CHUNK_BYTES = 2**21
 _FIRST_WIDTH = 8
 
 
@@ -39,89 +46,129 @@ def definitions(options: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 class RaggedHandle:
+    """An entry is a position among a call's keys."""
+
     def __init__(self, driver: Driver, tables: list[OpenTable]) -> None:
         self._driver = driver
         self._tables = tables
-        self._handles = [TableHandle[Any, Any](driver, table) for table in tables]
-        self._lengths, *self._segments = self._handles
+        self._lengths, *self._segments = tables
+        self._starts = np.cumsum([0] + [table.spec.dim for table in self._segments[:-1]])
+        self._entry_bytes = np.cumsum([8 + table.spec.row_bytes for table in tables])  # By segments reached.
 
     @property
     def name(self) -> str:
-        return self._lengths.name
+        return self._lengths.spec.name
 
     @property
     def max_length(self) -> int:
-        return sum(table.dim for table in self._segments)
+        return sum(table.spec.dim for table in self._segments)
 
-    def _push(self, keys: Any, values: Any, lengths: Any) -> Call:
-        def steps() -> list[Step]:
-            made = self._writes(keys, values, lengths, lambda table, *rows: table._push_step(rows))
-            made[-1].is_in_next_round = True
-            return [*made, self._lengths._push_step(([], []))]  # Every table's clock must tick.
+    def _push(self, keys: ArrayLike, values: ArrayLike, lengths: ArrayLike) -> Call:
+        """Update the first `lengths[i]` numbers of `keys[i]`, and make that its length."""
+        return pushing(self._driver, self._tables, lambda: self._write(PUSH, keys, values, lengths))
 
-        return pushing(self._driver, self._tables, steps)
+    def _assign(self, keys: ArrayLike, values: ArrayLike, lengths: ArrayLike) -> Call:
+        return self._write(ASSIGN, keys, values, lengths)
 
-    def _assign(self, keys: Any, values: Any, lengths: Any) -> Call:
-        return Call(
-            self._tables, self._writes(keys, values, lengths, lambda t, *rows: t._assign(*rows).steps[0])
-        )
-
-    def _pull(self, keys: Any, lengths: Any) -> Call:
+    def _delete(self, keys: ArrayLike) -> Call:
         keys = arrays.as_keys(keys)
-        lengths = self._as_lengths(lengths, len(keys))
-        pieces = list(self._pieces(lengths))
-        call = _PullSegments(
-            self._tables[1:], [table._pull_step(keys[some], None) for table, some, _, _ in pieces]
+        runs = [keys[cut] for cut in cuts(len(keys), 8 * len(self._tables), CHUNK_BYTES)] or [keys]
+        return self._call(
+            [[Write(t.id, DELETE, run, None, t.spec.number) for t in self._tables] for run in runs]
         )
-        call.lengths, call.places = lengths, [(used, places) for _, _, used, places in pieces]
-        return call
-
-    def _delete(self, keys: Any) -> Call:
-        return Call(self._tables, [table._delete(keys).steps[0] for table in self._handles])
 
     def _set_lr(self, lr: float) -> Call:
-        return Call(self._tables[1:], [table._set_lr(lr).steps[0] for table in self._segments])
+        return self._call(
+            [[TableHandle(self._driver, table)._set_lr(lr).steps[0] for table in self._segments]]
+        )
 
-    def _writes(self, keys: Any, values: Any, lengths: Any, write: Callable[..., Step]) -> list[Step]:
+    def _size(self) -> Call:
+        return TableHandle(self._driver, self._lengths)._size()
+
+    def _pull(self, keys: ArrayLike, given: ArrayLike | None) -> Iterator[Call | tuple[Array, Array]]:
+        """Calls to make one by one, and then the values with their lengths.
+
+        A value must come in the same request as its length. So a key that is longer than the segments asked for is
+        asked for again, each time with more of them.
+        """
         keys = arrays.as_keys(keys)
-        lengths = self._as_lengths(lengths, len(keys))
-        values = arrays.as_array(values, "values")
+        lengths = np.zeros(len(keys), np.int64) if given is None else self._as_lengths(given, len(keys))
+        entries, fetched = np.arange(len(keys)), []
+        while len(entries):
+            asked, chunks = self._reach(lengths[entries]), []
+            for run in np.split(entries, self._bounds(lengths[entries])):
+                chunks.append(chunk := [Pull(self._lengths.id, self._lengths.spec, keys[run])])
+                for table, start, some in self._reached(run, lengths):
+                    chunk.append(pull := Pull(table.id, table.spec, keys[some]))
+                    fetched.append((start, some, pull))
+            yield self._call(chunks)
+            if given is None:
+                lengths[entries] = np.concatenate([chunk[0].finish()[:, 0] for chunk in chunks])
+            entries = entries[self._reach(lengths[entries]) > asked]
+        values, ends = np.empty(lengths.sum(), self._segments[0].spec.number), np.cumsum(lengths)
+        for start, some, pull in fetched:  # A key's last answer overwrites its earlier ones.
+            used, places = _cells(start, pull.spec.dim, lengths[some], ends[some])
+            values[places] = pull.finish()[used]
+        yield values, lengths
+
+    def _write(self, kind: int, keys: ArrayLike, values: ArrayLike, lengths: ArrayLike) -> Call:
+        keys, spec = arrays.as_keys(keys), self._segments[0].spec
+        lengths, values = self._as_lengths(lengths, len(keys)), arrays.as_array(values, "values")
         if values.shape != (total := int(lengths.sum()),):
             raise InvalidArgumentError(
                 f"the lengths add up to {total}, so values must have shape ({total},), not {values.shape}"
             )
-        steps = []
-        for table, some, used, places in self._pieces(lengths):
-            rows = np.zeros(used.shape, values.dtype)
-            rows[used] = values[places]
-            steps.append(write(table, keys[some], rows))
-        # Last, so that no reader finds a length before its numbers.
-        return [*steps, self._lengths._assign(keys, lengths).steps[0]]
+        values, ends = plain(arrays.checked_numbers(values, spec), spec.number), np.cumsum(lengths)
+        entries = np.argsort(keys, kind="stable") if kind == PUSH else np.arange(len(keys))
+        bounds, chunks = self._bounds(lengths[entries]), list[list[Step]]()
+        if kind == PUSH and len(bounds):  # A repeated key must step once, so its entries stay together.
+            ordered = keys[entries]
+            bounds = np.setdiff1d(np.searchsorted(ordered, ordered[bounds]), 0)
+        for run in np.split(entries, bounds):
+            chunks.append(chunk := [])
+            for table, start, some in self._reached(run, lengths):
+                used, places = _cells(start, table.spec.dim, lengths[some], ends[some])
+                rows = np.zeros(used.shape, spec.number)
+                rows[used] = values[places]
+                chunk.append(Write(table.id, kind, keys[some], rows, spec.number))
+            last = np.delete(run, np.flatnonzero(keys[run[:-1]] == keys[run[1:]]))
+            chunk.append(Write(self._lengths.id, ASSIGN, keys[last], lengths[last, None], np.dtype(np.int32)))
+        if kind == PUSH and spec.clocked:  # Every table's clock ticks at once, when all of the push is there.
+            for step in chain(*chunks):
+                step.is_in_next_round, step.flags = True, PARTIAL
+            chunks[-1] += [Step(table.id, PUSH) for table in self._tables]
+        return self._call(chunks)
 
-    def _as_lengths(self, lengths: Any, count: int) -> Array:
+    def _call(self, chunks: Sequence[Sequence[Step]]) -> Call:
+        call = Call(self._tables, list(chain(*chunks)))
+        call.own_chunks = chunks
+        return call
+
+    def _as_lengths(self, lengths: ArrayLike, count: int) -> Array:
         array = arrays.as_array(lengths, "lengths")
         is_whole = array.shape == (count,) and (array.dtype.kind in "iu" or not count)
         if not is_whole or (count and not 0 <= array.min() <= array.max() <= self.max_length):
             raise InvalidArgumentError(f"lengths must be {count} whole numbers from 0 to {self.max_length}")
         return array.astype(np.int64)
 
-    def _pieces(self, lengths: Array) -> Iterator[tuple[TableHandle[Any, Any], Array, Array, Array]]:
-        """For each segment: the keys that reach it, their rows' cells in use, and those cells' flat places."""
-        firsts, start = np.cumsum(lengths) - lengths, 0
-        for table in self._segments:
-            some, positions = np.flatnonzero(lengths > start), np.arange(start, start + table.dim)
-            used = positions < lengths[some, None]
-            yield table, some, used, (firsts[some, None] + positions)[used]
-            start += table.dim
+    def _reach(self, lengths: Array) -> Array:
+        """How many segments each needs."""
+        return np.searchsorted(self._starts, lengths)
+
+    def _bounds(self, lengths: Array) -> Array:
+        """Where to cut entries with these lengths into chunks."""
+        numbers = np.cumsum(self._entry_bytes[self._reach(lengths)]) // CHUNK_BYTES
+        return np.flatnonzero(numbers[1:] != numbers[:-1]) + 1
+
+    def _reached(self, entries: Array, lengths: Array) -> Iterator[tuple[OpenTable, int, Array]]:
+        """Each segment in use, with its first position and the entries that reach it."""
+        for table, start in zip(self._segments, self._starts, strict=True):
+            if len(entries := entries[lengths[entries] > start]):
+                yield table, start, entries
 
 
-class _PullSegments(Call):
-    lengths: Array
-    places: list[tuple[Array, Array]]
-
-    def result(self) -> tuple[Array, Array]:
-        values = np.empty(self.lengths.sum(), self.tables[0].spec.dtype)
-        for step, (used, places) in zip(self.steps, self.places, strict=True):
-            assert isinstance(step, Pull)
-            values[places] = step.finish()[used]
-        return values, self.lengths
+def _cells(start: int, width: int, lengths: Array, ends: Array) -> tuple[Array, Array]:
+    """Which cells of a segment's rows are in use, and their places in the flat values."""
+    positions = np.arange(start, start + width)
+    used = positions < lengths[:, None]
+    return used, ((ends - lengths)[:, None] + positions)[used]

@@ -77,6 +77,8 @@ class Call(Fate):
     """Another session and its sequence, for a call that is sent on its behalf."""
     is_one_request = False
     """It is never cut."""
+    own_chunks: Sequence[Chunk] = ()
+    """If set, its steps as they must be cut."""
     clock: Clock | None = None
     """If set, the clock to send in place of the session's own."""
     priority = queued_bytes = requests_in_flight = 0

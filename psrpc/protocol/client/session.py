@@ -262,10 +262,10 @@ class Session:
             if clock := table.clock or call.clock:
                 if call.clock:
                     clock = call.clock
-                elif step.kind == PUSH:
-                    clock = table.clock = clock[0], clock[1] + 1
                 elif step.is_in_next_round:
                     clock = clock[0], clock[1] + 1
+                elif step.kind == PUSH:
+                    clock = table.clock = clock[0], clock[1] + 1
                 step.clock = clock
             if table.encoder or not (step.is_ready and step.nbytes):
                 step.is_ready = are_ready = False
@@ -273,7 +273,8 @@ class Session:
         if are_ready and (nbytes <= self._chunk_bytes or call.is_one_request):
             call.next_chunk, call.chunks = call.steps, _NO_MORE
         else:
-            call.chunks = cut(call.steps, self.tables, 2**40 if call.is_one_request else self._chunk_bytes)
+            chunk_bytes = 2**40 if call.is_one_request else self._chunk_bytes
+            call.chunks = iter(call.own_chunks or cut(call.steps, self.tables, chunk_bytes))
             call.next_chunk = next(call.chunks, None)
 
     def _send(self, call: Call, chunk: Chunk, window: Window, now_s: float) -> None:

@@ -21,7 +21,7 @@ class Step(Operation):
     is_ready = True
     """Whether, if it is small, it is its own piece."""
     is_in_next_round = False
-    """For an edit that goes with the push after it, so that a sync table shows both at once."""
+    """For a write that goes with the push after it, so that a sync table shows both at once."""
 
     def __init__(self, table: int, kind: int, **detail: Any) -> None:
         super().__init__(table, kind)
