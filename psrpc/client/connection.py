@@ -23,11 +23,11 @@ from psrpc.errors import DeadlineError, Error, InvalidArgumentError, Unavailable
 from psrpc.kernels import keys
 from psrpc.observe import logs
 from psrpc.protocol.client.call import Call, OpenTable
-from psrpc.protocol.client.delays import describe_ranks
 from psrpc.protocol.client.session import tick_call
 from psrpc.protocol.client.steps import Step
 from psrpc.protocol.cluster.sessions import MAX_SESSIONS
 from psrpc.protocol.wire import clocks
+from psrpc.protocol.wire.clocks import describe_ranks
 from psrpc.protocol.wire.failures import SessionEndedError
 from psrpc.protocol.wire.operation import ENTER
 from psrpc.runtime import loop

@@ -9,10 +9,10 @@ from psrpc.checkpoint import parts
 from psrpc.checkpoint.folder import Folder
 from psrpc.errors import DeadlineError, UnavailableError
 from psrpc.protocol.client.call import Call
-from psrpc.protocol.client.delays import describe_ranks
 from psrpc.protocol.client.steps import Step, Write
 from psrpc.protocol.server.table_replica import TableReplica
 from psrpc.protocol.wire import clocks
+from psrpc.protocol.wire.clocks import describe_ranks
 from psrpc.protocol.wire.operation import LOAD, SET_LR, Array
 from psrpc.protocol.wire.refusals import dropped_error
 from psrpc.protocol.wire.shards import Shards, each_shard, from_bitmap, to_bitmap

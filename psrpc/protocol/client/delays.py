@@ -2,6 +2,7 @@
 
 from psrpc.errors import DeadlineError, Error, UnavailableError
 from psrpc.protocol.client.call import Call
+from psrpc.protocol.wire.clocks import describe_ranks
 from psrpc.protocol.wire.outbox import Outbox
 from psrpc.protocol.wire.shard_map import describe
 from psrpc.v1 import common_pb2
@@ -26,11 +27,6 @@ def explain_wait(call: Call, outbox: Outbox, view: common_pb2.View, timeout_s: f
         error = DeadlineError(f"waited {waited} for this worker's barrier to be released")
     error.applied = call.applied_so_far()
     return error
-
-
-def describe_ranks(ranks: list[int]) -> str:
-    more = f" and {len(ranks) - 16} more" if len(ranks) > 16 else ""
-    return f"{'rank' if len(ranks) == 1 else 'ranks'} {', '.join(map(str, ranks[:16]))}{more}"
 
 
 def _names(members: list[common_pb2.Member]) -> str:

@@ -24,6 +24,11 @@ def behind(clock: Clock, steps: int) -> Clock:
     return (clock[0], max(clock[1] - steps, 0)) if steps else clock
 
 
+def describe_ranks(ranks: list[int]) -> str:
+    more = f" and {len(ranks) - 16} more" if len(ranks) > 16 else ""
+    return f"{'rank' if len(ranks) == 1 else 'ranks'} {', '.join(map(str, ranks[:16]))}{more}"
+
+
 class Clocks:
     def __init__(self) -> None:
         self.closed: ShardValues[Clock] = ShardValues(START)

@@ -88,6 +88,11 @@ class Inbox:
         self._handler = handler
         self._stream = Stream(handler.epoch, send, reserve)
 
+    @property
+    def nbytes(self) -> int:
+        """Of the batches that wait for their turn, or for their answer."""
+        return self._stream.nbytes
+
     def receive(self, request: pb.ExchangeRequest, payload: memoryview, now_s: float) -> None:
         """Take one message. `payload` is only lent."""
         if self.broken:
