@@ -3,6 +3,7 @@
 import asyncio
 import atexit
 import contextlib
+import copy
 import logging
 import math
 import secrets
@@ -25,7 +26,8 @@ from psrpc.observe import logs
 from psrpc.protocol.client.call import Call, OpenTable
 from psrpc.protocol.client.session import tick_call
 from psrpc.protocol.client.steps import Step
-from psrpc.protocol.cluster.sessions import MAX_SESSIONS
+from psrpc.protocol.cluster.origin import Origin
+from psrpc.protocol.cluster.sessions import MAX_SESSIONS, late_ranks
 from psrpc.protocol.wire import clocks
 from psrpc.protocol.wire.clocks import describe_ranks
 from psrpc.protocol.wire.failures import SessionEndedError
@@ -53,7 +55,6 @@ class Options:
     group: str = "default"
     transport: str = "auto"
     timeout_s: float = 60
-    restorer: bool = False
 
 
 class Connection:
@@ -91,6 +92,7 @@ class Connection:
             self._release_rank()
             await self._control.close()
             raise
+        self._control.origin = Origin(opened.view.cluster_id, opened.session)
         if opened.group:
             self.rank, self.workers = opened.rank, request.workers
             logs.set_rank(self.rank)
@@ -119,12 +121,16 @@ class Connection:
             raise
 
     async def open_table(self, options: dict[str, Any]) -> OpenTable:
-        request = pb.OpenTableRequest(spec=options_to_proto(options), session=self._opened.session)
+        request = pb.OpenTableRequest(
+            spec=options_to_proto(options),
+            session=self._opened.session,
+            known_version=self.driver.session.view.version,
+        )
         if request.spec.codec:  # Before the table is made.
             check_known(request.spec.codec)
         response = await self._call("OpenTable", request)
         definition = response.table
-        self.driver.set_view(response.view)
+        self._set_view(response.view)
         table = self.driver.adopt(definition)
         await asyncio.to_thread(keys.prepare, table.spec.dtype)  # Or the first call would, under the lock.
         async with self._opening_tables:
@@ -226,7 +232,6 @@ class Connection:
             workers=workers,
             rank=rank,
             nonce=secrets.token_hex(16),
-            restorer=self._options.restorer,
         )
 
     def _release_rank(self) -> None:
@@ -240,6 +245,12 @@ class Connection:
     async def _call(self, method: str, request: Any) -> Any:
         self._check_open()
         return await self._control.call(method, request, self._timeout_s)
+
+    def _set_view(self, view: common_pb2.View) -> None:
+        if not view.shards:  # The routes that this client has still hold.
+            version, view = view.version, copy.copy(self.driver.session.view)
+            view.version = version
+        self.driver.set_view(view)
 
     def _spawn(self, work: Any) -> None:
         task = asyncio.create_task(work)
@@ -275,7 +286,11 @@ class Connection:
             table.clock = max(clock, (self._opened.generation, 0))
 
     async def _pass_barrier(self, passing: Outcome) -> None:
-        request = pb.BarrierRequest(session=self._opened.session, generation=self._opened.generation)
+        request = pb.BarrierRequest(
+            session=self._opened.session,
+            generation=self._opened.generation,
+            known_version=self.driver.session.view.version,
+        )
         try:
             response = await self._control.call("Barrier", request, math.inf)
         except Error as error:
@@ -286,18 +301,18 @@ class Connection:
             raise
         else:
             self._opened.generation = response.generation
-            self.driver.set_view(response.view)
+            self._set_view(response.view)
             with self.driver as session:
                 session.leave_barrier(response.generation, time.monotonic())
             passing.set_result(None)
 
     async def _explain_barrier(self) -> Error:
         try:
-            status = await self._control.call("GetStatus", pb.GetStatusRequest(skip_rows=True), FAREWELL_S, 0)
+            request = pb.GetStatusRequest(skip_rows=True, brief=True)
+            status = await self._control.call("GetStatus", request, FAREWELL_S, 0)
         except Error as error:
             return error
-        awaited = (common_pb2.RANK_STATE_AWAITED, common_pb2.RANK_STATE_ACTIVE)
         group = next((group for group in status.view.groups if group.id == self._opened.group), None)
-        late = [rank for rank, state in enumerate(group.ranks if group else []) if state in awaited]
+        late = late_ranks(group) if group else []
         whom = describe_ranks(late) if late else self._control.peer
         return DeadlineError(f"waited {self._timeout_s:g} s in a barrier for {whom}")

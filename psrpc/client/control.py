@@ -1,4 +1,4 @@
-"""Calls to the scheduler. Each is safe to repeat, so they ride out its restart."""
+"""Calls to the scheduler. They ride out its restart, and name their origin, so that a repeat does no harm."""
 
 import asyncio
 import math
@@ -10,6 +10,7 @@ from typing import Any
 import grpc
 
 from psrpc.errors import Error, InvalidArgumentError, UnavailableError
+from psrpc.protocol.cluster.origin import Origin
 from psrpc.protocol.wire.failures import SessionEndedError
 from psrpc.runtime import loop
 from psrpc.transport import addresses
@@ -17,11 +18,14 @@ from psrpc.transport.grpc.refusals import diagnose
 from psrpc.transport.grpc.rpc import open_channel
 from psrpc.transport.security import Security
 from psrpc.transport.settings import flag
+from psrpc.v1.scheduler_pb2 import GetStatusRequest
 from psrpc.v1.scheduler_pb2_grpc import SchedulerStub
 
 RETRY_PAUSE_S = 0.05
 REACH_S = 5.0
 """How long a command looks for the scheduler."""
+_BY_NAME = {"DropTable", "Drain", "SaveCheckpoint", "RestoreCheckpoint"}
+"""These destroy what has a name when they arrive, which may not be what had it when they were called."""
 
 
 def scheduler_address(given: str | None) -> str:
@@ -46,17 +50,28 @@ class Control:
         self._address, self._security = address, security
         self._channel = open_channel(address, security)
         self.stub: Any = SchedulerStub(self._channel)
+        self.origin = Origin()
 
     async def call(self, method: str, request: Any, timeout_s: float, reach_s: float | None = None) -> Any:
         """Wait `timeout_s`, which may be infinite, for the answer, and at most `reach_s` for a connection."""
         deadline_s = time.monotonic() + timeout_s
-        reach_s = timeout_s if reach_s is None else reach_s
+        reach_s, origin = timeout_s if reach_s is None else reach_s, self.origin
+        if method in _BY_NAME:
+            brief = GetStatusRequest(skip_rows=True, brief=True)
+            view = (await self._repeat("GetStatus", brief, origin, deadline_s, reach_s)).view
+            origin = Origin(origin.cluster_id or view.cluster_id, origin.session, view.version)
+        return await self._repeat(method, request, origin, deadline_s, reach_s)
+
+    async def _repeat(
+        self, method: str, request: Any, origin: Origin, deadline_s: float, reach_s: float
+    ) -> Any:
+        metadata = self._security.metadata + origin.to_metadata()
         absent_since_s = time.monotonic()
         while True:
             started_s = time.monotonic()
             try:
-                left_s = None if timeout_s == math.inf else max(deadline_s - started_s, 0.2)
-                return await getattr(self.stub, method)(request, timeout=left_s)
+                left_s = None if deadline_s == math.inf else max(deadline_s - started_s, 0.2)
+                return await getattr(self.stub, method)(request, timeout=left_s, metadata=metadata)
             except grpc.RpcError as failure:
                 error = await self.explain(failure)
             if not isinstance(error, UnavailableError) or isinstance(error, SessionEndedError):

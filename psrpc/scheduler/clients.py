@@ -1,129 +1,127 @@
 """The scheduler's methods for clients: sessions, tables and barriers."""
 
-import asyncio
 import time
-from collections import OrderedDict
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 
-import grpc
-
-from psrpc.errors import InvalidArgumentError
-from psrpc.protocol.cluster.membership import LIVE
-from psrpc.protocol.cluster.sessions import MAX_SESSIONS
-from psrpc.protocol.cluster.state import for_clients
+from psrpc.protocol.cluster.changes import find
+from psrpc.protocol.cluster.sessions import late_ranks
 from psrpc.protocol.wire.failures import session_ended
-from psrpc.protocol.wire.shard_map import describe
-from psrpc.runtime import loop
+from psrpc.scheduler.caller import Caller
 from psrpc.scheduler.checkpoints import Checkpoints
+from psrpc.scheduler.feeds import Pace
+from psrpc.scheduler.preparation import Preparations
 from psrpc.scheduler.state import State
-from psrpc.spec import TableSpec, segment_name
-from psrpc.v1 import common_pb2, server_pb2
+from psrpc.scheduler.status import problems
+from psrpc.spec import TableSpec
 from psrpc.v1 import scheduler_pb2 as pb
 
-PREPARE_S = 120.0
+ENTRY_DELAY_PER_SERVER_S, MAX_ENTRY_DELAY_S = 0.003, 0.5
+"""Servers hear of ranks that enter a barrier in batches, or each entry would cost a message for each server."""
 
 
 class Clients:
     def __init__(self, state: State, checkpoints: Checkpoints) -> None:
         self._state = state
         self._view = state.view
-        self._roster = state.cluster.clients
+        self._sessions = state.cluster.clients
         self._checkpoints = checkpoints
-        self._opened: OrderedDict[str, pb.OpenSessionResponse] = OrderedDict()
+        self._preparations = Preparations(state)
+        self._pace = Pace()
 
-    async def open_session(self, request: pb.OpenSessionRequest) -> pb.OpenSessionResponse:
-        await self._state.until(lambda: request.restorer or not self._checkpoints.is_restoring)
-        opened = self._opened.get(nonce := request.nonce[:200])
-        if opened is None or not self._roster.is_live(opened.session):
-            opened = self._roster.open(request, time.monotonic())
-            self._state.publish()
-            if nonce:
-                self._opened[nonce] = opened
-                if len(self._opened) > MAX_SESSIONS // 16:
-                    self._opened.popitem(last=False)
-        response = pb.OpenSessionResponse(view=for_clients(self._view))
-        response.MergeFrom(opened)
-        return response
+    async def open_session(self, request: pb.OpenSessionRequest, caller: Caller) -> pb.OpenSessionResponse:
+        if not request.restorer:
+            await self._wait(self._is_restored, caller)
+        opened = self._sessions.open(request, time.monotonic())
+        await self._state.publish_together()
+        opened.view.CopyFrom(self._state.feed.for_client())
+        return opened
 
     async def watch_session(self, request: pb.WatchSessionRequest) -> AsyncIterator[pb.WatchSessionResponse]:
-        view, session = self._view, request.session
-        if request.cluster_id not in ("", view.cluster_id):
+        state, session, sent = self._state, request.session, 0
+        if request.cluster_id not in ("", self._view.cluster_id):
             raise session_ended(session)
-        self._roster.attach(session, time.monotonic())
+
+        def has_news() -> bool:
+            # Until there are chains, a server that joins is of no use to a client.
+            return not self._sessions.is_live(session) or (
+                self._view.epoch > 0 and state.feed.head_version > sent
+            )
+
+        self._sessions.attach(session, time.monotonic())
         try:
-            while self._roster.is_live(session):
-                sent = for_clients(view)
-                yield pb.WatchSessionResponse(view=sent)
-                await self._state.until(
-                    lambda sent=sent: (  # type: ignore[misc]
-                        view.epoch != sent.epoch
-                        or view.servers != sent.servers
-                        or not self._roster.is_live(session)
-                    )
-                )
+            with self._pace.stream():
+                while self._sessions.is_live(session):
+                    response = pb.WatchSessionResponse(view=state.feed.for_client())
+                    is_first, sent = not sent, response.view.version
+                    yield response
+                    if not is_first:
+                        await self._pace.pause()
+                    await state.until_session(session, has_news)
         finally:
-            self._roster.detach(session, time.monotonic())
+            self._sessions.detach(session, time.monotonic())
+        state.flush()
         raise session_ended(session)
 
-    async def renew_session(self, request: pb.RenewSessionRequest) -> pb.RenewSessionResponse:
-        self._roster.renew(request.session, time.monotonic())
-        return pb.RenewSessionResponse(view=for_clients(self._view))
+    async def renew_session(self, request: pb.RenewSessionRequest, _: Caller) -> pb.RenewSessionResponse:
+        self._sessions.renew(request.session, time.monotonic())
+        return pb.RenewSessionResponse(view=self._state.feed.for_client())
 
     async def close_session(self, request: pb.CloseSessionRequest) -> pb.CloseSessionResponse:
         if request.cluster_id in ("", self._view.cluster_id):
-            self._roster.close(request.session)
-            self._state.publish()
+            self._sessions.close(request.session)
+            await self._state.publish_together()
         return pb.CloseSessionResponse()
 
-    async def open_table(self, request: pb.OpenTableRequest) -> pb.OpenTableResponse:
-        def is_open() -> bool:
-            return bool(self._view.epoch) and not self._checkpoints.is_restoring
-
-        if not any(table.spec.name == request.spec.name for table in self._view.tables):
+    async def open_table(self, request: pb.OpenTableRequest, caller: Caller) -> pb.OpenTableResponse:
+        if self._state.cluster.table(request.spec.name) is None:
             spec = TableSpec.from_proto(request.spec).to_proto()
-            await self._state.until(is_open)
-            await asyncio.gather(*(self._prepare(m, spec) for m in self._view.servers if m.state == LIVE))
-        await self._state.until(is_open)
+            await self._wait(self._takes_tables, caller)
+            async with caller.waiting_for(
+                lambda: f"{self._preparations.awaited(spec)} to compile for table {spec.name!r}"
+            ):
+                await self._preparations.prepare(spec)
+            caller.check()
+        await self._wait(self._takes_tables, caller)
         table = self._state.cluster.open_table(request.spec, request.session)
-        self._state.publish()
-        return pb.OpenTableResponse(table=table, view=for_clients(self._view))
+        return pb.OpenTableResponse(table=table, view=self._state.feed.for_client(request.known_version))
 
-    async def drop_table(self, request: pb.DropTableRequest) -> pb.DropTableResponse:
-        await self._state.until(lambda: not self._checkpoints.is_restoring)
-        names = [table.spec.name for table in self._view.tables]
-        is_ragged = any(t.spec.name == request.name and t.spec.max_length for t in self._view.tables)
-        segments = [
-            n
-            for n in names
-            if is_ragged and n.removeprefix(segment_name(request.name, "")).isdigit() and "/" in n
-        ]
-        for name in (request.name, *segments):
-            self._state.cluster.drop_table(name, time.monotonic())
-        self._state.publish()
-        return pb.DropTableResponse(view=for_clients(self._view))
+    async def drop_table(self, request: pb.DropTableRequest, caller: Caller) -> pb.DropTableResponse:
+        await self._wait(self._is_restored, caller)
+        # A table that is newer than the call may have been made after its first attempt dropped another.
+        if (table := self._state.cluster.table(request.name)) and not caller.origin.predates(table.id):
+            self._state.cluster.drop_table(request.name, time.monotonic())
+        return pb.DropTableResponse(view=self._state.feed.for_client())
 
-    async def barrier(self, request: pb.BarrierRequest) -> pb.BarrierResponse:
-        while (generation := self._roster.barrier(request.session, request.generation)) is None:
-            self._state.publish()
-            version = self._view.version
-            await self._state.until(lambda version=version: self._view.version != version)  # type: ignore[misc]
-        self._state.publish()
-        return pb.BarrierResponse(generation=generation, view=for_clients(self._view))
+    async def barrier(self, request: pb.BarrierRequest, caller: Caller) -> pb.BarrierResponse:
+        state, sessions, session = self._state, self._sessions, request.session
+        if (generation := sessions.barrier(session, request.generation)) is None:
+            group = find(self._view.groups, sessions.session(session).group)
+            if sessions.has_tables(group.id):  # Their rounds wait for this rank until the servers know.
+                state.publish_within(min(len(state.live) * ENTRY_DELAY_PER_SERVER_S, MAX_ENTRY_DELAY_S))
+            async with caller.waiting_for(
+                lambda: f"ranks to enter the barrier, such as {late_ranks(group)[:16]}"
+            ):
+                await state.until_session(
+                    session, lambda: not sessions.is_live(session) or group.generation != request.generation
+                )
+            state.flush()
+            generation = sessions.barrier(session, request.generation)
+        return pb.BarrierResponse(generation=generation, view=state.feed.for_client(request.known_version))
 
-    async def _prepare(self, member: common_pb2.Member, spec: common_pb2.TableSpec) -> None:
-        """Compile first, so that no view, which may carry a failover, has to wait for that."""
-        peer, member_id, stub = describe(member), member.id, self._state.stub(member)
+    def _is_restored(self) -> bool:
+        return not self._checkpoints.is_restoring
 
-        async def prepare() -> None:
-            try:
-                await stub.PrepareTable(server_pb2.PrepareTableRequest(spec=spec), timeout=PREPARE_S)
-            except grpc.RpcError as error:
-                if error.code() is grpc.StatusCode.INVALID_ARGUMENT:
-                    raise InvalidArgumentError(
-                        f"{peer} cannot hold table {spec.name!r}: {error.details()}"
-                    ) from None
+    def _takes_tables(self) -> bool:
+        return bool(self._view.epoch) and self._is_restored()
 
-        def has_failed() -> bool:
-            return not any(other.id == member_id and other.state == LIVE for other in self._view.servers)
+    async def _wait(self, condition: Callable[[], bool], caller: Caller) -> None:
+        if not condition():
+            async with caller.waiting_for(self._describe_wait):
+                await self._state.until(condition)
+            caller.check()
 
-        await loop.race(prepare(), self._state.until(has_failed))
+    def _describe_wait(self) -> str:
+        found = "; ".join(problems(self._state))
+        if not self._view.epoch:
+            return f"servers: {found}. Start more, or read their logs: one that holds another cluster's rows stays out"
+        return f"a restore to end ({found or 'it has yet to begin'}); see `psrpc status`"

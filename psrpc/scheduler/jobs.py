@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from typing import Any
 
 import grpc
@@ -23,7 +23,9 @@ Context = grpc.aio.ServicerContext[Any, Any]
 
 
 class Jobs:
-    def __init__(self, security: Security, excuse: Excuse) -> None:
+    def __init__(self, security: Security, excuse: Excuse, check: Callable[[Context], object]) -> None:
+        """`check` raises for a call that has outlived its cluster."""
+        self._check = check
         self._security = security
         self._excuse = excuse
         self._workers: dict[str, Worker] = {}
@@ -67,6 +69,7 @@ class Jobs:
 
     async def train(self, request: pb.TrainRequest, context: Context) -> AsyncIterator[pb.TrainResponse]:
         try:
+            self._check(context)
             if len(self._passes) >= MAX_PASSES:
                 raise ResourceExhaustedError(f"{MAX_PASSES} jobs are running already; wait for one to end")
             events: asyncio.Queue[pb.TrainResponse] = asyncio.Queue(_QUEUED_EVENTS)

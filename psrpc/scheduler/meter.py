@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from psrpc.observe.metrics import Stopwatch
 from psrpc.protocol.cluster.membership import LIVE
 from psrpc.protocol.wire.shards import from_bitmap
-from psrpc.scheduler.state import State
 from psrpc.v1 import common_pb2, load_pb2
+from psrpc.v1.scheduler_pb2 import ViewChange
 
 log = logging.getLogger(__name__)
 
@@ -22,16 +22,22 @@ class Meter:
         self._live: set[int] = set()
         self._heads: dict[int, int] = {}
         self._draining: set[int] = set()
-        self._sessions: set[int] = set()
-        self._barriers: dict[int, Stopwatch] = {}
+        self._barriers = {session.id: Stopwatch() for session in view.sessions if not session.of_server}
+        self.notice_changes()
 
-    async def run(self, state: State) -> None:
-        while True:
-            version = self._view.version
+    def notice(self, change: ViewChange) -> None:
+        if change.HasField("head"):
             self.notice_changes()
-            await state.until(lambda version=version: self._view.version != version)  # type: ignore[misc]
+        for session in change.sessions:
+            if not session.of_server:
+                log.info("session %d opened", session.id)
+                self._barriers[session.id] = Stopwatch()
+        for removed in change.removed:
+            if self._barriers.pop(removed, None):
+                log.info("session %d ended", removed)
 
     def notice_changes(self) -> None:
+        """To servers and chains."""
         view = self._view
         live = {member.id for member in view.servers if member.state == LIVE}
         heads: dict[int, int] = {}
@@ -45,15 +51,10 @@ class Meter:
             )
         self._live, self._heads = live, heads
         self._draining = {member.id for member in view.servers if member.draining}
-        sessions = {session.id for session in view.sessions}
-        for session in sorted(sessions ^ self._sessions):
-            log.info("session %d %s", session, "opened" if session in sessions else "ended")
-            self._barriers.pop(session, None)
-        self._sessions = sessions
 
     @contextlib.contextmanager
     def in_barrier(self, session: int) -> Iterator[None]:
-        watch = self._barriers.setdefault(session, Stopwatch()) if session in self._sessions else Stopwatch()
+        watch = self._barriers.get(session) or Stopwatch()
         watch.start(time.monotonic())
         try:
             yield

@@ -51,7 +51,7 @@ class Report:
         yield Metric("servers", "Servers that the scheduler knows.", servers, ("state",))
         yield Metric("unavailable_shards", "Shards with no live server.", unserved)
         yield Metric("workers", "Worker services that have joined.", len(self._jobs.workers()))
-        yield Metric("sessions", "Connected clients.", len(view.sessions))
+        yield Metric("sessions", "Connected clients.", self._state.cluster.clients.client_count)
         yield Metric("server_failures_total", "Servers that died or fell silent.", meter.failures)
         yield Metric(
             "failovers_total", "Times that replicas took over a failed server's shards.", meter.failovers

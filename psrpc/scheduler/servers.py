@@ -9,7 +9,9 @@ from psrpc.errors import DataLostError, Error, InvalidArgumentError
 from psrpc.protocol.cluster.membership import LIVE
 from psrpc.protocol.wire.failures import SessionEndedError
 from psrpc.protocol.wire.shard_map import describe
+from psrpc.scheduler.caller import Caller
 from psrpc.scheduler.checkpoints import Checkpoints
+from psrpc.scheduler.feeds import Pace
 from psrpc.scheduler.state import State
 from psrpc.transport import addresses
 from psrpc.v1 import scheduler_pb2 as pb
@@ -24,6 +26,7 @@ class Servers:
         self._membership = state.cluster.servers
         self._checkpoints = checkpoints
         self._heartbeat_interval_s = heartbeat_interval_s
+        self._pace = Pace()
 
     async def register(self, request: pb.RegisterServerRequest) -> AsyncIterator[pb.RegisterServerResponse]:
         view, server = self._view, request.server
@@ -33,14 +36,20 @@ class Servers:
         self._membership.attach(server, time.monotonic())
         try:
             self._state.publish()
-            while True:
-                version = view.version
-                yield pb.RegisterServerResponse(
-                    view=view,
-                    heartbeat_interval_s=self._heartbeat_interval_s,
-                    checkpoint_roots=self._checkpoints.roots,
-                )
-                await self._state.until(lambda version=version: view.version != version)  # type: ignore[misc]
+            with self._pace.stream():
+                changes = None
+                while True:
+                    version = view.version
+                    yield pb.RegisterServerResponse(
+                        view=None if changes else view,
+                        changes=changes,
+                        heartbeat_interval_s=self._heartbeat_interval_s,
+                        checkpoint_roots=self._checkpoints.roots,
+                    )
+                    await self._pace.pause()
+                    await self._state.until_newer(version)
+                    feed = self._state.feed
+                    changes = feed.since(version) if request.takes_changes else None
         finally:
             self._membership.detach(server.incarnation, time.monotonic())
             self._state.publish()
@@ -52,24 +61,31 @@ class Servers:
             self._state.publish()
         return pb.HeartbeatResponse()
 
-    async def drain(self, request: pb.DrainRequest) -> pb.DrainResponse:
+    async def drain(self, request: pb.DrainRequest, caller: Caller) -> pb.DrainResponse:
         membership = self._membership
         if request.incarnation:
             await self._wait_until_live(request.incarnation)
+        elif any(m.name == request.name and caller.origin.predates(m.id) for m in self._state.live.values()):
+            raise Error(
+                f"another server has taken the name {request.name} since this drain began, and was left alone"
+            )
         member_id = membership.drain(request.name, request.stopping, time.monotonic()).id
         self._state.publish()
 
         def is_live() -> bool:
-            return any(member.id == member_id and member.state == LIVE for member in self._view.servers)
+            return member_id in self._state.live
 
-        await self._state.until(
-            lambda: not (membership.holds_shards(member_id) and membership.eligible() and is_live())
-        )
+        def is_moving() -> bool:
+            return is_live() and membership.holds_shards(member_id) and bool(membership.eligible())
+
+        async with caller.waiting_for(lambda: f"the shards of {request.name} to move, which goes on"):
+            await self._state.until_head(lambda: not is_moving())
         if membership.holds_shards(member_id):
             if not request.stopping:
                 cause = "no server is left to take its shards" if is_live() else "it has failed"
                 raise Error(f"{request.name} was not drained: {cause}; see `psrpc status`")
-            await self._checkpoints.save_last()
+            async with caller.waiting_for(lambda: "the last checkpoint"):
+                await self._checkpoints.save_last()
         return pb.DrainResponse()
 
     async def _wait_until_live(self, incarnation: str) -> None:

@@ -6,12 +6,15 @@ import logging
 import secrets
 import time
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
+from psrpc.checkpoint.catalog import LATEST
 from psrpc.errors import InvalidArgumentError
 from psrpc.observe import logs
 from psrpc.protocol.cluster.state import Cluster
 from psrpc.runtime import loop, parent
+from psrpc.scheduler.caller import Caller, checked
 from psrpc.scheduler.checkpoints import Checkpoints, CheckpointSettings
 from psrpc.scheduler.clients import Clients
 from psrpc.scheduler.commands import Commands
@@ -22,11 +25,11 @@ from psrpc.scheduler.metrics import Report
 from psrpc.scheduler.servers import Servers
 from psrpc.scheduler.state import State
 from psrpc.scheduler.state_file import StateFile
-from psrpc.scheduler.status import describe_cluster
+from psrpc.scheduler.status import describe_briefly, describe_cluster
 from psrpc.transport.grpc.rpc import listen, streaming, unary
 from psrpc.transport.security import Security
 from psrpc.transport.settings import number
-from psrpc.v1 import checkpoint_pb2, common_pb2
+from psrpc.v1 import checkpoint_pb2, command_pb2, common_pb2
 from psrpc.v1 import scheduler_pb2 as pb
 from psrpc.v1.scheduler_pb2_grpc import add_SchedulerServicer_to_server
 
@@ -52,38 +55,59 @@ class Servicer:
     ) -> None:
         self._state = state
         self.checkpoints = Checkpoints(state, settings.checkpoints)
-        self.jobs = Jobs(security, self._excuse)
+        self.jobs = Jobs(security, self._excuse, partial(Caller, state.cluster))
         self.meter = Meter(state.view)
+        state.listeners.append(self.meter.notice)
         self._clients = clients = Clients(state, self.checkpoints)
-        servers = Servers(state, self.checkpoints, interval_s)
-        self.OpenSession, self.CloseSession = unary(clients.open_session), unary(clients.close_session)
-        self.WatchSession, self.RenewSession = streaming(clients.watch_session), unary(clients.renew_session)
-        self.OpenTable, self.DropTable = unary(clients.open_table), unary(clients.drop_table)
-        self.Barrier, self.GetStatus = unary(self._barrier), unary(self._get_status)
-        self.RegisterServer, self.Heartbeat = streaming(servers.register), unary(servers.heartbeat)
         self.commands = Commands(state, self.jobs, security)
-        self.Drain, self.SendCommand = unary(servers.drain), unary(self.commands.send)
-        self.SaveCheckpoint, self.RestoreCheckpoint = unary(self._save), unary(self._restore)
+        servers, call = Servers(state, self.checkpoints, interval_s), partial(checked, state.cluster)
+        self.OpenSession, self.RenewSession = call(clients.open_session), call(clients.renew_session)
+        self.OpenTable, self.DropTable = call(clients.open_table), call(clients.drop_table)
+        self.Barrier, self.GetStatus = call(self._barrier), call(self._get_status)
+        self.SendCommand, self.SaveCheckpoint = call(self._send_command), call(self._save)
+        self.Drain = call(servers.drain, outlives_restores=True)
+        self.RestoreCheckpoint = call(self._restore, outlives_restores=True)
+        # These name their cluster or their incarnation in the request.
+        self.WatchSession, self.CloseSession = streaming(clients.watch_session), unary(clients.close_session)
+        self.RegisterServer, self.Heartbeat = streaming(servers.register), unary(servers.heartbeat)
         self.RegisterWorker, self.Train = self.jobs.register_worker, self.jobs.train
 
-    async def _get_status(self, request: pb.GetStatusRequest) -> pb.GetStatusResponse:
+    async def _get_status(self, request: pb.GetStatusRequest, caller: Caller) -> pb.GetStatusResponse:
+        if request.brief:
+            return describe_briefly(self._state, caller.origin.session)
         status = await describe_cluster(self._state, self.meter, request.skip_rows)
         status.workers.extend(self.jobs.workers())
         return status
 
-    async def _barrier(self, request: pb.BarrierRequest) -> pb.BarrierResponse:
+    async def _barrier(self, request: pb.BarrierRequest, caller: Caller) -> pb.BarrierResponse:
         with self.meter.in_barrier(request.session):
-            return await self._clients.barrier(request)
+            return await self._clients.barrier(request, caller)
+
+    async def _send_command(
+        self, request: command_pb2.SendCommandRequest, _: Caller
+    ) -> command_pb2.SendCommandResponse:
+        return await self.commands.send(request)
 
     async def _save(
-        self, request: checkpoint_pb2.SaveCheckpointRequest
+        self, request: checkpoint_pb2.SaveCheckpointRequest, caller: Caller
     ) -> checkpoint_pb2.SaveCheckpointResponse:
-        return checkpoint_pb2.SaveCheckpointResponse(path=await self.checkpoints.save(request.name))
+        async with caller.waiting_for(
+            lambda: f"the servers to save checkpoint {request.name}, which goes on"
+        ):
+            return checkpoint_pb2.SaveCheckpointResponse(path=await self.checkpoints.save(request.name))
 
     async def _restore(
-        self, request: checkpoint_pb2.RestoreCheckpointRequest
+        self, request: checkpoint_pb2.RestoreCheckpointRequest, caller: Caller
     ) -> checkpoint_pb2.RestoreCheckpointResponse:
-        return checkpoint_pb2.RestoreCheckpointResponse(path=await self.checkpoints.restore(request.path))
+        view, path = self._state.view, request.path
+        if caller.origin.predates(view.cleared):  # To do it again would drop what has been pushed since.
+            begun = view.restoring or view.restored
+            if not (begun and (path == LATEST or f"/{begun}".endswith("/" + path.strip("/")))):
+                self._state.cluster.check(caller.origin)
+            if view.restored:
+                return checkpoint_pb2.RestoreCheckpointResponse(path=view.restored)
+        async with caller.waiting_for(lambda: f"the servers to restore {path}, which goes on"):
+            return checkpoint_pb2.RestoreCheckpointResponse(path=await self.checkpoints.restore(path))
 
     def _excuse(self, group: str, rank: int, workers: int) -> None:
         self._state.cluster.clients.excuse(group, rank, workers)
@@ -120,7 +144,6 @@ async def serve(stop: asyncio.Event, settings: SchedulerSettings) -> None:
         await loop.race(
             state.run(),
             servicer.checkpoints.run(),
-            servicer.meter.run(state),
             report.run(),
             save_at_stop(),
             end_with_workers(state, servicer.checkpoints),

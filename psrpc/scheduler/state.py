@@ -1,12 +1,14 @@
-"""The cluster's decisions, and telling everyone of them in the safe order: first the disk, then the streams."""
+"""The cluster's decisions, and telling everyone of them in the safe order: first the store, then the streams."""
 
 import asyncio
+import contextlib
 import copy
 import logging
 import socket
 import time
-from collections.abc import Callable
-from typing import Any, NoReturn
+from collections import defaultdict
+from collections.abc import Callable, Hashable
+from typing import Any, NoReturn, Protocol
 
 import grpc
 
@@ -14,15 +16,17 @@ from psrpc.errors import Error, UnavailableError
 from psrpc.protocol.cluster.state import Cluster
 from psrpc.protocol.wire.shard_map import describe
 from psrpc.runtime import loop
-from psrpc.scheduler.state_file import StateFile
+from psrpc.scheduler.feeds import Feed
 from psrpc.transport import addresses
 from psrpc.transport.grpc.rpc import open_channel
 from psrpc.transport.security import Security
 from psrpc.v1 import common_pb2 as pb
+from psrpc.v1.scheduler_pb2 import ViewChange
 from psrpc.v1.server_pb2_grpc import ServerStub
 
 TICK_S = 0.1
 KNOCK_S = 0.5
+_HEAD, _ANY_CHANGE = "head", "any change"
 _NEWS = {
     pb.MEMBER_STATE_LIVE: "is live",
     pb.MEMBER_STATE_SILENT: "is silent",
@@ -32,31 +36,63 @@ _NEWS = {
 log = logging.getLogger(__name__)
 
 
+class StateStore(Protocol):
+    def save(self, view: pb.View, change: ViewChange) -> None:
+        """Make `view` durable, or raise. `change` makes it of the one before, if this process has saved one."""
+
+
 class State:
-    def __init__(self, cluster: Cluster, file: StateFile | None, security: Security) -> None:
+    def __init__(self, cluster: Cluster, store: StateStore | None, security: Security) -> None:
         self.cluster = cluster
         self.view = cluster.view
-        self._file = file
+        self.live: dict[int, pb.Member] = {}
+        """By id, as last published. Replaced, never changed."""
+        self.listeners: list[Callable[[ViewChange], None]] = []
+        self._store = store
         self._security = security
         self._published = -1
-        self._changes = loop.Changes()
+        self._feed = Feed(self.view)
+        self._timer: asyncio.TimerHandle | None = None
+        self._conditions = _Waiters()
+        self._topics = _Waiters()  # Sessions, _HEAD and _ANY_CHANGE. A new head wakes them all.
         self._channels: dict[str, grpc.aio.Channel] = {}
         self._members: dict[int, pb.Member] = {}
         self._failure: Error | None = None
+        self._note_servers()
 
     def publish(self) -> None:
         """Call after every change, before the next await."""
-        if self._failure:
-            self.fail(self._failure)
-        if self.view.version != self._published:
-            try:
-                if self._file:
-                    self._file.save(self.view)
-            except Error as error:
-                self.fail(error)
-            self._published = self.view.version
-            self._log_news()
-        self._changes.notify()
+        self._announce()
+        for condition in self._conditions.waited_for():
+            if condition():
+                self._conditions.wake(condition)
+
+    async def publish_together(self) -> None:
+        """Like `publish`, but calls that arrived together share one write."""
+        try:
+            await asyncio.sleep(0)
+        finally:
+            self.flush()
+
+    def publish_within(self, delay_s: float) -> None:
+        """For a change that no answer depends on, and that its caller makes again after a crash."""
+
+        def publish() -> None:
+            self._timer = None
+            with contextlib.suppress(Error):  # `run` raises it.
+                self.flush()
+
+        self._timer = self._timer or asyncio.get_running_loop().call_later(delay_s, publish)
+
+    def flush(self) -> None:
+        """Publish what was put off. Call before showing the view to anyone."""
+        if self._failure or self.view.version != self._published:
+            self.publish()
+
+    @property
+    def feed(self) -> Feed:
+        self.flush()
+        return self._feed
 
     def fail(self, error: Error) -> NoReturn:
         """Stop the scheduler with `error`. Callers are told to try again, as if it had been killed."""
@@ -64,7 +100,24 @@ class State:
         raise UnavailableError(f"the scheduler is stopping: {error}")
 
     async def until(self, condition: Callable[[], object]) -> None:
-        await self._changes.until(lambda: not self._failure and condition())
+        """Each `publish` checks it, once for all who wait for an equal one. It must be quick, and not raise."""
+        while self._failure or not condition():
+            await self._conditions.wait(condition)
+
+    async def until_head(self, condition: Callable[[], object]) -> None:
+        """Like `until`, but not checked for changes to tables, sessions and groups."""
+        while self._failure or not condition():
+            await self._topics.wait(_HEAD)
+
+    async def until_newer(self, version: int) -> None:
+        """Until a later view has been published."""
+        while self._failure or self._published <= version:
+            await self._topics.wait(_ANY_CHANGE)
+
+    async def until_session(self, session: int, condition: Callable[[], object]) -> None:
+        """Like `until`, but checked only when the session ends, its barrier is released, or the routes change."""
+        while self._failure or not condition():
+            await self._topics.wait(session)
 
     def stub(self, member: pb.Member) -> Any:
         if member.incarnation not in self._channels:
@@ -81,8 +134,9 @@ class State:
 
     async def _keep_time(self) -> None:
         while not self._failure:
+            version = self.view.version
             self.cluster.tick(time.monotonic())
-            if self.view.version != self._published:
+            if self.view.version != version:
                 self.publish()
             for incarnation in self._channels.keys() - {member.incarnation for member in self.view.servers}:
                 await self._channels.pop(incarnation).close()
@@ -101,8 +155,37 @@ class State:
             self.cluster.servers.found_gone(incarnation, time.monotonic())
             self.publish()
 
-    def _log_news(self) -> None:
+    def _announce(self) -> None:
+        if self._failure:
+            self.fail(self._failure)
+        if self.view.version == self._published:
+            return
+        change = self.cluster.journal.take()
+        try:
+            if self._store:
+                self._store.save(self.view, change)
+        except Error as error:
+            self.fail(error)
+        self._published = change.version
+        if change.HasField("head"):
+            self._note_servers()
+            woken = self._topics.waited_for()
+        else:
+            members = self.cluster.clients.members
+            woken = [
+                _ANY_CHANGE,
+                *change.removed,
+                *(session for group in change.groups for session in members(group.id)),
+            ]
+        for topic in woken:
+            self._topics.wake(topic)
+        for listener in self.listeners:
+            listener(change)
+        self._feed.add(change)
+
+    def _note_servers(self) -> None:
         before, self._members = self._members, {m.id: copy.copy(m) for m in self.view.servers}
+        self.live = {m.id: m for m in self._members.values() if m.state == pb.MEMBER_STATE_LIVE}
         for member_id, member in self._members.items():
             if member_id not in before or before[member_id].state != member.state:
                 is_bad = member.state != pb.MEMBER_STATE_LIVE and not member.draining
@@ -115,6 +198,31 @@ class State:
         for member_id in before.keys() - self._members.keys():
             is_bad = before[member_id].state == pb.MEMBER_STATE_LIVE and not before[member_id].draining
             log.log(logging.WARNING if is_bad else logging.INFO, "%s has left", describe(before[member_id]))
+
+
+class _Waiters:
+    """Tasks that wait, by key, so that a change wakes only those that it concerns."""
+
+    def __init__(self) -> None:
+        self._futures: defaultdict[Hashable, dict[asyncio.Future[None], None]] = defaultdict(dict)
+
+    def waited_for(self) -> list[Any]:
+        return list(self._futures)
+
+    async def wait(self, key: Hashable) -> None:
+        futures, future = self._futures[key], asyncio.get_running_loop().create_future()
+        futures[future] = None
+        try:
+            await future
+        finally:
+            del futures[future]
+            if not futures:
+                del self._futures[key]
+
+    def wake(self, key: Hashable) -> None:
+        for future in self._futures.get(key, ()):
+            if not future.done():
+                future.set_result(None)
 
 
 def _refuses(address: str) -> bool:

@@ -1,4 +1,8 @@
-"""The scheduler's view on disk: one row of a SQLite file, written before anyone hears of it."""
+"""The scheduler's view on disk: a SQLite file with a whole view and the changes since.
+
+Format 1 is the view alone, and format 2 adds the changes. A file is marked 2 only while it has any, so that
+after a clean stop an older scheduler can read it.
+"""
 
 import contextlib
 import sqlite3
@@ -6,10 +10,14 @@ import zlib
 from pathlib import Path
 
 from psrpc.errors import DataLostError, Error, InvalidArgumentError, UnavailableError
+from psrpc.protocol.cluster.changes import apply
 from psrpc.v1.common_pb2 import View
+from psrpc.v1.scheduler_pb2 import ViewChange
 
 FILE_NAME = "scheduler.sqlite"
-FORMAT = 1
+FORMAT = 2
+MIN_CHANGES_BYTES = 2**16
+"""The view is written whole once its changes take more room than it does, and more than this."""
 LOCK_WAIT_S = 2.0
 """A scheduler that has just been killed may still hold the lock."""
 
@@ -17,6 +25,8 @@ LOCK_WAIT_S = 2.0
 class StateFile:
     def __init__(self, directory: Path) -> None:
         self._path = directory / FILE_NAME
+        self._room = 0  # Bytes left for changes.
+        self._changes = 0
         try:
             directory.mkdir(parents=True, exist_ok=True)
             with contextlib.ExitStack() as on_failure:
@@ -29,24 +39,51 @@ class StateFile:
 
     def load(self) -> View | None:
         try:
-            row = self._database.execute("SELECT CAST(view AS BLOB), crc32 FROM state").fetchone()
+            rows = self._database.execute(
+                "SELECT CAST(view AS BLOB), crc32, id FROM state ORDER BY id"
+            ).fetchall()
         except sqlite3.Error as error:
             raise self._explain(error) from None
-        if row is None:
+        if not rows:
             return None
-        if zlib.crc32(row[0] or b"") != row[1]:  # SQLite does not check what it stores.
-            raise self._damaged("its checksum is wrong")
-        return View.FromString(row[0])
+        for expected, (data, crc32, number) in enumerate(rows, 1):
+            if (
+                zlib.crc32(data or b"") != crc32 or number != expected
+            ):  # SQLite does not check what it stores.
+                raise self._damaged("its checksum is wrong")
+        view = View.FromString(rows[0][0])
+        for data, _, _ in rows[1:]:
+            apply(view, ViewChange.FromString(data))
+        return view
 
-    def save(self, view: View) -> None:
-        data = view.SerializeToString()
-        try:
-            self._database.execute("REPLACE INTO state VALUES (1, ?, ?)", (data, zlib.crc32(data)))
-        except sqlite3.Error as error:
-            raise self._explain(error) from None
+    def save(self, view: View, change: ViewChange) -> None:
+        data = change.SerializeToString()
+        if len(data) > self._room:
+            self._save_whole(view)
+            return
+        self._write(self._changes + 2, data, *[f"PRAGMA user_version = {FORMAT}"] * (not self._changes))
+        self._room, self._changes = self._room - len(data), self._changes + 1
 
     def close(self) -> None:
+        with contextlib.suppress(Error):  # The changes are as safe where they are.
+            if self._changes and (view := self.load()):
+                self._save_whole(view)
         self._database.close()
+
+    def _save_whole(self, view: View) -> None:
+        data = view.SerializeToString()
+        self._write(1, data, "DELETE FROM state", "PRAGMA user_version = 1")
+        self._room, self._changes = max(len(data), MIN_CHANGES_BYTES), 0
+
+    def _write(self, number: int, data: bytes, *first: str) -> None:
+        """Row 1 is the whole view, and the rest are its changes."""
+        try:
+            with self._database as database:
+                for statement in ("BEGIN", *first):
+                    database.execute(statement)
+                database.execute("INSERT INTO state VALUES (?, ?, ?)", (number, data, zlib.crc32(data)))
+        except sqlite3.Error as error:
+            raise self._explain(error) from None
 
     def _claim(self) -> None:
         database = self._database
@@ -60,11 +97,11 @@ class StateFile:
         database.execute("PRAGMA journal_mode = WAL")
         database.execute("PRAGMA synchronous = FULL")
         database.execute("BEGIN EXCLUSIVE")
-        if found != FORMAT:
+        if not found:
             database.execute(
                 "CREATE TABLE state (id INTEGER PRIMARY KEY, view BLOB NOT NULL, crc32 INTEGER NOT NULL)"
             )
-            database.execute(f"PRAGMA user_version = {FORMAT}")
+            database.execute("PRAGMA user_version = 1")
         database.execute("COMMIT")
 
     def _explain(self, error: Exception) -> Error:

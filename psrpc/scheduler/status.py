@@ -3,11 +3,13 @@
 import asyncio
 import contextlib
 import copy
+from collections import Counter
 
 import grpc
 
 from psrpc.protocol.cluster.membership import LIVE
-from psrpc.protocol.wire.shard_map import Duties
+from psrpc.protocol.wire.shard_map import holders
+from psrpc.protocol.wire.shards import from_bitmap
 from psrpc.scheduler.meter import Meter
 from psrpc.scheduler.state import State
 from psrpc.v1 import common_pb2, server_pb2
@@ -21,8 +23,22 @@ def problems(state: State) -> list[str]:
     return state.cluster.servers.problems() + restoring
 
 
+def describe_briefly(state: State, session: int) -> pb.GetStatusResponse:
+    state.flush()
+    view, clients = (
+        common_pb2.View(cluster_id=state.view.cluster_id, version=state.view.version),
+        state.cluster.clients,
+    )
+    if session and (group := clients.group(clients.session(session).group)):
+        view.groups.append(group)
+    return pb.GetStatusResponse(view=view)
+
+
 async def describe_cluster(state: State, meter: Meter, skip_rows: bool) -> pb.GetStatusResponse:
+    state.flush()
     view, found = copy.copy(state.view), problems(state)
+    for at in reversed([at for at, session in enumerate(view.sessions) if session.of_server]):
+        del view.sessions[at]
     status = pb.GetStatusResponse(healthy=not found, problems=found, view=view, ranks=meter.ranks())
     ranks = {rank.session: (rank, rank.waited_s) for rank in status.ranks}
     names = {table.id: table.spec.name for table in view.tables}
@@ -45,9 +61,11 @@ async def describe_cluster(state: State, meter: Meter, skip_rows: bool) -> pb.Ge
                     status.table_rows[names[table.table]] += table.head_rows
 
     live = [member for member in view.servers if member.state == LIVE]
-    for member in live:
-        shards = Duties.of(view, member.incarnation).held.bit_count()
-        status.servers.add(name=member.name, address=member.address, shards=shards, draining=member.draining)
+    held: Counter[int] = Counter()
+    for chain in view.chains:
+        held.update(dict.fromkeys(holders(chain), from_bitmap(chain.shards).bit_count()))
+    for each in live:
+        status.servers.add(name=each.name, address=each.address, shards=held[each.id], draining=each.draining)
     if not skip_rows:
         await asyncio.gather(*map(count, live, status.servers))
     return status

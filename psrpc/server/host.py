@@ -8,7 +8,6 @@ import time
 from collections.abc import Callable
 from typing import NoReturn
 
-from psrpc.client.connection import Connection, Options
 from psrpc.client.driver import Driver
 from psrpc.codecs import RowCodec
 from psrpc.errors import Error
@@ -19,6 +18,7 @@ from psrpc.protocol.wire.inbox import Inbox
 from psrpc.protocol.wire.operation import Send
 from psrpc.runtime import loop
 from psrpc.server.meter import Meter, tally
+from psrpc.server.own_session import OwnSession
 from psrpc.spec import TableSpec
 from psrpc.store import limited
 from psrpc.transport import registry
@@ -59,16 +59,13 @@ class Host:
         self.finished_moves: list[common_pb2.Chain] = []
         """Replaced, never changed, so that the heartbeat's thread can read it."""
         self.on_move_finished: Callable[[], None] = lambda: None
-        self._scheduler = scheduler
-        self._security = security
+        self.session = OwnSession(security, settings)
         self._settings = settings
         self._lanes: dict[Inbox, Lane] = {}
         self._dialer = Dialer(self, registry.AUTO, security, settings.drop_percent)
         self._alarm = loop.Alarm(self._tick)
         self._busy_poll = BusyPoll()
         self._views = loop.Changes()
-        self._connection: Connection | None = None
-        self._connecting = asyncio.Lock()
 
     async def set_view(self, view: common_pb2.View) -> None:
         node = self.node
@@ -77,6 +74,7 @@ class Host:
                 await prepare(definition.spec)
         self.meter.set_view(view)
         node.set_view(view, time.monotonic())
+        self.session.set_view(node.view)
         self._dialer.set_peers(member for member in node.view.servers if member.id in node.outbox.links)
         for inbox, lane in self._lanes.items():
             if inbox.broken:
@@ -126,26 +124,12 @@ class Host:
 
     async def client(self) -> Driver:
         """A session of this server's own, for work that spans servers."""
-        async with self._connecting:
-            if self._connection:
-                session, node = self._connection.driver.session, self.node
-                if session.ended or (
-                    session.id <= node.view.version and session.id not in node.replica.sessions
-                ):
-                    await self._connection.close_quietly(0)
-                    self._connection = None
-            if self._connection is None:
-                connection = Connection(Options(self._scheduler, workers=0, restorer=True), self._security)
-                await connection.open()
-                self._connection = connection
-            return self._connection.driver
+        return await self.session.driver()
 
     async def close(self) -> None:
         for lane in list(self._lanes.values()):
             lane.close()
         await self._dialer.close()
-        if self._connection:
-            await self._connection.close_quietly(0.1)
 
     def on_lane(self, peer: int, send: Send | None) -> None:
         self.node.outbox.connect(peer, send, time.monotonic())

@@ -1,6 +1,7 @@
 """A server's place in the cluster: join it, follow its views, and leave it."""
 
 import asyncio
+import copy
 import logging
 import math
 
@@ -8,8 +9,9 @@ import grpc
 
 from psrpc.client.control import Control
 from psrpc.errors import DataLostError, DeadlineError, Error, InvalidArgumentError, UnavailableError
+from psrpc.protocol.cluster.changes import apply
 from psrpc.protocol.wire.failures import SessionEndedError
-from psrpc.runtime import parent
+from psrpc.runtime import loop, parent
 from psrpc.server.heartbeat import Heartbeat
 from psrpc.server.host import Host, prepare
 from psrpc.transport.grpc.rpc import Listener
@@ -39,6 +41,9 @@ class Registration:
 
     async def follow(self) -> None:
         """Return once this server has been drained."""
+        await loop.race(self._follow(), self._host.session.keep(self._control.stub))
+
+    async def _follow(self) -> None:
         events = asyncio.get_running_loop()
         self._complaint = ("", events.time() + 3)  # At a common start, the scheduler is only a moment behind.
         while True:
@@ -71,15 +76,23 @@ class Registration:
             status = await stub.GetStatus(pb.GetStatusRequest(skip_rows=True), timeout=REMINDER_S)
             for table in status.view.tables:
                 await prepare(table.spec)
+            await host.session.open(stub)
         view = host.node.view
-        request = pb.RegisterServerRequest(server=host.me, cluster_id=view.cluster_id, version=view.version)
+        request = pb.RegisterServerRequest(
+            server=host.me, cluster_id=view.cluster_id, version=view.version, takes_changes=True
+        )
         async for response in stub.RegisterServer(request):
             if self._complaint[0] or not host.node.view.version:
                 log.info("%s has joined %s", host.me.name, self._control.peer)
             self._complaint = ("", -math.inf)
             self._heartbeat.interval_s = response.heartbeat_interval_s
             host.checkpoint_roots = list(response.checkpoint_roots)
-            await host.set_view(response.view)
+            view = (
+                copy.copy(view) if response.changes else response.view
+            )  # The node keeps the one that it has.
+            for change in response.changes:
+                apply(view, change)
+            await host.set_view(view)
             if await self._take_stock():
                 return True
         return False

@@ -8,6 +8,7 @@ import grpc
 
 from psrpc.errors import DeadlineError, UnavailableError
 from psrpc.protocol.cluster.job import from_failure
+from psrpc.protocol.cluster.origin import Origin
 from psrpc.runtime.loop import run
 from psrpc.training.plan import Plan
 from psrpc.transport.grpc.rpc import open_channel, translate
@@ -31,6 +32,8 @@ class Passes:
 
         self._peer = f"the scheduler at {address}"
         self._wait_s = wait_s
+        self._security = security
+        self._cluster_id = ""
         self._channel = run(connect())
         self._stub = scheduler_pb2_grpc.SchedulerStub(self._channel)
         self.workers = 0
@@ -86,13 +89,16 @@ class Passes:
 
     def _follow(self, request: pb.TrainRequest, handle: Callable[[pb.TrainResponse], None]) -> None:
         unfinished = {task.id: task for task in request.tasks}
-        deadline = None
+        # Asked again of a new or a restored cluster, a pass would leave out tasks whose pushes are gone.
+        view, deadline = self.status().view, None
+        self._cluster_id = self._cluster_id or view.cluster_id
+        origin = Origin(self._cluster_id, version=view.version)
         while True:
             attempt = pb.TrainRequest()
             attempt.CopyFrom(request)
             attempt.ClearField("tasks")
             attempt.tasks.extend(unfinished.values())
-            call = run(self._start(attempt))
+            call = run(self._start(attempt, origin))
             try:
                 while (event := run(_read(call))) is not grpc.aio.EOF:
                     if event.HasField("failure"):
@@ -124,9 +130,9 @@ class Passes:
             raise translate(error, self._peer) from None
 
     async def _start(
-        self, request: pb.TrainRequest
+        self, request: pb.TrainRequest, origin: Origin
     ) -> "grpc.aio.UnaryStreamCall[pb.TrainRequest, pb.TrainResponse]":
-        return self._stub.Train(request)  # type: ignore[no-any-return]
+        return self._stub.Train(request, metadata=self._security.metadata + origin.to_metadata())  # type: ignore[no-any-return]
 
 
 async def _read(call: Any) -> Any:

@@ -29,7 +29,7 @@ from psrpc.v1 import job_pb2 as psrpc_dot_v1_dot_job__pb2
 from psrpc.v1 import load_pb2 as psrpc_dot_v1_dot_load__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18psrpc/v1/scheduler.proto\x12\x08psrpc.v1\x1a\x19psrpc/v1/checkpoint.proto\x1a\x16psrpc/v1/command.proto\x1a\x15psrpc/v1/common.proto\x1a\x12psrpc/v1/job.proto\x1a\x13psrpc/v1/load.proto\"\x82\x01\n\x12OpenSessionRequest\x12\r\n\x05group\x18\x01 \x01(\t\x12\x0f\n\x07workers\x18\x02 \x01(\r\x12\x11\n\x04rank\x18\x03 \x01(\rH\x00\x88\x01\x01\x12\x0f\n\x07lease_s\x18\x04 \x01(\x01\x12\r\n\x05nonce\x18\x05 \x01(\t\x12\x10\n\x08restorer\x18\x06 \x01(\x08\x42\x07\n\x05_rank\"\x88\x01\n\x13OpenSessionResponse\x12\x0f\n\x07session\x18\x01 \x01(\x04\x12\x0c\n\x04rank\x18\x02 \x01(\r\x12\r\n\x05group\x18\x03 \x01(\x04\x12\x12\n\ngeneration\x18\x04 \x01(\x04\x12\x11\n\treturning\x18\x05 \x01(\x08\x12\x1c\n\x04view\x18\x06 \x01(\x0b\x32\x0e.psrpc.v1.View\":\n\x13WatchSessionRequest\x12\x0f\n\x07session\x18\x01 \x01(\x04\x12\x12\n\ncluster_id\x18\x02 \x01(\t\"4\n\x14WatchSessionResponse\x12\x1c\n\x04view\x18\x01 \x01(\x0b\x32\x0e.psrpc.v1.View\"&\n\x13RenewSessionRequest\x12\x0f\n\x07session\x18\x01 \x01(\x04\"4\n\x14RenewSessionResponse\x12\x1c\n\x04view\x18\x01 \x01(\x0b\x32\x0e.psrpc.v1.View\":\n\x13\x43loseSessionRequest\x12\x0f\n\x07session\x18\x01 \x01(\x04\x12\x12\n\ncluster_id\x18\x02 \x01(\t\"\x16\n\x14\x43loseSessionResponse\"F\n\x10OpenTableRequest\x12!\n\x04spec\x18\x01 \x01(\x0b\x32\x13.psrpc.v1.TableSpec\x12\x0f\n\x07session\x18\x02 \x01(\x04\"Q\n\x11OpenTableResponse\x12\x1e\n\x05table\x18\x01 \x01(\x0b\x32\x0f.psrpc.v1.Table\x12\x1c\n\x04view\x18\x02 \x01(\x0b\x32\x0e.psrpc.v1.View\" \n\x10\x44ropTableRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"1\n\x11\x44ropTableResponse\x12\x1c\n\x04view\x18\x01 \x01(\x0b\x32\x0e.psrpc.v1.View\"5\n\x0e\x42\x61rrierRequest\x12\x0f\n\x07session\x18\x01 \x01(\x04\x12\x12\n\ngeneration\x18\x02 \x01(\x04\"C\n\x0f\x42\x61rrierResponse\x12\x12\n\ngeneration\x18\x01 \x01(\x04\x12\x1c\n\x04view\x18\x02 \x01(\x0b\x32\x0e.psrpc.v1.View\"%\n\x10GetStatusRequest\x12\x11\n\tskip_rows\x18\x01 \x01(\x08\"\xbb\x02\n\x11GetStatusResponse\x12\x0f\n\x07healthy\x18\x01 \x01(\x08\x12\x10\n\x08problems\x18\x02 \x03(\t\x12\x1c\n\x04view\x18\x03 \x01(\x0b\x32\x0e.psrpc.v1.View\x12\'\n\x07servers\x18\x04 \x03(\x0b\x32\x16.psrpc.v1.ServerStatus\x12\'\n\x07workers\x18\x05 \x03(\x0b\x32\x16.psrpc.v1.WorkerStatus\x12>\n\ntable_rows\x18\x06 \x03(\x0b\x32*.psrpc.v1.GetStatusResponse.TableRowsEntry\x12!\n\x05ranks\x18\x07 \x03(\x0b\x32\x12.psrpc.v1.RankLoad\x1a\x30\n\x0eTableRowsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\"\xde\x01\n\x0cServerStatus\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\x12\x11\n\x04rows\x18\x03 \x01(\x04H\x00\x88\x01\x01\x12\x19\n\x0cmemory_bytes\x18\x04 \x01(\x04H\x01\x88\x01\x01\x12\x0e\n\x06shards\x18\x05 \x01(\r\x12\x10\n\x08\x64raining\x18\x06 \x01(\x08\x12\"\n\x04load\x18\x07 \x01(\x0b\x32\x14.psrpc.v1.ServerLoad\x12!\n\x05lanes\x18\x08 \x01(\x0b\x32\x12.psrpc.v1.LaneLoadB\x07\n\x05_rowsB\x0f\n\r_memory_bytes\"C\n\x0c\x44rainRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08stopping\x18\x02 \x01(\x08\x12\x13\n\x0bincarnation\x18\x03 \x01(\t\"\x0f\n\rDrainResponse\"^\n\x15RegisterServerRequest\x12 \n\x06server\x18\x01 \x01(\x0b\x32\x10.psrpc.v1.Member\x12\x12\n\ncluster_id\x18\x02 \x01(\t\x12\x0f\n\x07version\x18\x03 \x01(\x04\"n\n\x16RegisterServerResponse\x12\x1c\n\x04view\x18\x01 \x01(\x0b\x32\x0e.psrpc.v1.View\x12\x1c\n\x14heartbeat_interval_s\x18\x02 \x01(\x01\x12\x18\n\x10\x63heckpoint_roots\x18\x03 \x03(\t\"J\n\x10HeartbeatRequest\x12\x13\n\x0bincarnation\x18\x01 \x01(\t\x12!\n\x08\x66inished\x18\x02 \x03(\x0b\x32\x0f.psrpc.v1.Chain\"\x13\n\x11HeartbeatResponse2\xc1\t\n\tScheduler\x12J\n\x0bOpenSession\x12\x1c.psrpc.v1.OpenSessionRequest\x1a\x1d.psrpc.v1.OpenSessionResponse\x12O\n\x0cWatchSession\x12\x1d.psrpc.v1.WatchSessionRequest\x1a\x1e.psrpc.v1.WatchSessionResponse0\x01\x12M\n\x0cRenewSession\x12\x1d.psrpc.v1.RenewSessionRequest\x1a\x1e.psrpc.v1.RenewSessionResponse\x12M\n\x0c\x43loseSession\x12\x1d.psrpc.v1.CloseSessionRequest\x1a\x1e.psrpc.v1.CloseSessionResponse\x12\x44\n\tOpenTable\x12\x1a.psrpc.v1.OpenTableRequest\x1a\x1b.psrpc.v1.OpenTableResponse\x12\x44\n\tDropTable\x12\x1a.psrpc.v1.DropTableRequest\x1a\x1b.psrpc.v1.DropTableResponse\x12>\n\x07\x42\x61rrier\x12\x18.psrpc.v1.BarrierRequest\x1a\x19.psrpc.v1.BarrierResponse\x12J\n\x0bSendCommand\x12\x1c.psrpc.v1.SendCommandRequest\x1a\x1d.psrpc.v1.SendCommandResponse\x12\x44\n\tGetStatus\x12\x1a.psrpc.v1.GetStatusRequest\x1a\x1b.psrpc.v1.GetStatusResponse\x12\x38\n\x05\x44rain\x12\x16.psrpc.v1.DrainRequest\x1a\x17.psrpc.v1.DrainResponse\x12S\n\x0eSaveCheckpoint\x12\x1f.psrpc.v1.SaveCheckpointRequest\x1a .psrpc.v1.SaveCheckpointResponse\x12\\\n\x11RestoreCheckpoint\x12\".psrpc.v1.RestoreCheckpointRequest\x1a#.psrpc.v1.RestoreCheckpointResponse\x12U\n\x0eRegisterServer\x12\x1f.psrpc.v1.RegisterServerRequest\x1a .psrpc.v1.RegisterServerResponse0\x01\x12\x44\n\tHeartbeat\x12\x1a.psrpc.v1.HeartbeatRequest\x1a\x1b.psrpc.v1.HeartbeatResponse\x12U\n\x0eRegisterWorker\x12\x1f.psrpc.v1.RegisterWorkerRequest\x1a .psrpc.v1.RegisterWorkerResponse0\x01\x12:\n\x05Train\x12\x16.psrpc.v1.TrainRequest\x1a\x17.psrpc.v1.TrainResponse0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18psrpc/v1/scheduler.proto\x12\x08psrpc.v1\x1a\x19psrpc/v1/checkpoint.proto\x1a\x16psrpc/v1/command.proto\x1a\x15psrpc/v1/common.proto\x1a\x12psrpc/v1/job.proto\x1a\x13psrpc/v1/load.proto\"\x82\x01\n\x12OpenSessionRequest\x12\r\n\x05group\x18\x01 \x01(\t\x12\x0f\n\x07workers\x18\x02 \x01(\r\x12\x11\n\x04rank\x18\x03 \x01(\rH\x00\x88\x01\x01\x12\x0f\n\x07lease_s\x18\x04 \x01(\x01\x12\r\n\x05nonce\x18\x05 \x01(\t\x12\x10\n\x08restorer\x18\x06 \x01(\x08\x42\x07\n\x05_rank\"\x88\x01\n\x13OpenSessionResponse\x12\x0f\n\x07session\x18\x01 \x01(\x04\x12\x0c\n\x04rank\x18\x02 \x01(\r\x12\r\n\x05group\x18\x03 \x01(\x04\x12\x12\n\ngeneration\x18\x04 \x01(\x04\x12\x11\n\treturning\x18\x05 \x01(\x08\x12\x1c\n\x04view\x18\x06 \x01(\x0b\x32\x0e.psrpc.v1.View\":\n\x13WatchSessionRequest\x12\x0f\n\x07session\x18\x01 \x01(\x04\x12\x12\n\ncluster_id\x18\x02 \x01(\t\"4\n\x14WatchSessionResponse\x12\x1c\n\x04view\x18\x01 \x01(\x0b\x32\x0e.psrpc.v1.View\"&\n\x13RenewSessionRequest\x12\x0f\n\x07session\x18\x01 \x01(\x04\"4\n\x14RenewSessionResponse\x12\x1c\n\x04view\x18\x01 \x01(\x0b\x32\x0e.psrpc.v1.View\":\n\x13\x43loseSessionRequest\x12\x0f\n\x07session\x18\x01 \x01(\x04\x12\x12\n\ncluster_id\x18\x02 \x01(\t\"\x16\n\x14\x43loseSessionResponse\"]\n\x10OpenTableRequest\x12!\n\x04spec\x18\x01 \x01(\x0b\x32\x13.psrpc.v1.TableSpec\x12\x0f\n\x07session\x18\x02 \x01(\x04\x12\x15\n\rknown_version\x18\x03 \x01(\x04\"Q\n\x11OpenTableResponse\x12\x1e\n\x05table\x18\x01 \x01(\x0b\x32\x0f.psrpc.v1.Table\x12\x1c\n\x04view\x18\x02 \x01(\x0b\x32\x0e.psrpc.v1.View\" \n\x10\x44ropTableRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"1\n\x11\x44ropTableResponse\x12\x1c\n\x04view\x18\x01 \x01(\x0b\x32\x0e.psrpc.v1.View\"L\n\x0e\x42\x61rrierRequest\x12\x0f\n\x07session\x18\x01 \x01(\x04\x12\x12\n\ngeneration\x18\x02 \x01(\x04\x12\x15\n\rknown_version\x18\x03 \x01(\x04\"C\n\x0f\x42\x61rrierResponse\x12\x12\n\ngeneration\x18\x01 \x01(\x04\x12\x1c\n\x04view\x18\x02 \x01(\x0b\x32\x0e.psrpc.v1.View\"4\n\x10GetStatusRequest\x12\x11\n\tskip_rows\x18\x01 \x01(\x08\x12\r\n\x05\x62rief\x18\x02 \x01(\x08\"\xbb\x02\n\x11GetStatusResponse\x12\x0f\n\x07healthy\x18\x01 \x01(\x08\x12\x10\n\x08problems\x18\x02 \x03(\t\x12\x1c\n\x04view\x18\x03 \x01(\x0b\x32\x0e.psrpc.v1.View\x12\'\n\x07servers\x18\x04 \x03(\x0b\x32\x16.psrpc.v1.ServerStatus\x12\'\n\x07workers\x18\x05 \x03(\x0b\x32\x16.psrpc.v1.WorkerStatus\x12>\n\ntable_rows\x18\x06 \x03(\x0b\x32*.psrpc.v1.GetStatusResponse.TableRowsEntry\x12!\n\x05ranks\x18\x07 \x03(\x0b\x32\x12.psrpc.v1.RankLoad\x1a\x30\n\x0eTableRowsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\"\xde\x01\n\x0cServerStatus\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\x12\x11\n\x04rows\x18\x03 \x01(\x04H\x00\x88\x01\x01\x12\x19\n\x0cmemory_bytes\x18\x04 \x01(\x04H\x01\x88\x01\x01\x12\x0e\n\x06shards\x18\x05 \x01(\r\x12\x10\n\x08\x64raining\x18\x06 \x01(\x08\x12\"\n\x04load\x18\x07 \x01(\x0b\x32\x14.psrpc.v1.ServerLoad\x12!\n\x05lanes\x18\x08 \x01(\x0b\x32\x12.psrpc.v1.LaneLoadB\x07\n\x05_rowsB\x0f\n\r_memory_bytes\"C\n\x0c\x44rainRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08stopping\x18\x02 \x01(\x08\x12\x13\n\x0bincarnation\x18\x03 \x01(\t\"\x0f\n\rDrainResponse\"u\n\x15RegisterServerRequest\x12 \n\x06server\x18\x01 \x01(\x0b\x32\x10.psrpc.v1.Member\x12\x12\n\ncluster_id\x18\x02 \x01(\t\x12\x0f\n\x07version\x18\x03 \x01(\x04\x12\x15\n\rtakes_changes\x18\x04 \x01(\x08\"\x95\x01\n\x16RegisterServerResponse\x12\x1c\n\x04view\x18\x01 \x01(\x0b\x32\x0e.psrpc.v1.View\x12\x1c\n\x14heartbeat_interval_s\x18\x02 \x01(\x01\x12\x18\n\x10\x63heckpoint_roots\x18\x03 \x03(\t\x12%\n\x07\x63hanges\x18\x04 \x03(\x0b\x32\x14.psrpc.v1.ViewChange\"\xd8\x01\n\nViewChange\x12\x0f\n\x07version\x18\x01 \x01(\x04\x12\x1c\n\x04head\x18\x02 \x01(\x0b\x32\x0e.psrpc.v1.View\x12\x1f\n\x06tables\x18\x03 \x03(\x0b\x32\x0f.psrpc.v1.Table\x12#\n\x08sessions\x18\x04 \x03(\x0b\x32\x11.psrpc.v1.Session\x12\x1f\n\x06groups\x18\x05 \x03(\x0b\x32\x0f.psrpc.v1.Group\x12\x0f\n\x07removed\x18\x06 \x03(\x04\x12#\n\x05ranks\x18\x07 \x03(\x0b\x32\x14.psrpc.v1.RankChange\"M\n\nRankChange\x12\r\n\x05group\x18\x01 \x01(\x04\x12\x0c\n\x04rank\x18\x02 \x01(\r\x12\"\n\x05state\x18\x03 \x01(\x0e\x32\x13.psrpc.v1.RankState\"J\n\x10HeartbeatRequest\x12\x13\n\x0bincarnation\x18\x01 \x01(\t\x12!\n\x08\x66inished\x18\x02 \x03(\x0b\x32\x0f.psrpc.v1.Chain\"\x13\n\x11HeartbeatResponse2\xc1\t\n\tScheduler\x12J\n\x0bOpenSession\x12\x1c.psrpc.v1.OpenSessionRequest\x1a\x1d.psrpc.v1.OpenSessionResponse\x12O\n\x0cWatchSession\x12\x1d.psrpc.v1.WatchSessionRequest\x1a\x1e.psrpc.v1.WatchSessionResponse0\x01\x12M\n\x0cRenewSession\x12\x1d.psrpc.v1.RenewSessionRequest\x1a\x1e.psrpc.v1.RenewSessionResponse\x12M\n\x0c\x43loseSession\x12\x1d.psrpc.v1.CloseSessionRequest\x1a\x1e.psrpc.v1.CloseSessionResponse\x12\x44\n\tOpenTable\x12\x1a.psrpc.v1.OpenTableRequest\x1a\x1b.psrpc.v1.OpenTableResponse\x12\x44\n\tDropTable\x12\x1a.psrpc.v1.DropTableRequest\x1a\x1b.psrpc.v1.DropTableResponse\x12>\n\x07\x42\x61rrier\x12\x18.psrpc.v1.BarrierRequest\x1a\x19.psrpc.v1.BarrierResponse\x12J\n\x0bSendCommand\x12\x1c.psrpc.v1.SendCommandRequest\x1a\x1d.psrpc.v1.SendCommandResponse\x12\x44\n\tGetStatus\x12\x1a.psrpc.v1.GetStatusRequest\x1a\x1b.psrpc.v1.GetStatusResponse\x12\x38\n\x05\x44rain\x12\x16.psrpc.v1.DrainRequest\x1a\x17.psrpc.v1.DrainResponse\x12S\n\x0eSaveCheckpoint\x12\x1f.psrpc.v1.SaveCheckpointRequest\x1a .psrpc.v1.SaveCheckpointResponse\x12\\\n\x11RestoreCheckpoint\x12\".psrpc.v1.RestoreCheckpointRequest\x1a#.psrpc.v1.RestoreCheckpointResponse\x12U\n\x0eRegisterServer\x12\x1f.psrpc.v1.RegisterServerRequest\x1a .psrpc.v1.RegisterServerResponse0\x01\x12\x44\n\tHeartbeat\x12\x1a.psrpc.v1.HeartbeatRequest\x1a\x1b.psrpc.v1.HeartbeatResponse\x12U\n\x0eRegisterWorker\x12\x1f.psrpc.v1.RegisterWorkerRequest\x1a .psrpc.v1.RegisterWorkerResponse0\x01\x12:\n\x05Train\x12\x16.psrpc.v1.TrainRequest\x1a\x17.psrpc.v1.TrainResponse0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -55,37 +55,41 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_CLOSESESSIONRESPONSE']._serialized_start=693
   _globals['_CLOSESESSIONRESPONSE']._serialized_end=715
   _globals['_OPENTABLEREQUEST']._serialized_start=717
-  _globals['_OPENTABLEREQUEST']._serialized_end=787
-  _globals['_OPENTABLERESPONSE']._serialized_start=789
-  _globals['_OPENTABLERESPONSE']._serialized_end=870
-  _globals['_DROPTABLEREQUEST']._serialized_start=872
-  _globals['_DROPTABLEREQUEST']._serialized_end=904
-  _globals['_DROPTABLERESPONSE']._serialized_start=906
-  _globals['_DROPTABLERESPONSE']._serialized_end=955
-  _globals['_BARRIERREQUEST']._serialized_start=957
-  _globals['_BARRIERREQUEST']._serialized_end=1010
-  _globals['_BARRIERRESPONSE']._serialized_start=1012
-  _globals['_BARRIERRESPONSE']._serialized_end=1079
-  _globals['_GETSTATUSREQUEST']._serialized_start=1081
-  _globals['_GETSTATUSREQUEST']._serialized_end=1118
-  _globals['_GETSTATUSRESPONSE']._serialized_start=1121
-  _globals['_GETSTATUSRESPONSE']._serialized_end=1436
-  _globals['_GETSTATUSRESPONSE_TABLEROWSENTRY']._serialized_start=1388
-  _globals['_GETSTATUSRESPONSE_TABLEROWSENTRY']._serialized_end=1436
-  _globals['_SERVERSTATUS']._serialized_start=1439
-  _globals['_SERVERSTATUS']._serialized_end=1661
-  _globals['_DRAINREQUEST']._serialized_start=1663
-  _globals['_DRAINREQUEST']._serialized_end=1730
-  _globals['_DRAINRESPONSE']._serialized_start=1732
-  _globals['_DRAINRESPONSE']._serialized_end=1747
-  _globals['_REGISTERSERVERREQUEST']._serialized_start=1749
-  _globals['_REGISTERSERVERREQUEST']._serialized_end=1843
-  _globals['_REGISTERSERVERRESPONSE']._serialized_start=1845
-  _globals['_REGISTERSERVERRESPONSE']._serialized_end=1955
-  _globals['_HEARTBEATREQUEST']._serialized_start=1957
-  _globals['_HEARTBEATREQUEST']._serialized_end=2031
-  _globals['_HEARTBEATRESPONSE']._serialized_start=2033
-  _globals['_HEARTBEATRESPONSE']._serialized_end=2052
-  _globals['_SCHEDULER']._serialized_start=2055
-  _globals['_SCHEDULER']._serialized_end=3272
+  _globals['_OPENTABLEREQUEST']._serialized_end=810
+  _globals['_OPENTABLERESPONSE']._serialized_start=812
+  _globals['_OPENTABLERESPONSE']._serialized_end=893
+  _globals['_DROPTABLEREQUEST']._serialized_start=895
+  _globals['_DROPTABLEREQUEST']._serialized_end=927
+  _globals['_DROPTABLERESPONSE']._serialized_start=929
+  _globals['_DROPTABLERESPONSE']._serialized_end=978
+  _globals['_BARRIERREQUEST']._serialized_start=980
+  _globals['_BARRIERREQUEST']._serialized_end=1056
+  _globals['_BARRIERRESPONSE']._serialized_start=1058
+  _globals['_BARRIERRESPONSE']._serialized_end=1125
+  _globals['_GETSTATUSREQUEST']._serialized_start=1127
+  _globals['_GETSTATUSREQUEST']._serialized_end=1179
+  _globals['_GETSTATUSRESPONSE']._serialized_start=1182
+  _globals['_GETSTATUSRESPONSE']._serialized_end=1497
+  _globals['_GETSTATUSRESPONSE_TABLEROWSENTRY']._serialized_start=1449
+  _globals['_GETSTATUSRESPONSE_TABLEROWSENTRY']._serialized_end=1497
+  _globals['_SERVERSTATUS']._serialized_start=1500
+  _globals['_SERVERSTATUS']._serialized_end=1722
+  _globals['_DRAINREQUEST']._serialized_start=1724
+  _globals['_DRAINREQUEST']._serialized_end=1791
+  _globals['_DRAINRESPONSE']._serialized_start=1793
+  _globals['_DRAINRESPONSE']._serialized_end=1808
+  _globals['_REGISTERSERVERREQUEST']._serialized_start=1810
+  _globals['_REGISTERSERVERREQUEST']._serialized_end=1927
+  _globals['_REGISTERSERVERRESPONSE']._serialized_start=1930
+  _globals['_REGISTERSERVERRESPONSE']._serialized_end=2079
+  _globals['_VIEWCHANGE']._serialized_start=2082
+  _globals['_VIEWCHANGE']._serialized_end=2298
+  _globals['_RANKCHANGE']._serialized_start=2300
+  _globals['_RANKCHANGE']._serialized_end=2377
+  _globals['_HEARTBEATREQUEST']._serialized_start=2379
+  _globals['_HEARTBEATREQUEST']._serialized_end=2453
+  _globals['_HEARTBEATRESPONSE']._serialized_start=2455
+  _globals['_HEARTBEATRESPONSE']._serialized_end=2474
+  _globals['_SCHEDULER']._serialized_start=2477
+  _globals['_SCHEDULER']._serialized_end=3694
 # @@protoc_insertion_point(module_scope)

@@ -82,12 +82,14 @@ class CloseSessionResponse(_message.Message):
     def __init__(self) -> None: ...
 
 class OpenTableRequest(_message.Message):
-    __slots__ = ("spec", "session")
+    __slots__ = ("spec", "session", "known_version")
     SPEC_FIELD_NUMBER: _ClassVar[int]
     SESSION_FIELD_NUMBER: _ClassVar[int]
+    KNOWN_VERSION_FIELD_NUMBER: _ClassVar[int]
     spec: _common_pb2.TableSpec
     session: int
-    def __init__(self, spec: _Optional[_Union[_common_pb2.TableSpec, _Mapping]] = ..., session: _Optional[int] = ...) -> None: ...
+    known_version: int
+    def __init__(self, spec: _Optional[_Union[_common_pb2.TableSpec, _Mapping]] = ..., session: _Optional[int] = ..., known_version: _Optional[int] = ...) -> None: ...
 
 class OpenTableResponse(_message.Message):
     __slots__ = ("table", "view")
@@ -110,12 +112,14 @@ class DropTableResponse(_message.Message):
     def __init__(self, view: _Optional[_Union[_common_pb2.View, _Mapping]] = ...) -> None: ...
 
 class BarrierRequest(_message.Message):
-    __slots__ = ("session", "generation")
+    __slots__ = ("session", "generation", "known_version")
     SESSION_FIELD_NUMBER: _ClassVar[int]
     GENERATION_FIELD_NUMBER: _ClassVar[int]
+    KNOWN_VERSION_FIELD_NUMBER: _ClassVar[int]
     session: int
     generation: int
-    def __init__(self, session: _Optional[int] = ..., generation: _Optional[int] = ...) -> None: ...
+    known_version: int
+    def __init__(self, session: _Optional[int] = ..., generation: _Optional[int] = ..., known_version: _Optional[int] = ...) -> None: ...
 
 class BarrierResponse(_message.Message):
     __slots__ = ("generation", "view")
@@ -126,10 +130,12 @@ class BarrierResponse(_message.Message):
     def __init__(self, generation: _Optional[int] = ..., view: _Optional[_Union[_common_pb2.View, _Mapping]] = ...) -> None: ...
 
 class GetStatusRequest(_message.Message):
-    __slots__ = ("skip_rows",)
+    __slots__ = ("skip_rows", "brief")
     SKIP_ROWS_FIELD_NUMBER: _ClassVar[int]
+    BRIEF_FIELD_NUMBER: _ClassVar[int]
     skip_rows: bool
-    def __init__(self, skip_rows: _Optional[bool] = ...) -> None: ...
+    brief: bool
+    def __init__(self, skip_rows: _Optional[bool] = ..., brief: _Optional[bool] = ...) -> None: ...
 
 class GetStatusResponse(_message.Message):
     __slots__ = ("healthy", "problems", "view", "servers", "workers", "table_rows", "ranks")
@@ -191,24 +197,56 @@ class DrainResponse(_message.Message):
     def __init__(self) -> None: ...
 
 class RegisterServerRequest(_message.Message):
-    __slots__ = ("server", "cluster_id", "version")
+    __slots__ = ("server", "cluster_id", "version", "takes_changes")
     SERVER_FIELD_NUMBER: _ClassVar[int]
     CLUSTER_ID_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
+    TAKES_CHANGES_FIELD_NUMBER: _ClassVar[int]
     server: _common_pb2.Member
     cluster_id: str
     version: int
-    def __init__(self, server: _Optional[_Union[_common_pb2.Member, _Mapping]] = ..., cluster_id: _Optional[str] = ..., version: _Optional[int] = ...) -> None: ...
+    takes_changes: bool
+    def __init__(self, server: _Optional[_Union[_common_pb2.Member, _Mapping]] = ..., cluster_id: _Optional[str] = ..., version: _Optional[int] = ..., takes_changes: _Optional[bool] = ...) -> None: ...
 
 class RegisterServerResponse(_message.Message):
-    __slots__ = ("view", "heartbeat_interval_s", "checkpoint_roots")
+    __slots__ = ("view", "heartbeat_interval_s", "checkpoint_roots", "changes")
     VIEW_FIELD_NUMBER: _ClassVar[int]
     HEARTBEAT_INTERVAL_S_FIELD_NUMBER: _ClassVar[int]
     CHECKPOINT_ROOTS_FIELD_NUMBER: _ClassVar[int]
+    CHANGES_FIELD_NUMBER: _ClassVar[int]
     view: _common_pb2.View
     heartbeat_interval_s: float
     checkpoint_roots: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, view: _Optional[_Union[_common_pb2.View, _Mapping]] = ..., heartbeat_interval_s: _Optional[float] = ..., checkpoint_roots: _Optional[_Iterable[str]] = ...) -> None: ...
+    changes: _containers.RepeatedCompositeFieldContainer[ViewChange]
+    def __init__(self, view: _Optional[_Union[_common_pb2.View, _Mapping]] = ..., heartbeat_interval_s: _Optional[float] = ..., checkpoint_roots: _Optional[_Iterable[str]] = ..., changes: _Optional[_Iterable[_Union[ViewChange, _Mapping]]] = ...) -> None: ...
+
+class ViewChange(_message.Message):
+    __slots__ = ("version", "head", "tables", "sessions", "groups", "removed", "ranks")
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    HEAD_FIELD_NUMBER: _ClassVar[int]
+    TABLES_FIELD_NUMBER: _ClassVar[int]
+    SESSIONS_FIELD_NUMBER: _ClassVar[int]
+    GROUPS_FIELD_NUMBER: _ClassVar[int]
+    REMOVED_FIELD_NUMBER: _ClassVar[int]
+    RANKS_FIELD_NUMBER: _ClassVar[int]
+    version: int
+    head: _common_pb2.View
+    tables: _containers.RepeatedCompositeFieldContainer[_common_pb2.Table]
+    sessions: _containers.RepeatedCompositeFieldContainer[_common_pb2.Session]
+    groups: _containers.RepeatedCompositeFieldContainer[_common_pb2.Group]
+    removed: _containers.RepeatedScalarFieldContainer[int]
+    ranks: _containers.RepeatedCompositeFieldContainer[RankChange]
+    def __init__(self, version: _Optional[int] = ..., head: _Optional[_Union[_common_pb2.View, _Mapping]] = ..., tables: _Optional[_Iterable[_Union[_common_pb2.Table, _Mapping]]] = ..., sessions: _Optional[_Iterable[_Union[_common_pb2.Session, _Mapping]]] = ..., groups: _Optional[_Iterable[_Union[_common_pb2.Group, _Mapping]]] = ..., removed: _Optional[_Iterable[int]] = ..., ranks: _Optional[_Iterable[_Union[RankChange, _Mapping]]] = ...) -> None: ...
+
+class RankChange(_message.Message):
+    __slots__ = ("group", "rank", "state")
+    GROUP_FIELD_NUMBER: _ClassVar[int]
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    group: int
+    rank: int
+    state: _common_pb2.RankState
+    def __init__(self, group: _Optional[int] = ..., rank: _Optional[int] = ..., state: _Optional[_Union[_common_pb2.RankState, str]] = ...) -> None: ...
 
 class HeartbeatRequest(_message.Message):
     __slots__ = ("incarnation", "finished")

@@ -30,7 +30,8 @@ if _version_not_supported:
 
 class SchedulerStub:
     """A call that names a session which has ended fails with ABORTED. With a token set, each call needs the
-    metadata "authorization: Bearer TOKEN".
+    metadata "authorization: Bearer TOKEN". A call that may be repeated should name its cluster and session in
+    metadata too: see "Repeating a call" in docs/protocol.md.
     """
 
     def __init__(self, channel):
@@ -123,7 +124,8 @@ class SchedulerStub:
 
 class SchedulerServicer:
     """A call that names a session which has ended fails with ABORTED. With a token set, each call needs the
-    metadata "authorization: Bearer TOKEN".
+    metadata "authorization: Bearer TOKEN". A call that may be repeated should name its cluster and session in
+    metadata too: see "Repeating a call" in docs/protocol.md.
     """
 
     def OpenSession(self, request, context):
@@ -332,7 +334,8 @@ def add_SchedulerServicer_to_server(servicer, server):
  # This class is part of an EXPERIMENTAL API.
 class Scheduler:
     """A call that names a session which has ended fails with ABORTED. With a token set, each call needs the
-    metadata "authorization: Bearer TOKEN".
+    metadata "authorization: Bearer TOKEN". A call that may be repeated should name its cluster and session in
+    metadata too: see "Repeating a call" in docs/protocol.md.
     """
 
     @staticmethod

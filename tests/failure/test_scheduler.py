@@ -2,10 +2,12 @@ import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import grpc
 import pytest
 
 import psrpc
 from psrpc.chaos.load import Load
+from psrpc.v1 import server_pb2, server_pb2_grpc
 from psrpc.v1.common_pb2 import RANK_STATE_IN_BARRIER
 from tests.failure.tools import (
     KEYS,
@@ -44,6 +46,22 @@ def test_traffic_flows_while_it_is_down_and_it_resumes(durable):
         assert healed(durable).view == before
         load.finish()
     assert not status(durable).view.sessions, "a goodbye was lost, so its group waited out the lease"
+
+
+def test_a_servers_first_unary_calls_work_while_it_is_down(durable, name):
+    with psrpc.connect(durable.address) as ps:
+        counts(ps, name).push(KEYS, ONES)
+    address = status(durable).servers[0].address
+    kill(durable.scheduler)
+    try:
+        with grpc.insecure_channel(address) as channel:
+            server, keys = server_pb2_grpc.ServerStub(channel), KEYS.tolist()
+            ones = server_pb2.Values(int64=ONES.tolist())
+            server.Push(server_pb2.PushRequest(table=name, keys=keys, values=ones), timeout=PATIENCE_S)
+            pulled = server.Pull(server_pb2.PullRequest(table=name, keys=keys), timeout=PATIENCE_S)
+        assert set(pulled.values.int64) == {2}
+    finally:
+        durable.restart_scheduler()
 
 
 def test_a_waiting_barrier_and_a_new_table_ride_out_a_restart(durable, name):
@@ -137,3 +155,19 @@ def test_servers_with_no_rows_join_a_scheduler_that_starts_afresh():
         with psrpc.connect(cluster.address) as ps:
             counts(ps).push(KEYS, ONES)
             assert values_of(counts(ps)) == {1}
+
+
+def test_a_new_cluster_refuses_a_save_meant_for_the_old_and_says_why_it_has_no_servers(tmp_path):
+    with ThreadPoolExecutor() as pool, psrpc.LocalCluster(servers=1, checkpoint_dir=tmp_path) as cluster:
+        with psrpc.connect(cluster.address) as ps:
+            counts(ps).push(KEYS, ONES)
+            path = ps.checkpoint("best")
+            kill(cluster.scheduler)
+            saving = pool.submit(ps.checkpoint, "best")
+            cluster.restart_scheduler()
+            with pytest.raises(psrpc.UnavailableError, match="connect again"):
+                saving.result(PATIENCE_S)
+        assert len(psrpc.read_checkpoint(path)["counts"].keys) == len(KEYS)
+        with psrpc.connect(cluster.address, timeout_s=2) as ps, pytest.raises(psrpc.DeadlineError) as late:
+            counts(ps)
+        assert "0 of the first 1 servers" in str(late.value)

@@ -6,7 +6,10 @@ from pathlib import Path
 import pytest
 
 import psrpc
+from psrpc.protocol.cluster.state import Cluster
+from psrpc.scheduler import state_file
 from psrpc.scheduler.state_file import FILE_NAME, StateFile
+from tests.protocol.rig import TIMEOUT_S, open_session
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "scheduler-v1"
 
@@ -33,15 +36,58 @@ def test_format_1_is_read(folder):
     assert len(view.sessions) == 1
 
 
+def crash_after_changes(folder, count):
+    """The view, and a copy of the folder as a crash would leave it."""
+    with contextlib.closing(StateFile(folder)) as file:
+        cluster = Cluster(file.load(), 2, TIMEOUT_S, 0)
+        for _ in range(count):
+            open_session(cluster)
+            file.save(cluster.view, cluster.journal.take())
+        return cluster.view, shutil.copytree(folder, folder.with_name("crashed"))
+
+
+def query(folder, statement):
+    with contextlib.closing(sqlite3.connect(folder / FILE_NAME, isolation_level=None)) as database:
+        return database.execute(statement).fetchall()
+
+
+def test_format_1_takes_changes_as_format_2_and_is_format_1_again_after_a_stop(folder):
+    view, crashed = crash_after_changes(folder, 5)
+    assert query(crashed, "PRAGMA user_version") == [(2,)]
+    assert load(crashed) == view
+    assert query(folder, "PRAGMA user_version") == [(1,)]
+    assert query(folder, "SELECT view FROM state") == [(view.SerializeToString(),)]
+
+
+def test_format_2_is_read(tmp_path):
+    view = load(shutil.copytree(FIXTURE.with_name("scheduler-v2"), tmp_path / "state"))
+    assert [table.spec.name for table in view.tables] == ["users"]
+    assert [session.lease_s for session in view.sessions[1:]] == [60] * 3
+
+
+def test_changes_take_no_more_room_than_the_view(folder, monkeypatch):
+    monkeypatch.setattr(state_file, "MIN_CHANGES_BYTES", 0)
+    view, crashed = crash_after_changes(folder, 100)
+    assert query(crashed, "SELECT sum(length(view)) FROM state")[0][0] <= 2 * view.ByteSize()
+    assert load(crashed) == view
+
+
+def test_a_missing_change_is_damage(folder):
+    _, crashed = crash_after_changes(folder, 5)
+    query(crashed, "DELETE FROM state WHERE id = 3")
+    with pytest.raises(psrpc.DataLostError, match="is damaged"):
+        load(crashed)
+
+
 def test_a_new_folder_has_no_state(tmp_path):
     assert load(tmp_path / "new" / "folder") is None
 
 
 def test_a_newer_format_is_refused_and_left_alone(folder):
     with contextlib.closing(sqlite3.connect(folder / FILE_NAME)) as database:
-        database.execute("PRAGMA user_version = 2")
+        database.execute("PRAGMA user_version = 3")
     before = (folder / FILE_NAME).read_bytes()
-    with pytest.raises(psrpc.InvalidArgumentError, match=r"scheduler\.sqlite has format 2.*upgrade"):
+    with pytest.raises(psrpc.InvalidArgumentError, match=r"scheduler\.sqlite has format 3.*upgrade"):
         load(folder)
     assert (folder / FILE_NAME).read_bytes() == before
 

@@ -1,9 +1,11 @@
 """The scheduler's decisions about clients: sessions, their leases, groups and barriers."""
 
-import math
+import hashlib
 from collections import OrderedDict
+from collections.abc import Iterable
 
 from psrpc.errors import InvalidArgumentError, ResourceExhaustedError
+from psrpc.protocol.cluster.changes import Journal, find
 from psrpc.protocol.wire.failures import session_ended
 from psrpc.spec import check_count, check_name
 from psrpc.v1 import common_pb2 as pb
@@ -12,56 +14,88 @@ from psrpc.v1 import scheduler_pb2
 AWAITED, ACTIVE = pb.RANK_STATE_AWAITED, pb.RANK_STATE_ACTIVE
 IN_BARRIER, LEFT = pb.RANK_STATE_IN_BARRIER, pb.RANK_STATE_LEFT
 MAX_SESSIONS = 2**16
+MAX_SERVER_SESSIONS = 2**13
+"""Counted apart, so that clients cannot crowd out a restore. Those of dead servers stay for a lease."""
 MAX_GROUPS = 2**12
 LEASE_S = 60.0
 MAX_LEASE_S = 3600.0
 
 
-class Sessions:
-    """Changes `view` in place, raising its version each time. Ids are versions, so they only rise."""
+def late_ranks(group: pb.Group) -> list[int]:
+    """Those that a barrier waits for."""
+    return [rank for rank, state in enumerate(group.ranks) if state in (AWAITED, ACTIVE)]
 
-    def __init__(self, view: pb.View, worker_lease_s: float, now_s: float) -> None:
+
+class _Group:
+    """A group of the view, with its indexes. Those by rank are bytes, which C searches."""
+
+    def __init__(self, stored: pb.Group) -> None:
+        self.stored = stored
+        self.states = bytearray(stored.ranks)
+        self.dropped = bytearray(len(stored.ranks))  # 1 if the rank's stream has broken.
+        self.members: dict[int, int] = {}  # Sessions, by rank.
+        self.tables: set[int] = set()
+
+    def free_rank(self) -> int:
+        found = self.states.find(AWAITED), self.states.find(LEFT), self.dropped.find(1)
+        return next((rank for rank in found if rank >= 0), 0)
+
+
+class Sessions:
+    """Changes `view` in place, through `journal`."""
+
+    def __init__(self, view: pb.View, journal: Journal, worker_lease_s: float, now_s: float) -> None:
         self.view = view
+        self._journal = journal
         self._worker_lease_s = worker_lease_s
         self._streams: dict[int, int] = {}
-        self._leases_s = {session.id: session.lease_s for session in view.sessions}
-        self._deadlines_s = {session: now_s + lease_s for session, lease_s in self._leases_s.items()}
-        self._dropped: set[int] = set()  # Sessions whose stream has broken.
+        self._deadlines_s: dict[int, float] = {}  # Of the sessions with no stream.
         self._excused: OrderedDict[str, set[int]] = OrderedDict()
+        self._index(now_s)
+
+    @property
+    def client_count(self) -> int:
+        return len(self._sessions) - self._of_servers
 
     def session(self, session_id: int) -> pb.Session:
-        for session in self.view.sessions:
-            if session.id == session_id:
-                return session
-        raise session_ended(session_id)
+        if session_id not in self._sessions:
+            raise session_ended(session_id)
+        return self._sessions[session_id]
+
+    def is_live(self, session_id: int) -> bool:
+        return session_id in self._sessions
 
     def group(self, group_id: int) -> pb.Group | None:
-        return next((group for group in self.view.groups if group.id == group_id), None)
+        return self._groups[group_id].stored if group_id in self._groups else None
+
+    def members(self, group_id: int) -> Iterable[int]:
+        return self._groups[group_id].members.values()
+
+    def has_tables(self, group_id: int) -> bool:
+        return bool(self._groups[group_id].tables)
 
     def open(
         self, request: scheduler_pb2.OpenSessionRequest, now_s: float
     ) -> scheduler_pb2.OpenSessionResponse:
-        if len(self.view.sessions) >= MAX_SESSIONS:
-            raise ResourceExhaustedError(f"a cluster has at most {MAX_SESSIONS} sessions; close some")
-        if not 0 <= request.lease_s <= MAX_LEASE_S:
-            raise InvalidArgumentError(f"lease_s must be from 0 to {MAX_LEASE_S:g}, not {request.lease_s}")
-        opened = scheduler_pb2.OpenSessionResponse()
-        if request.workers or request.HasField("rank"):
-            self._join(request, opened)
-        self.view.version += 1
-        opened.session, lease_s = self.view.version, request.lease_s or LEASE_S
-        self.view.sessions.add(id=opened.session, group=opened.group, rank=opened.rank, lease_s=lease_s)
-        self._leases_s[opened.session] = lease_s
-        self.renew(opened.session, now_s)
-        return opened
+        nonce = int.from_bytes(hashlib.sha256(request.nonce.encode()).digest()[:8]) if request.nonce else 0
+        session = self._by_nonce.get(nonce) or self._add(request, nonce, now_s)
+        group = self.group(session.group)
+        return scheduler_pb2.OpenSessionResponse(
+            session=session.id,
+            rank=session.rank,
+            group=session.group,
+            generation=group.generation if group else 0,
+            returning=session.returning,
+        )
 
     def renew(self, session_id: int, now_s: float) -> None:
-        if session_id not in self._leases_s:
-            raise session_ended(session_id)
-        self._dropped.discard(session_id)
-        self._deadlines_s[session_id] = (
-            math.inf if session_id in self._streams else now_s + self._leases_s[session_id]
-        )
+        session = self.session(session_id)
+        if session.group:
+            self._groups[session.group].dropped[session.rank] = 0
+        if session_id in self._streams:
+            self._deadlines_s.pop(session_id, None)
+        else:
+            self._deadlines_s[session_id] = now_s + session.lease_s
 
     def attach(self, session_id: int, now_s: float) -> None:
         self.session(session_id)
@@ -73,29 +107,27 @@ class Sessions:
         if self._streams[session_id]:
             return
         del self._streams[session_id]
-        if session_id in self._leases_s:
+        if session := self._sessions.get(session_id):
             # Others wait for a worker, so it gets less time to come back.
-            lease_s = self._worker_lease_s if self.session(session_id).group else self._leases_s[session_id]
-            self._deadlines_s[session_id] = now_s + lease_s
-            self._dropped.add(session_id)
-
-    def is_live(self, session_id: int) -> bool:
-        return session_id in self._leases_s
+            self._deadlines_s[session_id] = now_s + (
+                self._worker_lease_s if session.group else session.lease_s
+            )
+            if session.group:
+                self._groups[session.group].dropped[session.rank] = 1
 
     def close(self, session_id: int) -> None:
-        if not self.is_live(session_id):
-            return
-        session = self.session(session_id)
-        group, rank = self.group(session.group), session.rank
-        self._forget(session)
-        if group:
-            self._set_rank(group, rank, LEFT)
+        if session := self._sessions.get(session_id):
+            group, rank = self._groups.get(session.group), session.rank
+            self._forget(session_id)
+            if group:
+                self._set_rank(group, rank, LEFT)
 
     def close_all(self) -> None:
-        for session in list(self.view.sessions):
-            self._forget(session)
-        del self.view.groups[:]
-        self._disown_tables()
+        for group in self._groups.values():
+            self._disown_tables(group)
+        self._journal.remove_all("sessions")
+        self._journal.remove_all("groups")
+        self._index(0)
 
     def tick(self, now_s: float) -> None:
         for session_id in [
@@ -111,91 +143,148 @@ class Sessions:
     def barrier(self, session_id: int, generation: int) -> int | None:
         """Enter the barrier that ends `generation`. Once it is released, return the next generation."""
         session = self.session(session_id)
-        if (group := self.group(session.group)) is None:
+        if (group := self._groups.get(session.group)) is None:
             raise InvalidArgumentError("a barrier needs a group; connect with rank and workers")
-        if group.generation == generation and group.ranks[session.rank] == ACTIVE:
+        if group.stored.generation == generation and group.states[session.rank] == ACTIVE:
             self._set_rank(group, session.rank, IN_BARRIER)
-        return None if group.generation == generation else group.generation
+        return None if group.stored.generation == generation else group.stored.generation
 
     def excuse(self, name: str, rank: int, workers: int) -> None:
         """Stop waiting for a rank that will never join."""
-        group = next((group for group in self.view.groups if group.name == name), None)
-        if group is None:
+        if (group := self._by_name.get(name)) is None:
             self._excused.setdefault(name, set()).add(rank)
             if len(self._excused) > MAX_GROUPS:
                 self._excused.popitem(last=False)
-        elif len(group.ranks) == workers and group.ranks[rank] == AWAITED:
+        elif len(group.states) == workers and group.states[rank] == AWAITED:
             self._set_rank(group, rank, LEFT)
 
-    def _join(
-        self, request: scheduler_pb2.OpenSessionRequest, opened: scheduler_pb2.OpenSessionResponse
-    ) -> None:
+    def claim(self, table: pb.Table, group_id: int) -> None:
+        self._journal.note("tables", table.id)
+        table.group, table.claimed = group_id, self.view.version
+        self._groups[group_id].tables.add(table.id)
+
+    def release(self, table: pb.Table) -> None:
+        """The table is being dropped."""
+        if table.group:
+            self._groups[table.group].tables.remove(table.id)
+
+    def _index(self, now_s: float) -> None:
+        self._groups = {group.id: _Group(group) for group in self.view.groups}
+        self._by_name = {group.stored.name: group for group in self._groups.values()}
+        self._sessions: dict[int, pb.Session] = {}
+        self._by_nonce: dict[int, pb.Session] = {}
+        self._deadlines_s = {}
+        self._of_servers = 0
+        for session in self.view.sessions:
+            self._remember(session, now_s)
+        for table in self.view.tables:
+            if table.group:
+                self._groups[table.group].tables.add(table.id)
+
+    def _add(self, request: scheduler_pb2.OpenSessionRequest, nonce: int, now_s: float) -> pb.Session:
+        count, most = (
+            (self._of_servers, MAX_SERVER_SESSIONS) if request.restorer else (self.client_count, MAX_SESSIONS)
+        )
+        if count >= most:
+            raise ResourceExhaustedError(f"a cluster has at most {most} sessions; close some")
+        if not 0 <= request.lease_s <= MAX_LEASE_S:
+            raise InvalidArgumentError(f"lease_s must be from 0 to {MAX_LEASE_S:g}, not {request.lease_s}")
+        group, rank, is_returning = (
+            self._join(request) if request.workers or request.HasField("rank") else (0, 0, False)
+        )
+        session: pb.Session = self._journal.add(
+            "sessions",
+            group=group,
+            rank=rank,
+            returning=is_returning,
+            lease_s=request.lease_s or LEASE_S,
+            nonce=nonce,
+            of_server=request.restorer,
+        )
+        self._remember(session, now_s)
+        return session
+
+    def _join(self, request: scheduler_pb2.OpenSessionRequest) -> tuple[int, int, bool]:
+        """The group's id, the rank, and whether that rank has been in the group before."""
         name, workers = request.group or "default", request.workers
         check_name(name, "group")
         check_count("workers", workers, 1, MAX_SESSIONS)
         check_count("rank", request.rank, 0, workers - 1)
         group = self._group_for(name, workers)
-        members = {session.rank: session for session in self.view.sessions if session.group == group.id}
-        rank = request.rank
-        if not request.HasField("rank"):
-            ranks = sorted(range(workers), key=lambda r: (group.ranks[r] != AWAITED, r in members))
-            rank = next((r for r in ranks if r not in members or members[r].id in self._dropped), 0)
-        if previous := members.get(rank):
-            if previous.id not in self._dropped:
+        rank = request.rank if request.HasField("rank") else group.free_rank()
+        if rank in group.members:
+            if not group.dropped[rank]:
                 raise InvalidArgumentError(
                     f"rank {rank} of group {name!r} is taken; "
                     "give each worker its own rank, or each job its own group"
                 )
-            self._forget(previous)  # Its process has been restarted.
-        opened.returning = group.ranks[rank] != AWAITED
-        group.ranks[rank] = ACTIVE
-        opened.rank, opened.group, opened.generation = rank, group.id, group.generation
+            self._forget(group.members[rank])  # Its process has been restarted.
+        is_returning = group.states[rank] != AWAITED
+        self._set_rank(group, rank, ACTIVE)
+        return group.stored.id, rank, is_returning
 
-    def _group_for(self, name: str, workers: int) -> pb.Group:
-        group = next((group for group in self.view.groups if group.name == name), None)
-        if group and len(group.ranks) == workers:
-            return group
-        if group:
-            members = [session for session in self.view.sessions if session.group == group.id]
-            if any(member.id not in self._dropped for member in members):
+    def _group_for(self, name: str, workers: int) -> _Group:
+        if group := self._by_name.get(name):
+            if len(group.states) == workers:
+                return group
+            if group.dropped.count(1) < len(group.members):
                 raise InvalidArgumentError(
-                    f"group {name!r} has workers={len(group.ranks)}, not {workers}; "
+                    f"group {name!r} has workers={len(group.states)}, not {workers}; "
                     "match it, or use another group"
                 )
-            for member in members:
-                self._forget(member)
+            for session_id in list(group.members.values()):
+                self._forget(session_id)
             self._end(group)
-        if len(self.view.groups) >= MAX_GROUPS:
+        if len(self._groups) >= MAX_GROUPS:
             raise ResourceExhaustedError(
                 f"a cluster has at most {MAX_GROUPS} groups with ranks yet to come or go"
             )
-        self.view.version += 1
-        excused, version = self._excused.pop(name, set()), self.view.version
+        excused = self._excused.pop(name, set())
         ranks = [LEFT if rank in excused else AWAITED for rank in range(workers)]
-        return self.view.groups.add(id=version, name=name, generation=version, ranks=ranks)
+        stored = self._journal.add("groups", name=name, ranks=ranks)
+        stored.generation = stored.id
+        group = self._groups[stored.id] = self._by_name[name] = _Group(stored)
+        return group
 
-    def _set_rank(self, group: pb.Group, rank: int, state: pb.RankState) -> None:
-        self.view.version += 1
-        group.ranks[rank] = state
-        states = set(group.ranks)
-        if states == {LEFT}:
+    def _set_rank(self, group: _Group, rank: int, state: pb.RankState) -> None:
+        stored, states = group.stored, group.states
+        stored.ranks[rank] = states[rank] = state
+        self._journal.note_rank(stored.id, rank)
+        if ACTIVE in states or AWAITED in states:
+            return
+        if IN_BARRIER not in states:
             self._end(group)
-        elif states <= {IN_BARRIER, LEFT}:
-            group.generation = self.view.version
-            group.ranks[:] = [LEFT if state == LEFT else ACTIVE for state in group.ranks]
+            return
+        self._journal.note("groups", stored.id)
+        stored.generation = self.view.version
+        states[:] = states.replace(bytes([IN_BARRIER]), bytes([ACTIVE]))
+        stored.ranks[:] = list(states)  # type: ignore[arg-type]
 
-    def _forget(self, session: pb.Session) -> None:
-        self.view.version += 1
-        self._dropped.discard(session.id)
-        del self._leases_s[session.id], self._deadlines_s[session.id]
-        self.view.sessions.remove(session)
+    def _remember(self, session: pb.Session, now_s: float) -> None:
+        self._sessions[session.id] = session
+        self._deadlines_s[session.id] = now_s + session.lease_s
+        self._of_servers += session.of_server
+        if session.nonce:
+            self._by_nonce[session.nonce] = session
+        if session.group:
+            self._groups[session.group].members[session.rank] = session.id
 
-    def _end(self, group: pb.Group) -> None:
-        self.view.groups.remove(group)
-        self._disown_tables()
+    def _forget(self, session_id: int) -> None:
+        session = self._sessions.pop(session_id)
+        self._deadlines_s.pop(session_id, None)
+        self._of_servers -= session.of_server
+        self._by_nonce.pop(session.nonce, None)
+        if group := self._groups.get(session.group):
+            del group.members[session.rank]
+            group.dropped[session.rank] = 0
+        self._journal.remove("sessions", session_id)
 
-    def _disown_tables(self) -> None:
-        self.view.version += 1
-        for table in self.view.tables:
-            if self.group(table.group) is None:
-                table.group = 0
+    def _end(self, group: _Group) -> None:
+        self._disown_tables(group)
+        del self._groups[group.stored.id], self._by_name[group.stored.name]
+        self._journal.remove("groups", group.stored.id)
+
+    def _disown_tables(self, group: _Group) -> None:
+        for table_id in group.tables:
+            find(self.view.tables, table_id).group = 0
+            self._journal.note("tables", table_id)

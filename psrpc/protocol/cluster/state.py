@@ -3,10 +3,13 @@
 from collections.abc import Mapping
 
 from psrpc.errors import ResourceExhaustedError
+from psrpc.protocol.cluster.changes import Journal
 from psrpc.protocol.cluster.membership import LIVE, RESTART_GRACE_S, SILENT, Membership
+from psrpc.protocol.cluster.origin import Origin
 from psrpc.protocol.cluster.sessions import Sessions
 from psrpc.protocol.wire.clocks import Clock
-from psrpc.spec import TableSpec
+from psrpc.protocol.wire.failures import SessionEndedError
+from psrpc.spec import TableSpec, segment_name
 from psrpc.v1 import common_pb2 as pb
 
 MAX_TABLES = 4096
@@ -16,7 +19,9 @@ class Cluster:
     def __init__(self, view: pb.View, first_servers: int, timeout_s: float, now_s: float) -> None:
         self.view = view
         self.servers = Membership(view, first_servers, timeout_s, now_s)
-        self.clients = Sessions(view, timeout_s, now_s)
+        self.journal = Journal(view)
+        self.clients = Sessions(view, self.journal, timeout_s, now_s)
+        self._tables = {table.spec.name: table for table in view.tables}
         self._timeout_s = timeout_s
         self._ticked_s = now_s
         self._alone_until_s = now_s
@@ -35,55 +40,71 @@ class Cluster:
             self._alone_until_s = now_s + RESTART_GRACE_S
         self.clients.tick(now_s)
 
+    def check(self, origin: Origin, *, outlives_restores: bool = False) -> None:
+        """Refuse a call whose cluster, session or tables have ended since it began."""
+        if origin.cluster_id not in ("", self.view.cluster_id):
+            raise SessionEndedError(
+                "the scheduler has restarted without its state, and now runs a new cluster; connect again"
+            )
+        if origin.session:
+            self.clients.session(origin.session)
+        if origin.predates(self.view.cleared) and not outlives_restores:
+            raise SessionEndedError(
+                "a restore has dropped the tables since this call began; see `psrpc status`, and call again"
+            )
+
+    def table(self, name: str) -> pb.Table | None:
+        return self._tables.get(name)
+
     def open_table(self, asked: pb.TableSpec, session_id: int = 0) -> pb.Table:
         group = self.clients.session(session_id).group if session_id else 0
-        table = next((table for table in self.view.tables if table.spec.name == asked.name), None)
+        table = self.table(asked.name)
         spec = TableSpec.from_proto(asked if table is None else table.spec)
         if table is not None:
             spec.check_matches(asked)
-        elif len(self.view.tables) >= MAX_TABLES:
+        elif len(self._tables) >= MAX_TABLES:
             raise ResourceExhaustedError(f"a cluster has at most {MAX_TABLES} tables; drop some")
         else:
-            self.view.version += 1
-            table = self.view.tables.add(id=self.view.version, spec=spec.to_proto())
+            table = self._tables[spec.name] = self.journal.add("tables", spec=spec.to_proto())
         if spec.clocked and group and not table.group:
-            self._claim(table, group)
+            self.clients.claim(table, group)
         return table
 
     def drop_table(self, name: str, now_s: float) -> None:
-        for table in self.view.tables:
-            if table.spec.name == name:
-                self.view.tables.remove(table)
-                self.view.version += 1
-                self.servers.settle(now_s)
-                return
+        """A ragged table takes its segments with it."""
+        if (table := self.table(name)) is None:
+            return
+        prefix = segment_name(name, "")
+        others = self._tables if table.spec.max_length else ()
+        for each in [name, *(n for n in others if n.startswith(prefix) and n[len(prefix) :].isdigit())]:
+            self.clients.release(table := self._tables.pop(each))
+            self.journal.remove("tables", table.id)
+        if not self._tables:  # Lost shards can start afresh.
+            self.servers.settle(now_s)
 
     def set_ceilings(self, ceilings: Mapping[int, Clock]) -> None:
         """Give these tables these ceilings, and the others none."""
-        if ceilings or any(table.HasField("ceiling") for table in self.view.tables):
-            for table in self.view.tables:
+        for table in self.view.tables:
+            if table.id in ceilings or table.HasField("ceiling"):
+                self.journal.note("tables", table.id)
                 table.ClearField("ceiling")
-                if table.id in ceilings:
-                    table.ceiling.SetInParent()
-                    table.ceiling.generation, table.ceiling.step = ceilings[table.id]
-            self.view.version += 1
+            if table.id in ceilings:
+                table.ceiling.SetInParent()
+                table.ceiling.generation, table.ceiling.step = ceilings[table.id]
 
     def clear(self, restoring: str, now_s: float) -> None:
         """Drop every table and end every session. `restoring` is stored in the same step, to outlive a crash."""
-        self.view.restoring = restoring
-        del self.view.tables[:]
-        self.view.version += 1
+        view = self.view
         self.clients.close_all()
+        self.journal.remove_all("tables")
+        self._tables.clear()
+        view.version += 1
+        view.cleared, view.restoring, view.restored = view.version, restoring, ""
         self.servers.settle(now_s)
 
     def end_restore(self) -> None:
-        self.view.restoring = ""
+        self.view.restored, self.view.restoring = self.view.restoring, ""
         self.view.version += 1
-
-    def _claim(self, table: pb.Table, group: int) -> None:
-        self.view.version += 1
-        table.group = group
-        table.claimed = self.view.version
 
 
 def for_clients(view: pb.View) -> pb.View:

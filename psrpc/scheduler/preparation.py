@@ -1,0 +1,79 @@
+"""Servers compile for a table before it is made, so that no view, which may carry a failover, waits for that."""
+
+import asyncio
+import copy
+from collections import OrderedDict
+
+import grpc
+
+from psrpc.errors import InvalidArgumentError
+from psrpc.protocol.wire.shard_map import describe
+from psrpc.runtime import loop
+from psrpc.scheduler.state import State
+from psrpc.v1 import common_pb2, server_pb2
+
+PREPARE_S = 120.0
+MAX_KINDS = 256
+
+
+class _Kind:
+    """Tables that differ only in name need the same code."""
+
+    def __init__(self) -> None:
+        self.ready: set[int] = set()
+        self.awaited: dict[int, str] = {}
+        self.asking: asyncio.Task[list[tuple[str, str]]] | None = None
+
+
+class Preparations:
+    def __init__(self, state: State) -> None:
+        self._state = state
+        self._kinds: OrderedDict[bytes, _Kind] = OrderedDict()
+
+    async def prepare(self, spec: common_pb2.TableSpec) -> None:
+        """Each server is asked once for a kind of table, however many callers open however many of them."""
+        kind = self._kind_of(spec)
+        if kind.ready.issuperset(self._state.live):
+            return
+        if kind.asking is None or kind.asking.done():
+            kind.asking = asyncio.create_task(self._ask_all(kind, spec))
+        if refusals := await asyncio.shield(kind.asking):
+            server, reason = refusals[0]
+            raise InvalidArgumentError(f"{server} cannot hold table {spec.name!r}: {reason}")
+
+    def awaited(self, spec: common_pb2.TableSpec) -> str:
+        return " and ".join(list(self._kind_of(spec).awaited.values())[:4]) or "servers"
+
+    def _kind_of(self, spec: common_pb2.TableSpec) -> _Kind:
+        nameless = copy.copy(spec)
+        nameless.ClearField("name")
+        kind = self._kinds.setdefault(key := nameless.SerializeToString(deterministic=True), _Kind())
+        self._kinds.move_to_end(key)
+        if len(self._kinds) > MAX_KINDS:
+            self._kinds.popitem(last=False)
+        return kind
+
+    async def _ask_all(self, kind: _Kind, spec: common_pb2.TableSpec) -> list[tuple[str, str]]:
+        """Returns each server that refused, with its reason."""
+        state, request = self._state, server_pb2.PrepareTableRequest(spec=spec)
+        refusals: list[tuple[str, str]] = []
+
+        async def ask(member_id: int) -> None:
+            try:
+                await state.stub(live[member_id]).PrepareTable(request, timeout=PREPARE_S)
+                kind.ready.add(member_id)
+            except grpc.RpcError as error:
+                if error.code() is grpc.StatusCode.INVALID_ARGUMENT:
+                    refusals.append((kind.awaited[member_id], error.details() or ""))
+
+        async def ask_while_live(member_id: int) -> None:
+            await loop.race(ask(member_id), state.until(lambda: member_id not in state.live))
+            del kind.awaited[member_id]
+
+        live = state.live
+        kind.ready &= live.keys()
+        kind.awaited = {
+            member.id: describe(member) for member in live.values() if member.id not in kind.ready
+        }
+        await asyncio.gather(*map(ask_while_live, kind.awaited))
+        return refusals

@@ -1,0 +1,53 @@
+"""A scheduler that is waiting says for what, before its caller's deadline."""
+
+import pytest
+
+from psrpc.errors import DeadlineError
+from psrpc.protocol.cluster.state import Cluster
+from psrpc.v1 import common_pb2
+from psrpc.v1 import scheduler_pb2 as pb
+from tests.protocol.rig import TIMEOUT_S, make_cluster
+from tests.scheduler.desk import Desk
+
+SOON_S = 0.01
+
+
+async def test_for_the_first_servers():
+    desk = Desk(Cluster(common_pb2.View(shards=16, replicas=1), 2, TIMEOUT_S, 0))
+    with pytest.raises(DeadlineError, match="0 of the first 2 servers"):
+        await desk.open_table("t", timeout_s=SOON_S)
+
+
+async def test_for_a_server_to_compile():
+    desk = Desk()
+    desk.may_compile.clear()
+    with pytest.raises(DeadlineError, match=r"server a \(a:1\) to compile for table 't'"):
+        await desk.open_table("t", timeout_s=0.3)
+    desk.may_compile.set()
+    await desk.open_table("t")
+    assert desk.counts["preparations"] == 1
+
+
+@pytest.mark.parametrize(
+    ("method", "request_"), [("OpenSession", pb.OpenSessionRequest()), ("DropTable", pb.DropTableRequest())]
+)
+async def test_for_a_restore(method, request_):
+    desk = Desk()
+    desk.cluster.clear("/saved/best", 0)
+    with pytest.raises(DeadlineError, match="/saved/best is being restored"):
+        await desk.call(method, request_, timeout_s=SOON_S)
+
+
+async def test_for_ranks():
+    desk = Desk()
+    opened = await desk.open_session(workers=3, rank=1)
+    with pytest.raises(DeadlineError, match=r"ranks.*\[0, 2\]"):
+        request = pb.BarrierRequest(session=opened.session, generation=opened.generation)
+        await desk.call("Barrier", request, timeout_s=SOON_S)
+
+
+async def test_for_shards_to_move():
+    desk = Desk(make_cluster("ab"))
+    await desk.open_table("t")
+    with pytest.raises(DeadlineError, match="the shards of a to move"):
+        await desk.call("Drain", pb.DrainRequest(name="a"), timeout_s=SOON_S)
