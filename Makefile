@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 PROTOC = $(BIN)/python -m grpc_tools.protoc -Iprotos protos/psrpc/v1/*.proto
 
-.PHONY: setup demo test test-slow simulate test-upgrade test-clients test-compose test-kubernetes lint protos check-protos protos-baseline bench
+.PHONY: setup demo test test-slow simulate test-upgrade test-clients test-s3 test-compose test-kubernetes lint protos check-protos protos-baseline bench
 
 setup: $(READY)
 
@@ -30,6 +30,12 @@ test-upgrade: $(READY)
 
 test-clients: $(READY)
 	PYTHON=$(BIN)/python tests/clients/run.sh
+
+# In an environment of its own, since botocore holds other packages back.
+test-s3:
+	test -x $(VENV)/s3/bin/python || $(PYTHON) -m venv $(VENV)/s3
+	$(VENV)/s3/bin/python -m pip install --quiet --editable '.[test-s3]'
+	$(VENV)/s3/bin/pytest tests/checkpoint/real_s3.py
 
 test-compose: $(READY)
 	$(BIN)/pytest -s tests/deploy/real_compose.py

@@ -1,11 +1,12 @@
 """The checkpoints in one folder: what they may be called, which is the latest, and what to clear away."""
 
 import re
+import sys
 from datetime import UTC, datetime
 
 from psrpc.checkpoint import manifest
 from psrpc.checkpoint.folder import NAME, Folder
-from psrpc.errors import DataLostError, InvalidArgumentError
+from psrpc.errors import DataLostError, InvalidArgumentError, ResourceExhaustedError
 
 LATEST = "latest"
 _AUTOMATIC = re.compile(r"auto-\d{8}T\d{6}\.\d{3}Z")
@@ -25,6 +26,15 @@ def automatic_name(unix_time: float) -> str:
     return f"auto-{datetime.fromtimestamp(unix_time, UTC):%Y%m%dT%H%M%S.%f}"[:-3] + "Z"
 
 
+def prepare(directory: Folder) -> None:
+    """Create `directory`, and refuse it if it cannot be written. No save may be running."""
+    try:
+        directory.check_writable()
+    except ResourceExhaustedError:  # Perhaps by what a crash left.
+        prune(directory, keep=sys.maxsize)
+        directory.check_writable()
+
+
 def latest(directory: Folder) -> Folder | None:
     """The checkpoint that was finished last. A damaged one counts, so that it is refused by name."""
     finished = [folder for folder in _folders(directory) if manifest.FILE in folder.list()]
@@ -33,16 +43,19 @@ def latest(directory: Folder) -> Folder | None:
 
 def sweep(folder: Folder) -> None:
     """Remove what saves left in `folder` that its manifest does not list. None may be running."""
+    if not folder.exists():
+        return
     names = folder.list()
     listed = set()
-    if manifest.FILE in names:
+    # A listing that lags must not condemn a finished checkpoint.
+    if is_finished := manifest.FILE in names or folder.size(manifest.FILE) is not None:
         try:
             listed = {part.file for part in manifest.parts_of(manifest.read(folder))}
         except (DataLostError, InvalidArgumentError):
             return  # Any of the files may belong to it.
     in_use = {file.partition("/")[0] for file in listed}
     ours = {name for name in names if manifest.PARTS_FOLDER.fullmatch(name) or name == f"{manifest.FILE}.tmp"}
-    if ours == names.keys():
+    if not is_finished and ours == names.keys():
         folder.remove()
         return
     for name in ours - in_use:

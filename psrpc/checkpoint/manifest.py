@@ -76,7 +76,9 @@ def find_fault(folder: Folder, manifest: pb.Manifest) -> str | None:
         inner, name = part.file.split("/")
         if inner not in listings:
             listings[inner] = folder.child(inner).list()
-        if (size := listings[inner].get(name)) is None:
+        if listings[inner].get(name) == part.size_bytes:
+            continue
+        if (size := folder.size(part.file)) is None:  # The listing saves requests, but it may lag.
             return f"{part.file} is missing"
         if size != part.size_bytes:
             return f"{part.file} has {size} bytes, not {part.size_bytes}"

@@ -1,0 +1,84 @@
+"""s3fs against moto, which serves S3 on loopback. Run by `make test-s3`."""
+
+import os
+
+import fsspec
+import pytest
+from moto.server import ThreadedMotoServer
+
+import psrpc
+from psrpc.checkpoint import catalog
+from psrpc.checkpoint.folder import Folder
+from psrpc.spec import TableSpec
+from tests.checkpoint.files import random_columns, write_checkpoint, write_parts
+
+SPEC = TableSpec("t")
+
+
+def rows(*keys):
+    return {SPEC: [random_columns(SPEC, keys)]}
+
+
+@pytest.fixture(scope="module")
+def service():
+    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server.start()
+    endpoint = f"http://127.0.0.1:{server.get_host_and_port()[1]}"
+    with pytest.MonkeyPatch.context() as patch:
+        for variable in [name for name in os.environ if name.startswith(("AWS_", "FSSPEC_"))]:
+            patch.delenv(variable)
+        for variable, value in {
+            "AWS_ENDPOINT_URL": endpoint,
+            "AWS_ACCESS_KEY_ID": "testing",
+            "AWS_SECRET_ACCESS_KEY": "testing",
+            "AWS_DEFAULT_REGION": "us-east-1",
+            "AWS_EC2_METADATA_DISABLED": "true",
+            "AWS_CONFIG_FILE": os.devnull,
+            "no_proxy": "127.0.0.1",
+        }.items():
+            patch.setenv(variable, value)
+        yield endpoint
+    server.stop()
+
+
+@pytest.fixture
+def s3(service, name):
+    """Another host's view of the store, with a bucket called `name`."""
+    other = fsspec.filesystem("s3", endpoint_url=service, use_listings_cache=False)
+    other.mkdir(name)
+    return other
+
+
+@pytest.mark.parametrize("url", ["s3://mistyped", "s3://mistyped/x"])
+def test_a_missing_bucket_is_refused_and_never_created(s3, url):
+    with pytest.raises(psrpc.Error, match=f"cannot be saved in {url} .*bucket does not exist"):
+        catalog.prepare(Folder.at(url))
+    Folder.at(url).child("best").make()
+    with pytest.raises(psrpc.Error, match="bucket does not exist"):
+        write_checkpoint(f"{url}/best", rows(1))
+    assert "mistyped" not in s3.ls("")
+
+
+@pytest.mark.parametrize("prefix", ["", "/a/b"])
+def test_checkpoints_are_replaced_swept_and_pruned(s3, name, prefix):
+    catalog.prepare(directory := Folder.at(f"s3://{name}{prefix}"))
+    assert (s3.find(name), catalog.latest(directory)) == ([], None)
+    first, second, third = (directory.child(catalog.automatic_name(second)) for second in range(3))
+    write_checkpoint(first.url, rows(1), saved_at=1)
+    write_checkpoint(second.url, rows(2), saved_at=2)
+    part = write_checkpoint(second.url, rows(3), saved_at=3).tables[0].parts[0].file
+    write_parts(third.url, rows(4))
+    catalog.sweep(second)
+    catalog.prune(directory, 1)
+    assert s3.find(name) == [f"{second.path}/manifest.json", f"{second.path}/{part}"]
+    assert psrpc.read_checkpoint(catalog.latest(directory).url)["t"].keys.tolist() == [3]
+
+
+def test_what_another_host_writes_is_seen_at_once(s3, name):
+    write_checkpoint(f"s3://{name}/c/old", rows(1), saved_at=1)
+    write_checkpoint(f"s3://{name}/elsewhere", rows(2), saved_at=2)
+    assert catalog.latest(directory := Folder.at(f"s3://{name}/c")).name == "old"
+    assert not directory.child("new").exists()
+    for file in s3.find(f"{name}/elsewhere"):
+        s3.cp_file(file, file.replace("elsewhere", "c/new"))
+    assert psrpc.read_checkpoint(catalog.latest(directory).url)["t"].keys.tolist() == [2]
