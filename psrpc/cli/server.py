@@ -21,7 +21,10 @@ from psrpc.cli.plugins import plugin_option
 @setting("name", help="Unique in the cluster.  [default: host name and port]")
 @listen_options
 @setting(
-    "max-memory", type=Size(), help="Refuse new rows once tables hold this much, such as 4GiB. 0 is no limit."
+    "max-memory",
+    type=Size(),
+    help="Refuse new rows once the server holds this much, such as 4GiB. 0 is no limit.  "
+    "[default: most of the container's limit, if it has one]",
 )
 @setting(
     "tcp-port",
@@ -48,5 +51,5 @@ def command(
     from psrpc.runtime.process import run_service
     from psrpc.server.service import ServerSettings, serve
 
-    settings = ServerSettings(scheduler, listen, advertise, name, max_memory or 0, tcp_port)
+    settings = ServerSettings(scheduler, listen, advertise, name, max_memory, tcp_port)
     run_service(partial(serve, settings=settings), metrics_address(listen, metrics_host, metrics_port))

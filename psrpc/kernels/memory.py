@@ -19,6 +19,8 @@ from psrpc.kernels.jit import helper
 
 CACHE_LINE = 64
 HUGE_PAGE = 2**21
+HEADROOM_BYTES = 2**27
+"""What tables leave of the system's memory, for messages and all else that cannot be refused."""
 # From here a copy goes in four strands, since the processor prefetches each by itself.
 _STRANDS_BYTES = 2**14
 
@@ -33,12 +35,7 @@ class Mapping:
     def __init__(self, size: int, alignment: int, huge: bool) -> None:
         if huge:
             alignment = HUGE_PAGE
-        try:
-            self._map = mmap.mmap(-1, _round_up(size, alignment) + alignment, flags=mmap.MAP_PRIVATE)
-        except OSError as error:
-            raise ResourceExhaustedError(
-                f"the system refused {size} more bytes for a table ({error}); add servers or memory"
-            ) from error
+        self._map = _map(_round_up(size, alignment) + alignment)
         start = np.frombuffer(self._map, np.uint8).ctypes.data
         self.address = _round_up(start, alignment)
         self._offset = self.address - start
@@ -52,6 +49,18 @@ class Mapping:
         if hasattr(mmap, advice) and start < len(self._map):
             with contextlib.suppress(OSError):  # A system may be built without huge pages.
                 self._map.madvise(getattr(mmap, advice), start, len(self._map) - start)
+
+
+def check_headroom(size: int, headroom: int = HEADROOM_BYTES) -> None:
+    """Raise unless the system would grant `size` bytes and still have `headroom` left."""
+    _map(size + headroom).close()
+
+
+def _map(size: int) -> mmap.mmap:
+    try:
+        return mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    except (OSError, MemoryError) as error:
+        raise ResourceExhaustedError(f"the system refused {size} more bytes: {error}") from error
 
 
 def _round_up(size: int, unit: int) -> int:

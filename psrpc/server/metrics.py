@@ -36,7 +36,9 @@ def _tables(node: Node) -> Iterator[Metric]:
     yield by_table(
         "replica_rows", "Copies of other servers' rows.", lambda t: t.store.size(t.flags(followed))
     )
-    yield by_table("memory_bytes", "Held by rows, optimizer state and the index.", lambda t: t.store.nbytes)
+    yield by_table(
+        "memory_bytes", "Held by rows, optimizer state, the index and sync rounds.", lambda t: t.nbytes
+    )
     yield by_table(
         "evicted_rows_total",
         "Rows removed to stay within max_rows.",

@@ -5,14 +5,17 @@ import secrets
 import socket
 from collections import Counter
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import grpc
 
 from psrpc.client.control import Control, scheduler_address
 from psrpc.errors import UnavailableError
+from psrpc.kernels.memory import HEADROOM_BYTES, check_headroom
 from psrpc.observe import logs, metrics
 from psrpc.runtime import handlers, loop
+from psrpc.server import container
 from psrpc.server.checkpoints import Checkpoints
 from psrpc.server.ephemeral import end_with_scheduler
 from psrpc.server.gateway import Gateway
@@ -40,7 +43,8 @@ class ServerSettings:
     listen: str
     advertise: str | None = None
     name: str | None = None
-    max_memory_bytes: int = 0
+    max_memory_bytes: int | None = None
+    """0 is no limit. None takes it from the container's."""
     tcp_port: int | None = None
     """If set, the tcp lane is offered to `auto`. 0 is any free port."""
 
@@ -102,7 +106,7 @@ class Servicer:
             store = table.store
             head_rows = store.size(table.flags(node.duties.headed))
             response.tables.add(
-                table=table_id, rows=store.size(), head_rows=head_rows, memory_bytes=store.nbytes
+                table=table_id, rows=store.size(), head_rows=head_rows, memory_bytes=table.nbytes
             )
         return response
 
@@ -112,6 +116,8 @@ class Servicer:
         )
 
     async def _prepare_table(self, request: pb.PrepareTableRequest) -> pb.PrepareTableResponse:
+        # Now it can be refused. Once it is in the view, every server must map its first pages.
+        check_headroom(0, HEADROOM_BYTES // 2)
         await prepare(request.spec)
         return pb.PrepareTableResponse()
 
@@ -129,8 +135,13 @@ async def serve(stop: asyncio.Event, settings: ServerSettings) -> None:
 
 async def _serve_one_cluster(stop: asyncio.Event, settings: ServerSettings) -> None:
     scheduler, security = scheduler_address(settings.scheduler), Security.from_environment()
-    me = common_pb2.Member(incarnation=secrets.token_hex(16), max_memory_bytes=settings.max_memory_bytes)
+    given = settings.max_memory_bytes
+    ceiling = 0 if given == 0 else container.memory_limit()
+    limit = container.default_max_memory(ceiling) if given is None else given
+    me = common_pb2.Member(incarnation=secrets.token_hex(16), max_memory_bytes=limit)
     host = Host(me, scheduler, security, Settings.from_environment())
+    if ceiling:
+        host.node.budget.check_system = partial(container.check_room, ceiling)
     servicer = Servicer(host, settings, security)
     async with listen(
         settings.listen, security, servicer, SERVICE, servicer.add_to, is_serving=False

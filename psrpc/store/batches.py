@@ -25,13 +25,12 @@ from psrpc.kernels.memory import CACHE_LINE, call, copy, pointer, prefetch_span
 from psrpc.kernels.span import IN, OUT, Span
 from psrpc.spec import IDLE_BYTES
 from psrpc.store import descriptor as field
-from psrpc.store.index import directory
-from psrpc.store.index.directory import BLOCK, BYTES_PER_KEY
+from psrpc.store.index import directory, pool
+from psrpc.store.index.directory import BLOCK
 
 AHEAD = 32  # Records between asking for one and using it.
 _TABLE, _COUNT, _VERSION, _MISSING = range(4)
 _RECORD_BYTES = 32
-_SHARD_BYTES = 32  # At least what a table keeps for each shard outside its index.
 
 
 def new_lookup(headers: bytes, key_bytes: int) -> bytearray:
@@ -133,27 +132,35 @@ def read(headers: Span, keys: Span, tables: Span, lookup: Span, out: Span, size_
 
 
 @kernel(IN, IN, IN, OUT)
-def find(headers: Span, keys: Span, tables: Span, lookup: Span) -> int:
-    """Look up the keys that writes would store. Returns 0 if all are stored already.
+def find(headers: Span, keys: Span, tables: Span, lookup: Span) -> tuple[int, bool]:
+    """Look up the keys that writes would store.
 
-    Otherwise the result is at least what all the tables would hold afterwards, by `growth_bytes`.
+    Returns the most that the new ones count against --max-memory, and whether a table must `reserve` for them.
     """
-    (records, shards), seen, size = _bind(headers, keys, lookup), 0, 0
-    for position in range(count_of(headers)):
-        table_id, kind, _, count, _ = header_of(headers, position)
-        table = _descriptor(tables, table_id)
-        if table and kind in (PUSH, ASSIGN, LOAD):
-            record = pointer(records + _RECORD_BYTES * position, np.int64)
-            _find(table, record, keys.address + 8 * seen, lookup.address + 8 * seen, shards + 2 * seen)
-            size += record[_MISSING] * (BYTES_PER_KEY + pointer(table, np.int64)[field.RECORD_BYTES])
-        seen += count
-    for slot in range(tables.size // 16 if size else 0):
-        table = pointer(tables.address + tables.size // 2, np.int64)[slot]
-        while table:
-            fields = pointer(table, np.int64)
-            size += directory.nbytes(directory.at(table)) + _SHARD_BYTES * fields[field.SHARD_COUNT]
-            table = fields[field.CANDIDATES]
-    return size
+    (records, shards), size, is_short = _bind(headers, keys, lookup), 0, False
+    for sign in (
+        1,
+        -1,
+    ):  # A table may have several writes, so their keys are added up, and then taken off again.
+        seen = 0
+        for position in range(count_of(headers) if sign > 0 or size else 0):
+            table_id, kind, _, count, _ = header_of(headers, position)
+            table = _descriptor(tables, table_id)
+            if table and kind in (PUSH, ASSIGN, LOAD):
+                fields, record = (
+                    pointer(table, np.int64),
+                    pointer(records + _RECORD_BYTES * position, np.int64),
+                )
+                _find(table, record, keys.address + 8 * seen, lookup.address + 8 * seen, shards + 2 * seen)
+                fields[field.HELD_KEYS] += sign * record[_MISSING]
+                while sign > 0 and record[_MISSING] and table:
+                    d = directory.at(table)
+                    pages, rows = directory.needs(d, fields[field.HELD_KEYS], True)
+                    is_short |= pages > d.pages[pool.CAPACITY] or rows > d.records[pool.CAPACITY]
+                    table = pointer(table, np.int64)[field.CANDIDATES]
+                size += (sign > 0) * record[_MISSING] * fields[field.KEY_BYTES]
+            seen += count
+    return size, is_short
 
 
 @kernel(IN, IN, IN, IN, OUT, INT, INT)

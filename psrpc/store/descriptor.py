@@ -1,6 +1,6 @@
 """A table as kernels see it: an array of int64, with these fields. Names in the plural hold addresses."""
 
-FIELDS = 27
+FIELDS = 29
 (
     # The index. See index/directory.py.
     VERSION,  # It rises whenever a place found earlier, or its absence, may have become wrong.
@@ -21,6 +21,8 @@ FIELDS = 27
     DIM,
     TIMES,  # In a table with limits, each shard's time. A write stamps it on the record's end.
     CANDIDATES,  # The descriptor of the keys that await admission, if any do.
+    KEY_BYTES,  # The most that a new key counts against --max-memory.
+    HELD_KEYS,  # Those of the writes that wait for a round, which may all be new.
     # The optimizer.
     UPDATE,  # The address of its kernel, or 0 for a plugin.
     WIDTH,  # The numbers in a row and its state.

@@ -11,7 +11,7 @@ from psrpc.kernels.columns import ASSIGN
 from psrpc.kernels.jit import INT, Array, kernel, reads, writes
 from psrpc.kernels.keys import take_rows
 from psrpc.kernels.memory import pointer
-from psrpc.spec import TableSpec
+from psrpc.spec import TableSpec, rows_bytes
 from psrpc.store import ages, batches, table
 from psrpc.store import descriptor as field
 from psrpc.store.ages import AgedStore
@@ -88,6 +88,16 @@ class LimitedStore(AgedStore):
     @property
     def nbytes(self) -> int:
         return super().nbytes + self.times.state.nbytes + (self.candidates.nbytes if self.candidates else 0)
+
+    def counted_bytes(self, chosen: Array | None = None) -> int:
+        return rows_bytes(
+            self.spec, self.size(chosen), self.candidates.size(chosen) if self.candidates else 0
+        )
+
+    def reserve(self, count: int, is_ahead: bool) -> None:
+        super().reserve(count, is_ahead)
+        if self.candidates:
+            self.candidates.reserve(count, is_ahead)
 
     def push(self, keys: Array, values: Array) -> str | None:
         if self.candidates and not (applied := self.stored(keys)).all():

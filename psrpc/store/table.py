@@ -6,7 +6,7 @@ from psrpc import optim
 from psrpc.kernels import jit
 from psrpc.kernels.columns import ASSIGN, CLOCKED, DETAILED, HEADER, PULL, PUSH
 from psrpc.kernels.jit import Array
-from psrpc.spec import IDLE_BYTES, TableSpec
+from psrpc.spec import IDLE_BYTES, TableSpec, empty_bytes, rows_bytes
 from psrpc.store import batches, initializers
 from psrpc.store import descriptor as field
 from psrpc.store.index import directory
@@ -44,6 +44,7 @@ class TableStore:
         address: Of its descriptor.
         rates: float64[shards]. The learning rate of each shard, which the caller may write.
         record_bytes: The size of a row with its state, as `layout.record_dtype` names it.
+        key_bytes: The most that a new key counts against --max-memory.
     """
 
     def __init__(self, spec: TableSpec, shards: int) -> None:
@@ -60,6 +61,7 @@ class TableStore:
         descriptor[[field.BLANK, field.RATES]] = self._blank.ctypes.data, self.rates.ctypes.data
         descriptor[[field.ROW_BYTES, field.RECORD_BYTES]] = spec.row_bytes, self.record_bytes
         descriptor[[field.DIM, field.WIDTH]] = spec.dim, width
+        descriptor[field.KEY_BYTES] = self.key_bytes = rows_bytes(spec, 1, int(spec.admit_after > 1))
         # A sync table's writes wait for their round.
         descriptor[field.MANUAL_FLAGS] = DETAILED | CLOCKED * (spec.consistency == "sync")
         initializers.describe(spec, descriptor)
@@ -114,12 +116,35 @@ class TableStore:
         """The memory held."""
         return self._index.nbytes + self.rates.nbytes
 
+    def counted_bytes(self, chosen: Array | None = None) -> int:
+        """What the keys of all shards, or of the chosen ones, count against --max-memory."""
+        return rows_bytes(self.spec, self.size(chosen))
+
+    @property
+    def spare_bytes(self) -> int:
+        """The memory held beyond what is counted: that of removed rows, and of an index emptier than most."""
+        return max(self.nbytes - empty_bytes(self.spec, len(self.rates)) - self.counted_bytes(), 0)
+
+    @property
+    def deleted_rows(self) -> int:
+        """How many new rows fit in the memory that deleted ones have left."""
+        return max(self._index.peak - self.size(), 0)
+
     def growth_bytes(self, keys: Array) -> int:
         """About what storing the keys adds to `nbytes`. 0 only if each is stored or replaces a deleted one."""
-        missing = len(keys) - int(np.count_nonzero(self.stored(keys)))
-        if not missing or self.size() + missing <= self._index.peak:
-            return 0
-        return max(self._index.growth_bytes(missing), 1)
+        return rows_bytes(self.spec, max(self.missing(keys) - self.deleted_rows, 0))
+
+    def reserve(self, count: int, is_ahead: bool) -> None:
+        """Map the memory for `count` new keys, with `is_ahead` for more, or raise ResourceExhaustedError."""
+        self._index.reserve(count, is_ahead)
+
+    def expect(self, count: int) -> None:
+        """This many keys will be written later. `Tables.find` asks for room for those too."""
+        self._descriptor[field.HELD_KEYS] = count
+
+    def missing(self, keys: Array) -> int:
+        """How many of the keys have no row."""
+        return len(keys) - int(np.count_nonzero(self.stored(keys))) if len(keys) else 0
 
     def stored(self, keys: Array) -> Array:
         """Whether each key has a row."""

@@ -35,9 +35,10 @@ class Tables:
         )[0]
         return stop
 
-    def may_pass(self, batch: Batch, limit_bytes: int) -> bool:
-        """Whether the writes have new keys that could take the tables past this much memory."""
-        return bool(batches.find.run(batch.headers, batch.keys, self._tables, _lookup(batch)) > limit_bytes)
+    def find(self, batch: Batch) -> tuple[int, bool]:
+        """The most that the writes' new keys count against --max-memory, and whether a store must `reserve`."""
+        found: tuple[int, bool] = batches.find.run(batch.headers, batch.keys, self._tables, _lookup(batch))
+        return found
 
 
 def _lookup(batch: Batch) -> bytearray:

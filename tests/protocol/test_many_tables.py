@@ -9,7 +9,7 @@ from psrpc import optim
 from psrpc.errors import ResourceExhaustedError
 from psrpc.kernels.columns import HEADER_BYTES
 from psrpc.protocol.client.session import Limits
-from psrpc.protocol.server.replica import Replica
+from psrpc.protocol.server.budget import Budget
 from psrpc.protocol.wire.operation import PULL, PUSH, Operation
 from psrpc.spec import TableSpec
 from psrpc.v1 import server_pb2 as pb
@@ -138,8 +138,8 @@ def test_a_call_that_waits_for_the_window_costs_work_in_proportion_to_its_tables
 
 
 def test_a_full_server_adds_up_its_tables_once_for_a_batch(monkeypatch):
-    rig, sums, nbytes = Rig(max_memory_bytes=1), [], Replica.nbytes.fget
+    rig, sums, recount = Rig(max_memory_bytes=1), [], Budget.recount
     session, *tables = rig.connect(*specs(20))
-    monkeypatch.setattr(Replica, "nbytes", property(lambda replica: sums.append(1) or nbytes(replica)))
+    monkeypatch.setattr(Budget, "recount", lambda budget: sums.append(1) or recount(budget))
     call = rig.call(session, *[push(table, [1]) for table in tables])
     assert isinstance(call.error, ResourceExhaustedError) and len(sums) == 1

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from psrpc import init, optim
+from psrpc.kernels import memory
 from psrpc.kernels.keys import mix64
 from psrpc.protocol.wire.columns import Columns
 from psrpc.protocol.wire.operation import ASSIGN, DELETE, PULL, PUSH, Operation
@@ -118,15 +119,30 @@ def test_only_plugins_and_admission_leave_stored_rows_to_python():
     twins.check()
 
 
-def test_a_batch_passes_a_limit_only_by_its_new_keys():
+def test_a_batch_counts_only_its_new_keys():
     twins = Twins(SPECS)
     twins.write([(table, KEYS[:500]) for table in twins.ids], (ASSIGN,))
     for count in (500, 501, 6000):
         pushes = [twins.operation(table, PUSH, KEYS[:count]) for table in twins.ids]
-        stores = twins.batched.values()
-        needed = sum(store.nbytes + store.growth_bytes(KEYS[:count]) for store in stores)
-        assert twins.tables.may_pass(Columns.of(pushes), needed - 1) == (count > 500)
-        assert not twins.tables.may_pass(Columns.of(pushes), 2 * needed)
+        needed = sum(store.key_bytes * (count - 500) for store in twins.batched.values())
+        assert twins.tables.find(Columns.of(pushes))[0] == needed
+
+
+@pytest.mark.parametrize("dim", [1, 16])
+def test_writes_to_one_table_ask_for_room_together_and_then_map_nothing(dim, monkeypatch):
+    store, keys = TableStore(TableSpec("t", dim), 256), np.arange(300_000, dtype=np.uint64)
+    tables = Tables({1: store})
+
+    def lacks_room(*parts):
+        return tables.find(Columns.of([Operation(1, PUSH, part, ones(store, part)) for part in parts]))[1]
+
+    store.reserve(1, True)
+    assert lacks_room(*np.split(keys, 100)) and not lacks_room(keys[:3000])
+    store.reserve(len(keys), True)
+    assert not lacks_room(*np.split(keys, 100))
+    monkeypatch.setattr(memory, "_map", None)
+    store.push(keys, ones(store, keys))
+    assert store.size() == len(keys)
 
 
 def ones(store, keys):

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from psrpc.errors import Error, InvalidArgumentError, ResourceExhaustedError
+from psrpc.errors import Error, InvalidArgumentError
 from psrpc.kernels.columns import (
     CLOCKED,
     ENCODED,
@@ -149,22 +149,25 @@ class Admission:
         return columns, shards, found, held, asked
 
     def decide(self, writes: Columns, group: int) -> Columns:
-        """Decode what is encoded, so that replicas never do. Replace each write that must be refused by a record."""
-        operations, used_bytes = writes.operations(), 0
+        """Decode what is encoded, so that replicas never do, and refuse what is wrong."""
         inspect.run(writes.headers, writes.keys, writes.values, self._tables, b"", group, self._verdicts)
-        is_changed = False
-        for position, operation in enumerate(operations):
+        verdicts = iter(self._verdicts)
+        return self.screen(writes, lambda write: self._check(write, next(verdicts)))
+
+    def screen(self, writes: Columns, check: Callable[[Operation], Operation]) -> Columns:
+        """Replace each write by what `check` makes of it, or by a record of the error that it raises."""
+        given, tables = writes.operations(), self._replica.tables
+        operations = list(given)
+        is_ragged = any(tables[write.table].spec.max_length for write in given if write.table in tables)
+        for position, write in enumerate(given):
             try:
-                operations[position] = plain = self._check(operation, self._verdicts[position])
-                may_grow = self._me.max_memory_bytes and plain.kind in (PUSH, ASSIGN, LOAD)
-                if may_grow and (growth := self._replica.tables[plain.table].store.growth_bytes(plain.keys)):
-                    used_bytes = used_bytes or self._replica.nbytes  # Once, since it visits every table.
-                    self._check_memory(used_bytes + growth)
-                    used_bytes += growth
+                operations[position] = check(write)
             except Error as error:
-                operations[position] = _refusal(operation, failures.refusal(position, error))
-            is_changed |= operations[position] is not operation
-        return writes.replaced(operations) if is_changed else writes
+                # A ragged value lies in several tables, and a part of it would be a wrong value.
+                if is_ragged:
+                    return writes.replaced([_refusal(each, at, error) for at, each in enumerate(given)])
+                operations[position] = _refusal(write, position, error)
+        return writes if operations == given else writes.replaced(operations)
 
     def check_entry(self, columns: Columns) -> None:
         """A replica trusts its head's decisions, but kernels must never meet an array of the wrong size."""
@@ -214,13 +217,6 @@ class Admission:
             raise refusals.not_finite_error(spec.name)
         return operation
 
-    def _check_memory(self, needed_bytes: int) -> None:
-        if needed_bytes > (limit := self._me.max_memory_bytes):
-            raise ResourceExhaustedError(
-                f"server {self._me.name} would pass its --max-memory of {limit} "
-                "bytes, so it takes no new rows; delete rows, add a server or raise the limit"
-            )
-
 
 def _rules(table: TableReplica, group: int) -> tuple[int, int, int, int]:
     spec = table.spec
@@ -260,9 +256,9 @@ def _decoded(push: Operation, table: TableReplica) -> Operation:
     return plain
 
 
-def _refusal(write: Operation, result: pb.Result) -> Operation:
+def _refusal(write: Operation, position: int, error: Error) -> Operation:
     """A refused push still ticks its worker's clock."""
     refusal = Operation(write.table, REFUSE)
-    refusal.clock, refusal.detail = write.clock, pb.Operation(refusal=result)
+    refusal.clock, refusal.detail = write.clock, pb.Operation(refusal=failures.refusal(position, error))
     refusal.flags = write.flags & PARTIAL if write.kind == PUSH else PARTIAL
     return refusal

@@ -15,6 +15,8 @@ from psrpc.v1 import common_pb2, server_pb2
 
 PIECE_BYTES = 2**19
 PIECES_IN_FLIGHT = 2  # Live writes queue behind these.
+RETRY_S = 0.5
+"""Between tries, for a server that is out of memory."""
 
 
 class Migration:
@@ -29,6 +31,8 @@ class Migration:
         self._shards = from_bitmap(chain.shards)
         self._order = order
         self._in_flight = 0
+        self._warnings: list[server_pb2.Result] = []
+        self._sent_s = now_s
         self._pieces: Iterator[tuple[Shards, Operation]] | None = None
         if not chain.joining:
             self._send(self._shards, Columns.of([]), now_s)  # Once this is committed, so is all before it.
@@ -44,7 +48,9 @@ class Migration:
         return self._pieces is None and not self._in_flight
 
     def advance(self, now_s: float) -> None:
-        while self._pieces is not None and self._in_flight < PIECES_IN_FLIGHT:
+        if self._warnings and not self._in_flight and now_s >= self._sent_s + RETRY_S:
+            self._send(self._shards, Columns.of([]), now_s)  # Its ack says whether there is memory again.
+        while self._pieces is not None and not self._warnings and self._in_flight < PIECES_IN_FLIGHT:
             # Rows are read as they are sent, so that no write falls between the two.
             shards, operations, size = 0, [], 0
             for shard, operation in self._pieces:
@@ -59,7 +65,7 @@ class Migration:
 
     def _send(self, shards: Shards, columns: Columns, now_s: float) -> None:
         entry = Entry(shards, columns)
-        entry.on_commit = self._committed
+        entry.on_commit, entry.warnings, self._sent_s = self._committed, self._warnings, now_s
         self._in_flight += 1
         self._order(entry, now_s, self.chain.joining)
 

@@ -1,11 +1,13 @@
 """A server's decisions: order clients' batches as a head, and repeat other heads' entries as a replica."""
 
 import math
+from collections import deque
 
 from psrpc.kernels.columns import CLOCKED, PARTIAL
 from psrpc.protocol.server.admission import ANY_READ, ANY_WRITE, DOUBTFUL, DROPPED, Admission
+from psrpc.protocol.server.budget import Budget
 from psrpc.protocol.server.eviction import Eviction
-from psrpc.protocol.server.migration import Migration
+from psrpc.protocol.server.migration import RETRY_S, Migration
 from psrpc.protocol.server.observer import Observer
 from psrpc.protocol.server.reads import Reads, Rounds, Wait
 from psrpc.protocol.server.replica import Entry, Replica
@@ -23,7 +25,10 @@ from psrpc.v1 import server_pb2 as pb
 
 _NEEDS_RESULT = DROPPED | ANY_READ & ~(1 << PULL)
 HELD_BUDGET_BYTES = 2**26
-"""Past this much held in a table, a push is acknowledged only once the round before its own has closed."""
+"""Past this much held in a table, a push is acknowledged only once the round before its own has closed.
+
+Near --max-memory it is less, so that a worker that runs ahead waits before it is refused.
+"""
 
 
 class Node:
@@ -44,6 +49,8 @@ class Node:
         self.moves: dict[tuple[int, bytes], Migration] = {}
         self._stamps = 0
         self._refusals: list[Entry] = []  # Those that may not have reached every replica.
+        self._stalled: deque[tuple[Reply, Entry]] = deque()  # Other heads' entries that wait for memory.
+        self.budget = Budget(me, self.replica, self._queued_bytes)
         self._eviction = Eviction(self.replica, self._order)
         self._admission = Admission(self.view, self.duties, self.replica, me)
 
@@ -63,7 +70,10 @@ class Node:
         held, self.view, self.epoch, self._version = self.duties.held, view, view.epoch, view.version
         self.duties = Duties.of(view, self._me.incarnation)
         self.ceilings = {t.id: clocks.from_proto(t.ceiling) for t in view.tables if t.HasField("ceiling")}
+        tables = self.replica.tables
         self.replica.set_view(view)
+        has_dropped = not tables.keys() <= self.replica.tables.keys()
+        self.budget.set_view(view, self.duties, has_dropped or view.epoch != self.outbox.epoch)
         if released := held & ~self.duties.held:
             self.replica.forget(released)
         self._eviction.set_duties(self.duties)
@@ -91,6 +101,10 @@ class Node:
     def tick(self, now_s: float) -> float:
         """Do what is due, and return when to call again. Call after a view or an ack, too."""
         due_s = self._eviction.tick(now_s) if self._eviction.has_work else math.inf
+        if self._stalled or self.moves:
+            self._repeat_stalled(now_s)
+            self.advance_moves(now_s)
+            due_s = min(due_s, now_s + RETRY_S)
         return min(due_s, self.outbox.tick(now_s))
 
     def advance_moves(self, now_s: float) -> None:
@@ -156,7 +170,7 @@ class Node:
             if flags & CLOCKED:
                 table = self.replica.tables[table_id]
                 if kind == PUSH:
-                    if table.rounds.nbytes > HELD_BUDGET_BYTES:
+                    if table.rounds.nbytes > min(HELD_BUDGET_BYTES, self.budget.queue_room / 8):
                         rounds.append((table_id, clocks.behind((generation, step), 1)))
                     if not flags & PARTIAL:
                         ticked.append(table_id)
@@ -175,9 +189,11 @@ class Node:
                 writes = columns.replaced([each for each in columns.operations() if each.kind in WRITES])
             if fresh != shards:
                 writes = writes.within(fresh, self.view.shards)
-            limit_bytes = self._me.max_memory_bytes
-            if found & DOUBTFUL or (limit_bytes and replica.stores.may_pass(writes, limit_bytes)):
+            if found & DOUBTFUL:
                 writes = self._admission.decide(writes, replica.sessions[session].group)
+            if not self.budget.surely_fits(writes):
+                self.budget.recount()
+                writes = self._admission.screen(writes, self.budget.take)
             entry = Entry(fresh, writes)
             entry.session, entry.sequence, entry.settled = session, sequence, batch.settled
             self._order_for(reply, entry, now_s)
@@ -236,6 +252,8 @@ class Node:
         if entry.shards & self.duties.forwarded:
             self._stamps += 1
             entry.stamp = self.epoch, self._stamps, target
+            if not target:
+                entry.warnings = self.budget.warnings
         self._pass_on(entry, now_s)
         for table_id in growing:
             self._eviction.evict(table_id, now_s)
@@ -250,7 +268,29 @@ class Node:
         entry.stamp = (stamp := batch.stamp).epoch, stamp.count, stamp.target
         self._admission.check_entry(columns)
         entry.on_commit = reply.release
+        if self._stalled or not self._try_to_repeat(reply, entry, now_s):
+            columns.detach()
+            self._stalled.append((reply, entry))
+
+    def _try_to_repeat(self, reply: Reply, entry: Entry, now_s: float) -> bool:
+        """With no memory for an entry, a replica waits. If it stopped, one push could end every copy."""
+        reply.results = entry.warnings = []
+        if entry.stamp and entry.stamp[2] in (0, self.duties.member):
+            if not self.budget.make_room(entry.columns):
+                return False
+            reply.results = self.budget.shortage or reply.results
         self._pass_on(entry, now_s)
+        return True
+
+    def _repeat_stalled(self, now_s: float) -> None:
+        stalled = self._stalled
+        # What came on a stream that has ended, or in an earlier epoch, is sent again.
+        while stalled and (not stalled[0][0].stream.is_open or self._try_to_repeat(*stalled[0], now_s)):
+            stalled.popleft()
+
+    def _queued_bytes(self) -> tuple[int, int]:
+        entries = (entry for entry in self.outbox.requests if entry.shards & self.duties.headed)
+        return sum(entry.columns.nbytes for entry in entries), sum(inbox.nbytes for inbox in self.inboxes)
 
     def _pass_on(self, entry: Entry, now_s: float) -> None:
         if is_forwarded := entry.shards & self.duties.forwarded:

@@ -8,7 +8,7 @@ from psrpc.protocol.server.dedup import Dedup
 from psrpc.protocol.server.table_replica import TableReplica
 from psrpc.protocol.wire import failures
 from psrpc.protocol.wire.columns import Columns
-from psrpc.protocol.wire.link import Request
+from psrpc.protocol.wire.link import Part, Request
 from psrpc.protocol.wire.operation import INSTALL, PUSH, REFUSE, Operation
 from psrpc.protocol.wire.shards import Shards, ShardValues
 from psrpc.spec import TableSpec
@@ -21,6 +21,12 @@ class Entry(Request):
 
     on_commit: Callable[[], None] | None = None
     has_refusal = False
+    warnings: list[server_pb2.Result]
+    """Is given what the ack says of the chain's memory."""
+
+    def on_ack(self, part: Part, ack: server_pb2.Ack, payload: memoryview) -> None:
+        if ack.results or self.warnings:
+            self.warnings[:] = [server_pb2.Result(failure=result.failure) for result in ack.results[:1]]
 
     def on_done(self, now_s: float) -> None:
         if self.on_commit:
@@ -35,10 +41,6 @@ class Replica:
         self.sessions: dict[int, common_pb2.Session] = {}
         self._stamps: ShardValues[tuple[int, int]] = ShardValues((0, 0))
         self._shard_count = 0
-
-    @property
-    def nbytes(self) -> int:
-        return sum(table.store.nbytes for table in self.tables.values())
 
     def set_view(self, view: common_pb2.View) -> None:
         self._shard_count = view.shards

@@ -11,13 +11,19 @@ import numpy as np
 from psrpc.kernels.keys import add_rows, unique
 from psrpc.protocol.wire.clocks import START, Clock
 from psrpc.protocol.wire.columns import Columns
-from psrpc.protocol.wire.operation import NO_DETAIL, PUSH, Operation
+from psrpc.protocol.wire.operation import NO_DETAIL, NO_KEYS, PUSH, Array, Operation
 from psrpc.protocol.wire.shards import Shards
 from psrpc.spec import TableSpec
 from psrpc.v1 import server_pb2 as pb
 
 _OVERHEAD_BYTES = 1024
+_SUMMING_BYTES = 32  # For each key, while repeats are sought.
 _BY_CLOCK, _BY_PHASE, _BY_RANK = itemgetter(0), itemgetter(0, 1), itemgetter(0, 1, 2)
+
+
+def most_bytes(nbytes: int, keys: int, operations: int) -> int:
+    """The most that holding such writes adds to `Rounds.measure`."""
+    return 2 * nbytes + keys * _SUMMING_BYTES + operations * _OVERHEAD_BYTES
 
 
 class Held(NamedTuple):
@@ -33,7 +39,7 @@ class Held(NamedTuple):
 
 class Rounds:
     def __init__(self, spec: TableSpec, shard_count: int) -> None:
-        self.nbytes = 0
+        self.nbytes = self.keys = 0
         self._spec = spec
         self._dtype = spec.number
         self._shard_count = shard_count
@@ -45,7 +51,15 @@ class Rounds:
 
     def hold(self, held: Held) -> None:
         insort(self._held, held, key=_BY_RANK)
-        self.nbytes += held.operation.nbytes + _OVERHEAD_BYTES
+        self._count(held, 1)
+
+    def measure(self, shards: Shards) -> tuple[int, Array]:
+        """The memory of these shards' writes with that of adding them up, and the keys that they will store."""
+        writes = [held.operation for held in self._held if held.shards & shards]
+        nbytes = sum(write.nbytes + len(write.keys) * _SUMMING_BYTES + _OVERHEAD_BYTES for write in writes)
+        stored = [write.keys for write in writes if write.values is not None]
+        keys = unique(np.concatenate(stored))[0] if stored else NO_KEYS
+        return nbytes + len(keys) * (8 + self._spec.row_bytes), keys
 
     def close(self, shards: Shards, clock: Clock) -> Iterator[tuple[Shards, Operation]]:
         """Take out the writes up to this round, with each round's pushes as one."""
@@ -68,6 +82,10 @@ class Rounds:
     def forget(self, shards: Shards) -> None:
         self._take(len(self._held), shards)
 
+    def _count(self, held: Held, sign: int) -> None:
+        self.nbytes += sign * (held.operation.nbytes + _OVERHEAD_BYTES)
+        self.keys += sign * len(held.operation.keys)
+
     def _part(self, held: Held, shards: Shards) -> Held:
         if not held.shards & ~shards:
             return held
@@ -78,12 +96,12 @@ class Rounds:
         """Remove and return what the first `stop` held writes have in `shards`."""
         taken, kept = [], []
         for held in self._held[:stop]:
-            self.nbytes -= held.operation.nbytes + _OVERHEAD_BYTES
+            self._count(held, -1)
             if held.shards & shards:
                 taken.append(self._part(held, shards))
             if others := held.shards & ~shards:
                 kept.append(rest := self._part(held, others))
-                self.nbytes += rest.operation.nbytes + _OVERHEAD_BYTES
+                self._count(rest, 1)
         self._held[:stop] = kept
         return taken
 

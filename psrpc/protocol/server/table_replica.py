@@ -3,11 +3,12 @@
 import numpy as np
 
 from psrpc.codecs import RowCodec
+from psrpc.errors import ResourceExhaustedError
 from psrpc.protocol.server.rounds import Held, Rounds
 from psrpc.protocol.wire.clocks import Clock, Clocks
 from psrpc.protocol.wire.operation import ASSIGN, CLOSE, DELETE, LOAD, PUSH, SET_LR, Array, Operation
-from psrpc.protocol.wire.shards import Shards, to_flags
-from psrpc.spec import TableSpec
+from psrpc.protocol.wire.shards import Shards, every_shard, to_flags
+from psrpc.spec import TableSpec, empty_bytes
 from psrpc.store.limited import LimitedStore
 from psrpc.store.table import TableStore
 from psrpc.v1 import common_pb2
@@ -26,6 +27,21 @@ class TableReplica:
         self.dtype = spec.number
         self.codec = RowCodec(spec.codec, spec.dim, spec.dtype) if spec.codec else None
         self._shard_count = shard_count
+
+    @property
+    def nbytes(self) -> int:
+        """What it counts against --max-memory."""
+        store = self.store
+        empty = empty_bytes(self.spec, self._shard_count)
+        return empty + store.counted_bytes() + store.spare_bytes + self.rounds.nbytes
+
+    def reserve(self, count: int, is_ahead: bool) -> None:
+        """Map the memory for `count` new keys and for those of the held writes, or raise."""
+        try:
+            self.store.reserve(count + self.rounds.keys, is_ahead)
+        except ResourceExhaustedError:  # Only now is it worth finding which of those are new.
+            _, keys = self.rounds.measure(every_shard(self._shard_count))
+            self.store.reserve(count + self.store.missing(keys), is_ahead)
 
     def flags(self, shards: Shards) -> Array:
         return to_flags(shards, self._shard_count)
@@ -61,6 +77,7 @@ class TableReplica:
             self.rounds.hold(Held(clock, kind != PUSH, rank, workers, shards, operation))
             if due := shards & ~self.clocks.closed.below(shards, clock):
                 self._run_held(due, clock)
+        self.store.expect(self.rounds.keys)
         return None
 
     def forget(self, shards: Shards) -> None:

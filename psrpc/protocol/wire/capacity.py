@@ -7,7 +7,7 @@ without being asked, and the scheduler can tell beforehand whether a checkpoint 
 
 import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from psrpc.protocol.wire.shard_map import holders
@@ -23,9 +23,11 @@ class Share(NamedTuple):
     server: pb.Member
 
 
-def shares(view: pb.View, specs: Iterable[TableSpec]) -> dict[int, Share]:
-    """By the member id of each head, for a cluster with these tables."""
-    members = {member.id: member for member in view.servers}
+def shares(
+    view: pb.View, specs: Iterable[TableSpec], known: Mapping[int, pb.Member] | None = None
+) -> dict[int, Share]:
+    """By the member id of each head, for a cluster with these tables. `known` members replace the view's."""
+    members = {member.id: member for member in view.servers} | dict(known or {})
     fixed_bytes = sum(empty_bytes(spec, view.shards) for spec in specs)
     held, headed, along = Counter[int](), Counter[int](), dict[int, set[int]]()
     for chain in view.chains:

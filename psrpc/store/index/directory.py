@@ -30,7 +30,6 @@ from psrpc.store.index.buckets import PAGE_BYTES, PAGE_KEYS, PAYLOAD_BYTES, SLOT
 
 _AHEAD = 24  # Keys between asking for a cache line and reading it.
 BLOCK = 1024  # Keys whose cache lines stay close until they are needed again.
-BYTES_PER_KEY = 24  # What the index takes, with its pages as full as they are on average.
 DONE, NO_RECORDS = -1, -2
 _BLOCK_WORDS_BYTES = 4 * BLOCK
 _SPARE_KEYS = PAGE_KEYS + SLOTS
@@ -77,14 +76,18 @@ def at(table: int) -> Directory:
 
 
 @helper
-def nbytes(d: Directory) -> Any:
-    """The memory held, a blank record included. It works outside kernels too."""
-    arrays = 4 * (len(d.entries) + len(d.fills)) + 8 * (len(d.starts) + len(d.sizes))
-    return (
-        arrays
-        + d.pages[pool.TOUCHED] * PAGE_BYTES
-        + (d.records[pool.TOUCHED] + 1) * d.records[pool.ITEM_BYTES]
-    )
+def needs(d: Directory, count: int, is_ahead: bool) -> tuple[Any, Any]:
+    """The pages and the records that `count` new keys may bring the pools to. It works outside kernels too.
+
+    Ahead, it is a quarter more. Pages fill up together, but one key in 32 splitting a page is beyond chance.
+    """
+    pages, records = d.pages[pool.LIVE], d.records[pool.LIVE] + count
+    pages += min(count // 32, pages + 3 * count // PAGE_KEYS) + 16
+    if d.records[pool.ITEM_BYTES] == PAYLOAD_BYTES:
+        records = 0
+    if is_ahead:
+        return pages + pages // 4, max(records, min(records + records // 4, pool.MAX_ITEMS))
+    return pages, records
 
 
 @helper

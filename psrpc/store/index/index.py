@@ -5,10 +5,10 @@ import secrets
 import numpy as np
 
 from psrpc.kernels.jit import Array
+from psrpc.kernels.memory import HEADROOM_BYTES
 from psrpc.store import descriptor as field
 from psrpc.store.index import directory, pool
 from psrpc.store.index.buckets import PAGE_BYTES, PAGE_KEYS, PAYLOAD_BYTES
-from psrpc.store.index.directory import BYTES_PER_KEY
 
 _TIDY_KEYS, _TIDY_BYTES = 2**17, 2**24  # A few milliseconds' work.
 
@@ -64,13 +64,16 @@ class Index:
 
     @property
     def nbytes(self) -> int:
-        return int(directory.nbytes(self.directory))
+        arrays = sum(array.nbytes for array in self.directory[:4])
+        return arrays + self._pages.touched * PAGE_BYTES + self._records.touched * self._record_bytes
 
-    def growth_bytes(self, count: int) -> int:
-        """About what `count` new keys take, beyond the memory that removed ones left."""
-        keys = (int(self.sizes.sum()) + count) * BYTES_PER_KEY - self._pages.touched * PAGE_BYTES
-        records = 0 if self.inline else self._records.live + count - self._records.touched
-        return min(max(keys, 0), count * BYTES_PER_KEY) + max(records, 0) * self._record_bytes
+    def reserve(self, count: int, is_ahead: bool) -> None:
+        """Map the memory for `count` new keys, or raise. Unless `is_ahead`, it may take most of the headroom."""
+        pages, records = map(int, directory.needs(self.directory, count, is_ahead))
+        headroom = HEADROOM_BYTES if is_ahead else HEADROOM_BYTES // 4
+        self._records.reserve(records - self._records.live, headroom)
+        while self._pages.capacity < pages:
+            self._add_pages(headroom)
 
     def grow(self, lack: int) -> None:
         """Provide what `directory.insert` lacked. No record moves."""
@@ -125,11 +128,11 @@ class Index:
                 self._next_to_pack = None
         return self._next_to_pack is not None or bool(self.abandoned.any())
 
-    def _add_pages(self) -> None:
+    def _add_pages(self, headroom: int = 0) -> None:
         fills = np.zeros(2 * self._pages.capacity, np.int32)
         fills[: self._pages.live] = self.directory.fills[: self._pages.live]
         self._set_directory(self.directory._replace(fills=fills))
-        self._pages.reserve(1)
+        self._pages.reserve(self._pages.capacity - self._pages.live + 1, headroom)
 
     def _widen(self, shard: int) -> None:
         """Double the entries of this shard, and of the others that will soon need it."""

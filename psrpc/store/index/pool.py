@@ -12,7 +12,7 @@ from numba.cpython.unsafe.numbers import leading_zeros, trailing_zeros
 
 from psrpc.errors import ResourceExhaustedError
 from psrpc.kernels.jit import INT, Array, helper, kernel, writes
-from psrpc.kernels.memory import HUGE_PAGE, Mapping, copy, pointer
+from psrpc.kernels.memory import HUGE_PAGE, Mapping, check_headroom, copy, pointer
 
 MAX_ITEMS = 2**32
 _FIRST_BYTES = 2 * HUGE_PAGE
@@ -49,14 +49,17 @@ class Pool:
     def touched(self) -> int:
         return int(self.state[TOUCHED])
 
-    def reserve(self, count: int) -> None:
-        """Make sure that `count` more items can be taken."""
+    def reserve(self, count: int, headroom: int = 0) -> None:
+        """Make sure that `count` more items can be taken, unless that leaves the system less than `headroom`."""
         if self.live + count > MAX_ITEMS:
             raise ResourceExhaustedError(f"a server holds at most {MAX_ITEMS} rows of a table; add servers")
         while self.live + count > (first := self.capacity):
             end = 2 * first or 1 << max((_FIRST_BYTES // self.item_bytes).bit_length() - 1, 0)
+            size = (end - first) * self.item_bytes
+            if headroom:
+                check_headroom(size + end // 8, headroom)
             # A small table would not fill a huge page, so the first mapping has none.
-            mapping = Mapping((end - first) * self.item_bytes, alignment=2**16, huge=first > 0)
+            mapping = Mapping(size, alignment=2**16, huge=first > 0)
             self._mappings.append((first, mapping))
             self.state[first.bit_length() : end.bit_length()] = mapping.address - first * self.item_bytes
             holes = np.zeros(-(-end // 64), np.int64)

@@ -1,0 +1,159 @@
+"""Whether a server has the memory for a write: under --max-memory, and from the system.
+
+Only a head refuses. It keeps its shards within their share of every limit along the chain (see wire/capacity.py).
+A replica must repeat what its head has ordered. So each server maps memory ahead of need, and when the system
+refuses that, a replica says so in its acks while it still has room for what is on the way.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Callable
+
+from psrpc.errors import ResourceExhaustedError
+from psrpc.kernels.columns import CLOCKED
+from psrpc.kernels.memory import check_headroom
+from psrpc.protocol.server.replica import Replica
+from psrpc.protocol.server.rounds import most_bytes
+from psrpc.protocol.wire import capacity, failures
+from psrpc.protocol.wire.columns import Columns
+from psrpc.protocol.wire.operation import LOAD, PUSH, Operation
+from psrpc.protocol.wire.shard_map import Duties
+from psrpc.spec import rows_bytes
+from psrpc.v1 import common_pb2, server_pb2
+
+LEAST_QUEUE_BYTES = 2**26
+"""Writes to stored rows may wait in this much memory, however full the share is."""
+CHECK_BYTES = 2**24
+"""After this much has arrived, the system is asked again whether it has memory left."""
+
+
+class Budget:
+    def __init__(
+        self, me: common_pb2.Member, replica: Replica, queued: Callable[[], tuple[int, int]]
+    ) -> None:
+        """`queued` gives the bytes of this head's unacknowledged entries, and of all unanswered batches."""
+        self.shortage: list[server_pb2.Result] = []
+        """What the system has refused this server, if anything."""
+        self.warnings: list[server_pb2.Result] = []
+        """The same from the rest of the chain, by its last ack."""
+        self.check_system: Callable[[int], None] = check_headroom
+        """Raises unless this many more bytes can be had."""
+        self.queue_room = math.inf
+        self._me, self._replica, self._queued = me, replica, queued
+        self._short_table = self._unchecked = 0
+        self._new_rows = Counter[int]()
+        self.set_view(common_pb2.View(), Duties(0, 0, 0, 0, 0, {}), True)
+
+    def set_view(self, view: common_pb2.View, duties: Duties, may_have_freed: bool) -> None:
+        """Call when the tables or the chains have changed."""
+        self._view, self._duties = view, duties
+        self._counted_for: int | None = None
+        if may_have_freed:
+            self.warnings.clear()
+
+    def surely_fits(self, writes: Columns) -> bool:
+        """Reserve for a head's batch, and charge the most that it can take. If False, `recount` and `take` decide."""
+        growth = self._reserve(writes)
+        if self._counted_for != self._limit():
+            return False
+        # Twice, since an index may be emptier than rows_bytes has it.
+        self._spent += 2 * growth + self._queue_bytes(
+            writes.flags, writes.nbytes, len(writes.keys) // 8, len(writes)
+        )
+        return self._spent <= (min(self._row_room, self._room) if growth else self.queue_room)
+
+    def recount(self) -> None:
+        """Add up what the shards that this server heads hold."""
+        duties, tables = self._duties, self._replica.tables
+        self._counted_for, self._spent = self._limit(), 0
+        self._new_rows.clear()
+        specs = (table.spec for table in tables.values())
+        share, server = capacity.shares(self._view, specs, {duties.member: self._me})[duties.member]
+        self._cause = f"server {server.name} would pass its --max-memory of {server.max_memory_bytes} bytes"
+        for result in self.shortage or self.warnings:
+            share, self._cause = 0, result.failure.message
+        rows = spare = held = 0
+        for table_id, table in tables.items() if share < math.inf else ():
+            round_bytes, keys = table.rounds.measure(duties.headed)
+            self._new_rows[table_id] = promised = table.store.missing(keys)
+            rows += table.store.counted_bytes(table.flags(duties.headed)) + promised * table.store.key_bytes
+            spare, held = spare + table.store.spare_bytes, held + round_bytes
+        unacknowledged, unanswered = self._queued()
+        self._row_room = share - rows
+        left = self._row_room - spare * duties.headed.bit_count() / duties.held.bit_count()
+        self._room = left - held - max(unacknowledged, unanswered)
+        self.queue_room = max(left, LEAST_QUEUE_BYTES) - held - unacknowledged
+
+    def take(self, write: Operation) -> Operation:
+        """Charge one write of the batch that `recount` preceded, or raise."""
+        if write.values is None:  # Deletes and the ticks of clocks always pass.
+            return write
+        table = self._replica.tables[write.table]
+        spec, store = table.spec, table.store
+        if write.kind == LOAD and write.detail.candidates:
+            rows, growth = 0, rows_bytes(spec, 0, table.stores()[0].missing(write.keys))
+        else:
+            rows = store.missing(write.keys)
+            growth = rows * store.key_bytes if write.kind == PUSH else rows_bytes(spec, rows)
+        is_held = spec.consistency == "sync" and write.clock is not None
+        queued = self._queue_bytes(CLOCKED * is_held, write.nbytes, len(write.keys), 1)
+        fresh = growth if self._new_rows[write.table] + rows > store.deleted_rows else 0
+        # A load is judged by its rows alone, so what fitted once fits again, in batches of any size.
+        is_crowded = write.kind != LOAD and fresh and self._spent + fresh + queued > self._room
+        if is_crowded or (growth and growth > self._row_room):
+            raise ResourceExhaustedError(
+                f"{self._cause}, so it takes no new rows; delete rows, add a server or give it more memory"
+            )
+        if write.kind != LOAD and queued and self._spent + queued > self.queue_room:
+            raise ResourceExhaustedError(
+                f"{self._cause} with the writes that wait for a sync round or a replica; "
+                "push less at a time, add a server or give it more memory"
+            )
+        self._new_rows[write.table] += rows
+        self._row_room -= growth
+        self._spent += fresh + queued
+        return write
+
+    def make_room(self, entry: Columns) -> bool:
+        """Reserve for a replica's entry, if need be from the headroom. False if it must wait."""
+        try:
+            if self._reserve(entry) and self.shortage:
+                self._map(entry, False)
+        except ResourceExhaustedError:
+            return False
+        return True
+
+    def _reserve(self, writes: Columns) -> int:
+        """Returns the most that new rows add."""
+        growth, lacks_mappings = self._replica.stores.find(writes)
+        self._unchecked += growth + writes.nbytes
+        if lacks_mappings or self.shortage or self._unchecked > CHECK_BYTES:
+            self._unchecked, self.shortage = 0, []
+            try:
+                # Closing a round takes up to as much again as it holds.
+                self.check_system(sum(table.rounds.nbytes for table in self._replica.tables.values()))
+                self._map(writes if lacks_mappings else Columns.of([]), True)
+            except ResourceExhaustedError as error:
+                cause = ResourceExhaustedError(f"server {self._me.name} is out of memory ({error})")
+                self.shortage = [failures.refusal(0, cause)]
+        return growth
+
+    def _map(self, writes: Columns, is_ahead: bool) -> None:
+        tables, counts = self._replica.tables, Counter({self._short_table: 0} if is_ahead else {})
+        for write in writes.operations():
+            if write.values is not None and write.table in tables:
+                counts[write.table] += tables[write.table].store.missing(write.keys)
+        for table_id in counts.keys() & tables.keys():
+            try:
+                tables[table_id].reserve(counts[table_id], is_ahead)
+            except ResourceExhaustedError:
+                self._short_table = table_id  # The shortage lasts until this one has its room.
+                raise
+
+    def _limit(self) -> int:
+        return -1 if self.shortage or self.warnings else self._me.max_memory_bytes
+
+    def _queue_bytes(self, flags: int, nbytes: int, keys: int, operations: int) -> int:
+        """The most that writes take while they wait for the chain and for their round."""
+        held = most_bytes(nbytes, keys, operations) if flags & CLOCKED else 0
+        return held + nbytes if self._duties.forwarded else held
