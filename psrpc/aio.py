@@ -1,18 +1,17 @@
 """The client for asyncio. Its calls mean what the blocking client's do, and work on any event loop."""
 
 import asyncio
-from collections.abc import AsyncIterator, Coroutine, Generator, Iterator, Mapping, Sequence
-from typing import Any, TypeVar
+import functools
+from collections.abc import AsyncIterator, Callable, Coroutine, Generator, Iterator
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from numpy.typing import ArrayLike
 
-from psrpc.client import handles, ragged
+from psrpc.client import blocking, handles, ragged
 from psrpc.client.connection import FAREWELL_S, Connection, Options
 from psrpc.client.driver import Driver
-from psrpc.client.outcome import Outcome, finished
+from psrpc.client.outcome import Outcome
 from psrpc.errors import Error, ResourceExhaustedError
-from psrpc.init import Initializer
-from psrpc.optim import Optimizer
 from psrpc.protocol.client.call import Call
 from psrpc.protocol.wire.operation import Array
 from psrpc.runtime import loop
@@ -23,6 +22,8 @@ __all__ = ["Client", "RaggedTable", "Table", "Tensor", "connect"]
 _MAX_QUEUED_BYTES = 2**30
 _MAX_CALLS = 2**18
 _T = TypeVar("_T")
+_P = ParamSpec("_P")
+_Method = Callable[Concatenate[Any, _P], _T]
 
 
 async def _on_shared_loop(coroutine: Coroutine[Any, Any, _T]) -> _T:
@@ -67,190 +68,120 @@ class _Awaitable(asyncio.Future[Any]):
             self.set_result(self._outcome.result())
 
 
-def _start(
-    driver: Driver, call: Call | None, copy: bool, priority: int, nothing: Any = None
-) -> "asyncio.Future[Any]":
-    if call is None:
-        return _Awaitable(finished(nothing))
-    if driver.session.queued_bytes > _MAX_QUEUED_BYTES or len(driver.session.calls) > _MAX_CALLS:
-        raise ResourceExhaustedError(  # An `_async` call cannot wait for room.
-            f"over 1 GiB or {_MAX_CALLS} calls are waiting to be sent; await earlier calls, or flush()"
-        )
-    if priority:
-        call.set_priority(priority)
-    if joined := driver.coalesce(call):
-        return _Awaitable(joined)
-    if copy:
-        call.detach()
-    outcome = driver.start(call)
-    future = _Awaitable(outcome)
-    future.add_done_callback(lambda _: driver.abandon(call, outcome) if future.cancelled() else None)
-    return future
+def _awaited(method: _Method[_P, _T]) -> _Method[_P, Coroutine[Any, Any, _T]]:
+    """A method of the blocking client, as a coroutine function."""
+
+    @functools.wraps(method)
+    async def awaited(*arguments: Any, **options: Any) -> Any:
+        return await method(*arguments, **options)  # type: ignore[misc]
+
+    return awaited
 
 
-async def _follow(driver: Driver, script: Iterator[Call | _T]) -> AsyncIterator[_T]:
-    """Make a script's calls, and pass on whatever else it yields."""
-    for item in script:
-        if isinstance(item, Call):
-            await driver.perform(item)
-        else:
-            yield item
+def _opening(kind: Callable[..., _T], method: _Method[_P, Any]) -> _Method[_P, Coroutine[Any, Any, _T]]:
+    """Like `_awaited`, for a method that opens a table."""
+
+    @functools.wraps(method)
+    async def opening(self: Any, /, *arguments: Any, **options: Any) -> _T:
+        return kind(self._driver, await method(self, *arguments, **options))
+
+    return opening
 
 
-class Table(handles.TableHandle[asyncio.Future[Array], asyncio.Future[None]]):
+class _Async:
+    """How this client waits. See `blocking._Blocking`."""
+
+    _driver: Driver
+    _on_loop = staticmethod(_on_shared_loop)
+
+    def _run(self, call: Call) -> Coroutine[Any, Any, Any]:
+        return self._driver.perform(call)
+
+    def _open(self, _: object, opening: Coroutine[Any, Any, _T]) -> Coroutine[Any, Any, _T]:
+        return _on_shared_loop(opening)
+
+    async def _follow(self, script: Iterator[Call | _T]) -> AsyncIterator[_T]:
+        """Make a script's calls, and pass on whatever else it yields."""
+        for item in script:
+            if isinstance(item, Call):
+                await self._driver.perform(item)
+            else:
+                yield item
+
+    def _start(self, call: Call, copy: bool, priority: int) -> _Awaitable:
+        driver = self._driver
+        if driver.session.queued_bytes > _MAX_QUEUED_BYTES or len(driver.session.calls) > _MAX_CALLS:
+            raise ResourceExhaustedError(  # An `_async` call cannot wait for room.
+                f"over 1 GiB or {_MAX_CALLS} calls are waiting to be sent; await earlier calls, or flush()"
+            )
+        if priority:
+            call.set_priority(priority)
+        if joined := driver.coalesce(call):
+            return _Awaitable(joined)
+        if copy:
+            call.detach()
+        future = _Awaitable(driver.start(call))
+        future.add_done_callback(lambda _: driver.abandon(call) if future.cancelled() else None)
+        return future
+
+    _start_pull = _start_push = _start
+
+
+class Table(_Async, handles.TableHandle[asyncio.Future[Array], asyncio.Future[None]]):
     """See `psrpc.Table`. An `_async` call is sent at once, in order, and returns an asyncio future."""
 
-    _start_pull = _start_push = staticmethod(_start)
-
-    async def pull(self, keys: ArrayLike, out: Array | None = None) -> Array:
-        rows: Array = await self._driver.perform(self._pull(keys, out))
-        return rows
+    pull = _awaited(blocking.Table.pull)
+    push_pull = _awaited(blocking.Table.push_pull)
+    assign = _awaited(blocking.Table.assign)
+    delete = _awaited(blocking.Table.delete)
+    set_lr = _awaited(blocking.Table.set_lr)
+    size = _awaited(blocking.Table.size)
 
     async def push(self, keys: ArrayLike, values: ArrayLike) -> None:
         joined = self._driver.coalesce(call := self._push((keys, values)))
         await (_Awaitable(joined) if joined else self._driver.perform(call))
 
-    async def push_pull(self, keys: ArrayLike, values: ArrayLike, out: Array | None = None) -> Array:
-        rows: Array = await self._driver.perform(self._push_pull((keys, values), keys, out))
-        return rows
-
-    async def assign(self, keys: ArrayLike, values: ArrayLike) -> None:
-        await self._driver.perform(self._assign(keys, values))
-
-    async def delete(self, keys: ArrayLike) -> None:
-        await self._driver.perform(self._delete(keys))
-
-    async def set_lr(self, lr: float) -> None:
-        await self._driver.perform(self._set_lr(lr))
-
-    async def size(self) -> int:
-        return int(await self._driver.perform(self._size()))
-
     async def items(self) -> AsyncIterator[tuple[Array, Array]]:
-        async for block in _follow(self._driver, self._items()):
+        async for block in self._follow(self._items()):
             yield block
 
 
-class Tensor(handles.TensorHandle[asyncio.Future[Array], asyncio.Future[None]]):
+class Tensor(_Async, handles.TensorHandle[asyncio.Future[Array], asyncio.Future[None]]):
     """See `psrpc.Tensor`."""
 
-    _start_pull = _start_push = staticmethod(_start)
-
-    async def pull(self, out: Array | None = None) -> Array:
-        values: Array = await self._driver.perform(self._pull(None, out))
-        return values
-
-    async def push(self, values: ArrayLike) -> None:
-        await self._driver.perform(self._push(values))
-
-    async def push_pull(self, values: ArrayLike, out: Array | None = None) -> Array:
-        pulled: Array = await self._driver.perform(self._push_pull(values, None, out))
-        return pulled
-
-    async def assign(self, values: ArrayLike) -> None:
-        await self._driver.perform(self._assign(values))
-
-    async def set_lr(self, lr: float) -> None:
-        await self._driver.perform(self._set_lr(lr))
+    pull = _awaited(blocking.Tensor.pull)
+    push = _awaited(blocking.Tensor.push)
+    push_pull = _awaited(blocking.Tensor.push_pull)
+    assign = _awaited(blocking.Tensor.assign)
+    set_lr = _awaited(blocking.Tensor.set_lr)
 
 
-class RaggedTable(ragged.RaggedHandle):
+class RaggedTable(_Async, ragged.RaggedHandle):
     """See `psrpc.RaggedTable`."""
 
+    push = _awaited(blocking.RaggedTable.push)
+    assign = _awaited(blocking.RaggedTable.assign)
+    delete = _awaited(blocking.RaggedTable.delete)
+    set_lr = _awaited(blocking.RaggedTable.set_lr)
+    size = _awaited(blocking.RaggedTable.size)
+
     async def pull(self, keys: ArrayLike, lengths: ArrayLike | None = None) -> tuple[Array, Array]:
-        (pulled,) = [each async for each in _follow(self._driver, self._pull(keys, lengths))]
+        (pulled,) = [each async for each in self._follow(self._pull(keys, lengths))]
         return pulled
 
-    async def push(self, keys: ArrayLike, values: ArrayLike, lengths: ArrayLike) -> None:
-        await self._driver.perform(self._push(keys, values, lengths))
 
-    async def assign(self, keys: ArrayLike, values: ArrayLike, lengths: ArrayLike) -> None:
-        await self._driver.perform(self._assign(keys, values, lengths))
-
-    async def delete(self, keys: ArrayLike) -> None:
-        await self._driver.perform(self._delete(keys))
-
-    async def set_lr(self, lr: float) -> None:
-        await self._driver.perform(self._set_lr(lr))
-
-    async def size(self) -> int:
-        return int(await self._driver.perform(self._size()))
-
-
-class Client(handles.ClientHandle[asyncio.Future[dict[Any, Array]], asyncio.Future[None]]):
+class Client(_Async, handles.ClientHandle[asyncio.Future[dict[Any, Array]], asyncio.Future[None]]):
     """See `psrpc.Client`."""
 
-    _start_pull = _start_push = staticmethod(_start)
-
-    async def table(
-        self,
-        name: str,
-        dim: int | None = None,
-        *,
-        dtype: Any = None,
-        optimizer: Optimizer | None = None,
-        init: Initializer | None = None,
-        consistency: str | None = None,
-        max_staleness: int | None = None,
-        reduce: str | None = None,
-        codec: str | None = None,
-        admit_after: int | None = None,
-        expire_after_s: float | None = None,
-        max_rows: int | None = None,
-    ) -> Table:
-        options = handles.table_options(locals())
-        return Table(self._driver, await _on_shared_loop(self._connection.open_table(options)))
-
-    async def tensor(
-        self,
-        name: str,
-        shape: int | Sequence[int],
-        *,
-        dtype: Any = None,
-        optimizer: Optimizer | None = None,
-        init: Initializer | None = None,
-        consistency: str | None = None,
-        max_staleness: int | None = None,
-        reduce: str | None = None,
-        codec: str | None = None,
-    ) -> Tensor:
-        options = handles.table_options(locals())
-        return Tensor(self._driver, await _on_shared_loop(self._connection.open_table(options)))
-
-    async def ragged_table(
-        self,
-        name: str,
-        max_length: int,
-        *,
-        dtype: Any = None,
-        optimizer: Optimizer | None = None,
-        init: Initializer | None = None,
-        consistency: str | None = None,
-        max_staleness: int | None = None,
-        reduce: str | None = None,
-    ) -> RaggedTable:
-        definitions = ragged.definitions(handles.table_options(locals()))
-        return RaggedTable(self._driver, await _on_shared_loop(self._connection.open_tables(definitions)))
-
-    async def pull_many(self, pulls: Mapping[Any, Any]) -> dict[Any, Array]:
-        call = self._pull_many(pulls)
-        return await self._driver.perform(call) if call else {}
-
-    async def push_many(self, pushes: Mapping[Any, Any]) -> None:
-        if call := self._push_many(pushes):
-            await self._driver.perform(call)
-
-    async def flush(self) -> None:
-        await _on_shared_loop(self._driver.flush())
-
-    async def barrier(self) -> None:
-        await _on_shared_loop(self._connection.barrier())
-
-    async def checkpoint(self, name: str) -> str:
-        return await _on_shared_loop(self._connection.checkpoint(name))
-
-    async def drop_table(self, name: str) -> None:
-        await _on_shared_loop(self._connection.drop_table(name))
+    table = _opening(Table, blocking.Client.table)
+    tensor = _opening(Tensor, blocking.Client.tensor)
+    ragged_table = _opening(RaggedTable, blocking.Client.ragged_table)
+    pull_many = _awaited(blocking.Client.pull_many)
+    push_many = _awaited(blocking.Client.push_many)
+    flush = _awaited(blocking.Client.flush)
+    barrier = _awaited(blocking.Client.barrier)
+    checkpoint = _awaited(blocking.Client.checkpoint)
+    drop_table = _awaited(blocking.Client.drop_table)
 
     async def close(self) -> None:
         await asyncio.shield(_on_shared_loop(self._connection.close()))

@@ -7,7 +7,7 @@ import numpy as np
 
 from psrpc.errors import InvalidArgumentError
 from psrpc.kernels.keys import all_finite
-from psrpc.protocol.client.steps import flat
+from psrpc.protocol.client.steps import flat, plain
 from psrpc.protocol.wire.operation import Array
 from psrpc.protocol.wire.refusals import not_finite_error
 from psrpc.spec import TableSpec
@@ -27,14 +27,9 @@ def as_keys(keys: Any) -> Array:
         raise InvalidArgumentError(f"keys must have one axis, not shape {array.shape}; try np.ravel(keys)")
     if len(array) > MAX_KEYS:
         raise InvalidArgumentError(f"a call takes at most {MAX_KEYS} keys; make several")
-    if array.dtype != _UINT64:
-        if array.dtype == _INT64:
-            array = array.view(_UINT64)
-        elif array.dtype.kind in "iu" or not len(array):
-            array = array.astype(_UINT64)
-        else:
-            array = _from_integers(keys, array.dtype)
-    return array if (flags := array.flags).c_contiguous and flags.aligned else array.copy()
+    if array.dtype.kind not in "iu" and len(array):
+        return _from_integers(keys, array.dtype)
+    return plain(array.view(_UINT64) if array.dtype == _INT64 else array.astype(_UINT64, copy=False), _UINT64)
 
 
 def as_rows(values: Any, count: int, spec: TableSpec) -> Array:

@@ -1,152 +1,164 @@
 """The client for ordinary code. Every object here is thread-safe."""
+# mypy: disable-error-code="no-any-return"
 
 import concurrent.futures
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
 from concurrent.futures import Future
+from functools import partial
 from typing import Any, TypeVar
 
 from numpy.typing import ArrayLike
 
-from psrpc.client import handles, ragged
+from psrpc.client import arrays, handles, ragged
 from psrpc.client.connection import FAREWELL_S, Connection, Options
 from psrpc.client.driver import MAX_QUEUED_BYTES, Driver
-from psrpc.client.outcome import Outcome, finished
+from psrpc.client.outcome import Outcome
 from psrpc.init import Initializer
 from psrpc.optim import Optimizer
 from psrpc.protocol.client.call import Call
-from psrpc.protocol.wire.operation import READS, Array
+from psrpc.protocol.client.steps import Write
+from psrpc.protocol.wire.operation import ASSIGN, DELETE, PUSH, READS, Array
 from psrpc.runtime import loop
 from psrpc.transport.security import Security
 
 _T = TypeVar("_T")
 
 
-def _start(driver: Driver, call: Call | None, copy: bool, priority: int, nothing: Any = None) -> Outcome:
-    if call is None:
-        return finished(nothing)
-    if priority:
-        call.set_priority(priority)
-    if driver.is_crowded(bool(priority)) and not loop.is_current():
-        driver.wait_for_room(bool(priority))
-    if joined := driver.coalesce(call):
-        return joined
-    if not copy:
-        return driver.start(call)
-    if call.nbytes <= 2 * MAX_QUEUED_BYTES or call.steps[-1].kind in READS or loop.is_current():
-        call.detach()
-        return driver.start(call)
-    outcome = driver.start(call)  # Too large to copy, so the caller waits instead.
-    try:
-        concurrent.futures.wait([outcome])
-    except BaseException:
-        driver.abandon(call, outcome)
-        raise
-    return outcome
+class _Blocking:
+    """How this client waits.
+
+    The asyncio client borrows the methods of the classes below. There `_run`, `_on_loop` and `_open` return what
+    it awaits, so a method must return their result untouched.
+    """
+
+    _driver: Driver
+    _on_loop = staticmethod(loop.run)
+
+    def _run(self, call: Call) -> Any:
+        return self._driver.run(call)
+
+    def _open(self, kind: Callable[[Driver, Any], _T], opening: Coroutine[Any, Any, Any]) -> _T:
+        return kind(self._driver, loop.run(opening))
+
+    def _follow(self, script: Iterator[Call | _T]) -> Iterator[_T]:
+        """Make a script's calls, and pass on whatever else it yields."""
+        for item in script:
+            if isinstance(item, Call):
+                self._driver.run(item)
+            else:
+                yield item
+
+    def _start(self, call: Call, copy: bool, priority: int) -> Outcome:
+        if priority:
+            call.set_priority(priority)
+        if self._driver.is_crowded(bool(priority)) and not loop.is_current():
+            self._driver.wait_for_room(bool(priority))
+        if joined := self._driver.coalesce(call):
+            return joined
+        if not copy:
+            return self._driver.start(call)
+        if call.nbytes <= 2 * MAX_QUEUED_BYTES or call.steps[-1].kind in READS or loop.is_current():
+            call.detach()
+            return self._driver.start(call)
+        outcome = self._driver.start(call)  # Too large to copy, so the caller waits instead.
+        try:
+            concurrent.futures.wait([outcome])
+        except BaseException:
+            self._driver.abandon(call)
+            raise
+        return outcome
+
+    _start_pull = _start_push = _start
 
 
-def _follow(driver: Driver, script: Iterator[Call | _T]) -> Iterator[_T]:
-    """Make a script's calls, and pass on whatever else it yields."""
-    for item in script:
-        if isinstance(item, Call):
-            driver.run(item)
-        else:
-            yield item
-
-
-class Table(handles.TableHandle[Future[Array], Future[None]]):
+class Table(_Blocking, handles.TableHandle[Future[Array], Future[None]]):
     """Rows of `dim` numbers by 64-bit key.
 
     An `_async` call returns at once, unless much is queued. With `copy=False` its arrays must stay as they are
     until its future is done. With a higher `priority` it passes calls that are queued for other tables.
     """
 
-    _start_pull = _start_push = staticmethod(_start)
-
     def pull(self, keys: ArrayLike, out: Array | None = None) -> Array:
         """The rows, [len(keys), dim], in the order asked. An unknown key gives its initial value."""
-        rows: Array = self._driver.run(self._pull(keys, out))
-        return rows
+        return self._run(self._pull(keys, out))
 
     def push(self, keys: ArrayLike, values: ArrayLike) -> None:
         """Sum the values of repeated keys, and step the optimizer once. Returns when that is applied."""
-        self._driver.run(self._push((keys, values)))
+        return self._run(self._push((keys, values)))
 
     def push_pull(self, keys: ArrayLike, values: ArrayLike, out: Array | None = None) -> Array:
         """Push, then pull the same keys, in one round trip."""
-        rows: Array = self._driver.run(self._push_pull((keys, values), keys, out))
-        return rows
+        return self._run(self._push_pull((keys, values), keys, out))
 
     def assign(self, keys: ArrayLike, values: ArrayLike) -> None:
         """Overwrite rows, and keep their optimizer state. Of a repeated key, the last value stays."""
-        self._driver.run(self._assign(keys, values))
+        keys = arrays.as_keys(keys)
+        rows = arrays.as_rows(values, len(keys), self._spec)
+        return self._run(Call([self._table], [Write(self._table.id, ASSIGN, keys, rows, self._dtype)]))
 
     def delete(self, keys: ArrayLike) -> None:
         """Remove rows and their optimizer state."""
-        self._driver.run(self._delete(keys))
+        keys = arrays.as_keys(keys)
+        return self._run(Call([self._table], [Write(self._table.id, DELETE, keys, None, self._dtype)]))
 
     def set_lr(self, lr: float) -> None:
-        self._driver.run(self._set_lr(lr))
+        return self._run(handles.set_lr([self._table], lr))
 
     def size(self) -> int:
         """The number of rows stored."""
-        return int(self._driver.run(self._size()))
+        return self._run(handles.size(self._table))
 
     def items(self) -> Iterator[tuple[Array, Array]]:
         """Every stored row, as blocks of (keys, rows) in no set order. It is not a snapshot."""
-        yield from _follow(self._driver, self._items())
+        yield from self._follow(self._items())
 
 
-class Tensor(handles.TensorHandle[Future[Array], Future[None]]):
+class Tensor(_Blocking, handles.TensorHandle[Future[Array], Future[None]]):
     """A dense array. Its calls are those of a `Table`, on all of it."""
 
-    _start_pull = _start_push = staticmethod(_start)
-
     def pull(self, out: Array | None = None) -> Array:
-        values: Array = self._driver.run(self._pull(None, out))
-        return values
+        return self._run(self._pull(None, out))
 
     def push(self, values: ArrayLike) -> None:
-        self._driver.run(self._push(values))
+        return self._run(self._push(values))
 
     def push_pull(self, values: ArrayLike, out: Array | None = None) -> Array:
-        pulled: Array = self._driver.run(self._push_pull(values, None, out))
-        return pulled
+        return self._run(self._push_pull(values, None, out))
 
     def assign(self, values: ArrayLike) -> None:
-        self._driver.run(self._assign(values))
+        return self._run(self._assign(values))
 
     def set_lr(self, lr: float) -> None:
-        self._driver.run(self._set_lr(lr))
+        return self._run(handles.set_lr([self._table], lr))
 
 
-class RaggedTable(ragged.RaggedHandle):
+class RaggedTable(_Blocking, ragged.RaggedHandle):
     """Values whose length differs by key. They travel end to end in one flat array, beside their lengths."""
 
     def pull(self, keys: ArrayLike, lengths: ArrayLike | None = None) -> tuple[Array, Array]:
         """The values and their lengths: by default those last written, and 0 for an unknown key."""
-        return next(_follow(self._driver, self._pull(keys, lengths)))
+        return next(self._follow(self._pull(keys, lengths)))
 
     def push(self, keys: ArrayLike, values: ArrayLike, lengths: ArrayLike) -> None:
         """Update the first `lengths[i]` numbers of `keys[i]`, and make that its length."""
-        self._driver.run(self._push(keys, values, lengths))
+        write = partial(self._write, PUSH, keys, values, lengths)
+        return self._run(handles.pushing(self._driver, self._tables, write))
 
     def assign(self, keys: ArrayLike, values: ArrayLike, lengths: ArrayLike) -> None:
-        self._driver.run(self._assign(keys, values, lengths))
+        return self._run(self._write(ASSIGN, keys, values, lengths))
 
     def delete(self, keys: ArrayLike) -> None:
-        self._driver.run(self._delete(keys))
+        return self._run(self._delete(keys))
 
     def set_lr(self, lr: float) -> None:
-        self._driver.run(self._set_lr(lr))
+        return self._run(handles.set_lr(self._segments, lr))
 
     def size(self) -> int:
-        return int(self._driver.run(self._size()))
+        return self._run(handles.size(self._lengths))
 
 
-class Client(handles.ClientHandle[Future[dict[Any, Array]], Future[None]]):
+class Client(_Blocking, handles.ClientHandle[Future[dict[Any, Array]], Future[None]]):
     """One session with a cluster. Get it from `connect`."""
-
-    _start_pull = _start_push = staticmethod(_start)
 
     def table(
         self,
@@ -169,7 +181,7 @@ class Client(handles.ClientHandle[Future[dict[Any, Array]], Future[None]]):
         A new table defaults to dim 1, float32, pushes that are added, zeros, and "async".
         """
         options = handles.table_options(locals())
-        return Table(self._driver, loop.run(self._connection.open_table(options)))
+        return self._open(Table, self._connection.open_table(options))
 
     def tensor(
         self,
@@ -186,7 +198,7 @@ class Client(handles.ClientHandle[Future[dict[Any, Array]], Future[None]]):
     ) -> Tensor:
         """Create or open a dense array, with the options of `table`."""
         options = handles.table_options(locals())
-        return Tensor(self._driver, loop.run(self._connection.open_table(options)))
+        return self._open(Tensor, self._connection.open_table(options))
 
     def ragged_table(
         self,
@@ -202,33 +214,31 @@ class Client(handles.ClientHandle[Future[dict[Any, Array]], Future[None]]):
     ) -> RaggedTable:
         """Create or open a table whose keys have up to `max_length` numbers each."""
         definitions = ragged.definitions(handles.table_options(locals()))
-        return RaggedTable(self._driver, loop.run(self._connection.open_tables(definitions)))
+        return self._open(RaggedTable, self._connection.open_tables(definitions))
 
     def pull_many(self, pulls: Mapping[Any, Any]) -> dict[Any, Array]:
         """`{table: keys, tensor: None}` gives `{table: rows, tensor: values}`, in one round trip."""
-        call = self._pull_many(pulls)
-        return self._driver.run(call) if call else {}
+        return self._run(self._pull_many(pulls))
 
     def push_many(self, pushes: Mapping[Any, Any]) -> None:
         """Push `{table: (keys, values), tensor: values}` in one round trip."""
-        if call := self._push_many(pushes):
-            self._driver.run(call)
+        return self._run(self._push_many(pushes))
 
     def flush(self) -> None:
         """Wait for earlier pushes, and raise if one has failed unseen."""
-        loop.run(self._driver.flush())
+        return self._on_loop(self._driver.flush())
 
     def barrier(self) -> None:
         """Flush, then wait for every worker of the group. Later pulls see all their earlier pushes."""
-        loop.run(self._connection.barrier())
+        return self._on_loop(self._connection.barrier())
 
     def checkpoint(self, name: str) -> str:
         """Flush, then save every table under the scheduler's --checkpoint-dir. Returns the path."""
-        return loop.run(self._connection.checkpoint(name))
+        return self._on_loop(self._connection.checkpoint(name))
 
     def drop_table(self, name: str) -> None:
         """Remove a table or tensor and its rows, if it exists."""
-        loop.run(self._connection.drop_table(name))
+        return self._on_loop(self._connection.drop_table(name))
 
     def close(self) -> None:
         """Flush, then end the session. Safe to repeat."""

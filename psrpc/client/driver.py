@@ -29,6 +29,7 @@ from psrpc.v1 import common_pb2, server_pb2
 MAX_QUEUED_BYTES = 2**25
 MAX_CALLS = 4096
 _MAX_UNSEEN = 1024
+_ROOM_POLL_S = 0.001  # A full queue takes much longer to run dry.
 
 
 class Driver:
@@ -42,8 +43,6 @@ class Driver:
         self._readers = self.dialer.readers
         self._meter = Meter(self.session.outbox)
         self._lock = threading.Lock()
-        self._room = threading.Condition(self._lock)
-        self._crowded = 0
         self._alarm = loop.Alarm(self._on_alarm)
         self._small: deque[SmallPush] = deque()  # Added to without the lock, in one step.
         self._small_bytes = 0
@@ -93,29 +92,16 @@ class Driver:
         if loop.is_forked or loop.is_current():
             loop.check_not_forked()
             raise loop.blocked_error()
-        outcome = None
         try:
-            is_holding = signals.hold()
-            try:
-                self._read(outcome := self._submit(call, True), math.inf)
-            finally:
-                if is_holding:
-                    signals.release()
-            return outcome.result()
+            return signals.uninterrupted(self._submit, call, True).result()
         except BaseException:
-            if outcome and not outcome.done():
-                self.abandon(call, outcome)
+            self.abandon(call)
             raise
 
     async def perform(self, call: Call) -> Any:
         """Start a call and wait for it, on any event loop."""
-        outcome, is_holding = None, signals.hold()
         try:
-            try:
-                outcome = self._submit(call, False)
-            finally:
-                if is_holding:
-                    signals.release()
+            outcome = signals.uninterrupted(self._submit, call, False)
             if self._readers and not loop.is_current():
                 await self._readers.poll_until(outcome, len(self.dialer.lanes))
                 if outcome.done():
@@ -123,20 +109,21 @@ class Driver:
             return await asyncio.wrap_future(outcome)
         except BaseException as error:  # A cancellation, or whatever a signal's handler raises.
             # The garbage collector may close a coroutine in a thread that holds the lock.
-            if outcome and not outcome.done() and not isinstance(error, GeneratorExit):
-                self.abandon(call, outcome)
+            if not isinstance(error, GeneratorExit):
+                self.abandon(call)
             raise
 
-    def abandon(self, call: Call, outcome: Outcome) -> None:
+    def abandon(self, call: Call) -> None:
         """The caller has stopped waiting and takes its arrays back. A failure is left for `flush`."""
-        signals.uninterrupted(self._abandon, call, outcome)
+        if call in self.session.calls and not call.pending:
+            signals.uninterrupted(self._abandon, call)
 
     def coalesce(self, call: Call) -> Outcome | None:
         """Hold a small push for the session's next event, to go with others, if some are on their way already."""
         if not ((self._small or self.session.pushes.requests) and is_small_push(call)):
             return None
         loop.check_not_forked()
-        outcome, push = Outcome(self._read_for), call.steps[0]
+        outcome, push = Outcome(self._read), call.steps[0]
         push.detach()
         self._small.append((call.tables[0], push, outcome))
         self._small_bytes += push.nbytes
@@ -166,7 +153,9 @@ class Driver:
             while self.is_crowded(is_urgent):
                 if self.session.retired != retired:
                     retired, deadline_s = self.session.retired, time.monotonic() + self.timeout_s
-                signals.uninterrupted(self._wait_a_little, is_urgent, deadline_s)
+                elif time.monotonic() > deadline_s:
+                    signals.uninterrupted(self._raise_stuck)
+                time.sleep(_ROOM_POLL_S)
 
     async def wait_for_writes(self) -> None:
         with self as session:
@@ -217,23 +206,21 @@ class Driver:
             raise
         self._leave(None)
 
-    def on_refusal(self, error: Error) -> None:
-        self.end(error)
+    on_refusal = end
 
     def _submit(self, call: Call, will_read: bool) -> Outcome:
         """The request leaves first, and the rest is done while the servers work."""
         self.__enter__()
         try:
             self.session.submit(call, time.monotonic())
-            call.waiters = (outcome := Outcome(self._read_for),)
+            call.waiters = (outcome := Outcome(self._read),)
         except BaseException as error:
             self.__exit__(None, error, None)
             raise
         self._leave(None if will_read else self._readers)
+        if will_read:
+            self._read(outcome, math.inf)
         return outcome
-
-    def _read_for(self, outcome: Outcome, end_s: float) -> None:
-        signals.uninterrupted(self._read, outcome, end_s)
 
     def _read(self, outcome: Outcome, end_s: float) -> None:
         """Read answers for as long as they come, unless another thread does."""
@@ -246,24 +233,17 @@ class Driver:
                 if self.session.calls:
                     readers.leave_to_loop()
 
-    def _abandon(self, call: Call, outcome: Outcome) -> None:
+    def _abandon(self, call: Call) -> None:
         with self as session:
-            if call in session.calls and outcome in call.waiters:
-                call.waiters = [waiter for waiter in call.waiters if waiter is not outcome]
-                call.pending = call.pending or Outcome()
+            if call in session.calls:
                 session.take_back_arrays(call)
                 self._detach_lanes()
 
-    def _wait_a_little(self, is_urgent: bool, deadline_s: float) -> None:
-        with self._room:
-            if self.is_crowded(is_urgent) and time.monotonic() > deadline_s:
-                cause = self.session.explain_wait(next(iter(self.session.calls)))
+    def _raise_stuck(self) -> None:
+        with self._lock:
+            for call in self.session.calls:
+                cause = self.session.explain_wait(call)
                 raise type(cause)(f"nothing was sent, since earlier calls are stuck: {cause}")
-            self._crowded += 1
-            try:
-                self._room.wait_for(lambda: not self.is_crowded(is_urgent), signals.LONGEST_DELAY_S)
-            finally:
-                self._crowded -= 1
 
     def _visit(self) -> None:
         with self:
@@ -288,8 +268,6 @@ class Driver:
         try:
             if session.outbox.due_s < alarm_s or session.deadline_s < alarm_s:
                 self._alarm.set(min(session.outbox.due_s, session.deadline_s))
-            if self._crowded:
-                self._room.notify_all()
             settled = self._take_settled() if session.finished or session.overdue else ()
         finally:
             self._lock.release()
@@ -306,14 +284,14 @@ class Driver:
         session = self.session
         settled: list[tuple[Outcome, Any, Error | None]] = []
         if session.overdue or session.outbox.has_repeated:  # A lane may still hold a settled part.
-            session.outbox.has_repeated = bool(session.calls)
+            session.outbox.has_repeated = False
             self._detach_lanes()
         for call, late in session.overdue:
             waiters, call.waiters = call.waiters, []
             call.pending = late.pending = call.pending or Outcome()
             settled += [(waiter, None, late) for waiter in waiters]
         for call in session.finished:
-            if metrics.is_on or trace.is_on:
+            if (metrics.is_on or trace.is_on) and call.steps:
                 self._meter.record(call)
             if call.pending:
                 call.waiters = [*call.waiters, call.pending]

@@ -16,7 +16,7 @@ from psrpc.protocol.client.call import Call, OpenTable
 from psrpc.protocol.client.session import tick_call
 from psrpc.protocol.client.steps import SLAB_BYTES, Pull, Step, TensorWrite, Write, cuts, tensor_keys
 from psrpc.protocol.wire import refusals
-from psrpc.protocol.wire.operation import ASSIGN, COUNT, DELETE, PUSH, SCAN, SET_LR, Array
+from psrpc.protocol.wire.operation import ASSIGN, COUNT, PUSH, SCAN, SET_LR, Array
 
 _Pulled = TypeVar("_Pulled")
 _Pushed = TypeVar("_Pushed")
@@ -73,12 +73,6 @@ class Handle(_Face[_Pulled, _Pushed]):
             self._driver, tables, lambda: Call(tables, [self._push_step(given), self._pull_step(keys, out)])
         )
 
-    def _set_lr(self, lr: float) -> Call:
-        if isinstance(lr, bool) or not isinstance(lr, Real):
-            raise InvalidArgumentError(f"lr must be a number, not {lr!r}")
-        refusals.check_lr(float(lr), self.name, self._spec.optimizer is not None)
-        return Call([self._table], [Step(self._table.id, SET_LR, lr=float(lr))])
-
 
 class TableHandle(Handle[_Pulled, _Pushed]):
     @property
@@ -88,12 +82,12 @@ class TableHandle(Handle[_Pulled, _Pushed]):
     def pull_async(
         self, keys: ArrayLike, out: Array | None = None, *, copy: bool = True, priority: int = 0
     ) -> _Pulled:
-        return self._start_pull(self._driver, self._pull(keys, out), copy, priority)
+        return self._start_pull(self._pull(keys, out), copy, priority)
 
     def push_async(
         self, keys: ArrayLike, values: ArrayLike, *, copy: bool = True, priority: int = 0
     ) -> _Pushed:
-        return self._start_push(self._driver, self._push((keys, values)), copy, priority)
+        return self._start_push(self._push((keys, values)), copy, priority)
 
     def push_pull_async(
         self,
@@ -104,7 +98,7 @@ class TableHandle(Handle[_Pulled, _Pushed]):
         copy: bool = True,
         priority: int = 0,
     ) -> _Pulled:
-        return self._start_pull(self._driver, self._push_pull((keys, values), keys, out), copy, priority)
+        return self._start_pull(self._push_pull((keys, values), keys, out), copy, priority)
 
     def _pull_step(self, keys: Any, out: Any) -> Pull:
         keys, spec = arrays.as_keys(keys), self._spec
@@ -120,17 +114,6 @@ class TableHandle(Handle[_Pulled, _Pushed]):
         if self._table.encoder:
             self._table.encoder.check(values)
         return Write(self._table.id, PUSH, keys, values, self._dtype)
-
-    def _assign(self, keys: Any, values: Any) -> Call:
-        keys = arrays.as_keys(keys)
-        values = arrays.as_rows(values, len(keys), self._spec)
-        return Call([self._table], [Write(self._table.id, ASSIGN, keys, values, self._dtype)])
-
-    def _delete(self, keys: Any) -> Call:
-        return Call([self._table], [Write(self._table.id, DELETE, arrays.as_keys(keys), None, self._dtype)])
-
-    def _size(self) -> Call:
-        return _Count([self._table], [Step(self._table.id, COUNT)])
 
     def _items(self) -> Iterator[Call | tuple[Array, Array]]:
         """Calls to make one by one, and between them the blocks of keys and rows."""
@@ -155,18 +138,18 @@ class TensorHandle(Handle[_Pulled, _Pushed]):
         return self._spec.shape
 
     def pull_async(self, out: Array | None = None, *, priority: int = 0) -> _Pulled:
-        return self._start_pull(self._driver, self._pull(None, out), False, priority)
+        return self._start_pull(self._pull(None, out), False, priority)
 
     def push_async(self, values: ArrayLike, *, copy: bool = True, priority: int = 0) -> _Pushed:
-        return self._start_push(self._driver, self._push(values), copy, priority)
+        return self._start_push(self._push(values), copy, priority)
 
     def push_pull_async(
         self, values: ArrayLike, out: Array | None = None, *, copy: bool = True, priority: int = 0
     ) -> _Pulled:
-        return self._start_pull(self._driver, self._push_pull(values, None, out), copy, priority)
+        return self._start_pull(self._push_pull(values, None, out), copy, priority)
 
     def assign_async(self, values: ArrayLike, *, copy: bool = True, priority: int = 0) -> _Pushed:
-        return self._start_push(self._driver, self._assign(values), copy, priority)
+        return self._start_push(self._assign(values), copy, priority)
 
     def _pull_step(self, keys: Any, out: Any) -> Pull:
         if keys is not None:
@@ -186,18 +169,6 @@ class TensorHandle(Handle[_Pulled, _Pushed]):
         return Call([self._table], [TensorWrite(self._table.id, ASSIGN, self._spec, values)])
 
 
-class _Count(Call):
-    def result(self) -> int:
-        return sum(result.count for result, _ in self.steps[0].results)
-
-
-class _PullMany(Call):
-    asked: list[Any]
-
-    def result(self) -> dict[Any, Array]:
-        return {table: step.finish() for table, step in zip(self.asked, self.steps, strict=True)}  # type: ignore[attr-defined]
-
-
 class ClientHandle(_Face[_Pulled, _Pushed]):
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
@@ -213,26 +184,21 @@ class ClientHandle(_Face[_Pulled, _Pushed]):
         return self._connection.workers
 
     def pull_many_async(self, pulls: Mapping[Any, Any], *, copy: bool = True, priority: int = 0) -> _Pulled:
-        return self._start_pull(self._driver, self._pull_many(pulls), copy, priority, {})
+        return self._start_pull(self._pull_many(pulls), copy, priority)
 
     def push_many_async(self, pushes: Mapping[Any, Any], *, copy: bool = True, priority: int = 0) -> _Pushed:
-        return self._start_push(self._driver, self._push_many(pushes), copy, priority)
+        return self._start_push(self._push_many(pushes), copy, priority)
 
-    def _pull_many(self, pulls: Mapping[Any, Any]) -> Call | None:
-        if not (tables := self._tables_of(pulls)):
-            return None
-        call = _PullMany(tables, [handle._pull_step(keys, None) for handle, keys in pulls.items()])
-        call.asked = list(pulls)
+    def _pull_many(self, pulls: Mapping[Any, Any]) -> Call:
+        tables, asked = self._tables_of(pulls), list(pulls)
+        call = Call(tables, steps := [each._pull_step(keys, None) for each, keys in pulls.items()])
+        call.gather = lambda: dict(zip(asked, map(Pull.finish, steps), strict=True))
         return call
 
-    def _push_many(self, pushes: Mapping[Any, Any]) -> Call | None:
-        if not (tables := self._tables_of(pushes)):
-            return None
-        return pushing(
-            self._driver,
-            tables,
-            lambda: Call(tables, [each._push_step(given) for each, given in pushes.items()]),
-        )
+    def _push_many(self, pushes: Mapping[Any, Any]) -> Call:
+        tables = self._tables_of(pushes)
+        steps = (each._push_step(given) for each, given in pushes.items())
+        return pushing(self._driver, tables, lambda: Call(tables, list(steps)))
 
     def _tables_of(self, given: Mapping[Any, Any]) -> list[OpenTable]:
         handles = given if isinstance(given, Mapping) else [None]
@@ -244,6 +210,19 @@ class ClientHandle(_Face[_Pulled, _Pushed]):
         if len(set(tables)) < len(tables):
             raise InvalidArgumentError("a table appears twice; join its keys into one array")
         return tables
+
+
+def set_lr(tables: list[OpenTable], lr: float) -> Call:
+    if isinstance(lr, bool) or not isinstance(lr, Real):
+        raise InvalidArgumentError(f"lr must be a number, not {lr!r}")
+    refusals.check_lr(float(lr), tables[0].spec.name, tables[0].spec.optimizer is not None)
+    return Call(tables, [Step(table.id, SET_LR, lr=float(lr)) for table in tables])
+
+
+def size(table: OpenTable) -> Call:
+    call = Call([table], [count := Step(table.id, COUNT)])
+    call.gather = lambda: sum(result.count for result, _ in count.results)
+    return call
 
 
 def table_options(arguments: dict[str, Any]) -> dict[str, Any]:
@@ -262,6 +241,7 @@ def table_options(arguments: dict[str, Any]) -> dict[str, Any]:
 
 
 def pushing(driver: Driver, tables: list[OpenTable], make_call: Callable[[], Call]) -> Call:
+    """A push that is refused here still ticks its clocks, so that the other workers do not wait for it."""
     try:
         for table in tables:
             if table.clock is None and table.spec.clocked:
@@ -269,6 +249,6 @@ def pushing(driver: Driver, tables: list[OpenTable], make_call: Callable[[], Cal
         return make_call()
     except InvalidArgumentError:
         for table in tables:
-            if table.clock is not None:  # The others must not wait for a batch that is skipped.
+            if table.clock is not None:
                 driver.start(tick_call(table))
         raise

@@ -8,7 +8,7 @@ from concurrent.futures import Future
 from functools import partial
 from typing import Any
 
-from psrpc.runtime import loop
+from psrpc.runtime import loop, signals
 
 _Lock = type(threading.RLock())
 
@@ -84,7 +84,7 @@ class Outcome(Future[Any]):
             raise loop.blocked_error()
         end_s = math.inf if timeout_s is None else time.monotonic() + timeout_s
         if self._read and timeout_s != 0:
-            self._read(self, end_s)
+            signals.uninterrupted(self._read, self, end_s)
             if self._state == "FINISHED":
                 return
         gates, gate = vars(self).setdefault("_gates", set()), threading.Lock()
@@ -96,9 +96,3 @@ class Outcome(Future[Any]):
                 raise TimeoutError
         finally:
             gates.discard(gate)
-
-
-def finished(value: Any = None) -> Outcome:
-    outcome = Outcome()
-    outcome.set_result(value)
-    return outcome

@@ -16,7 +16,6 @@ from numpy.typing import ArrayLike
 
 from psrpc.client import arrays
 from psrpc.client.driver import Driver
-from psrpc.client.handles import TableHandle, pushing
 from psrpc.errors import InvalidArgumentError
 from psrpc.kernels.columns import PARTIAL
 from psrpc.protocol.client.call import Call, OpenTable
@@ -63,27 +62,12 @@ class RaggedHandle:
     def max_length(self) -> int:
         return sum(table.spec.dim for table in self._segments)
 
-    def _push(self, keys: ArrayLike, values: ArrayLike, lengths: ArrayLike) -> Call:
-        """Update the first `lengths[i]` numbers of `keys[i]`, and make that its length."""
-        return pushing(self._driver, self._tables, lambda: self._write(PUSH, keys, values, lengths))
-
-    def _assign(self, keys: ArrayLike, values: ArrayLike, lengths: ArrayLike) -> Call:
-        return self._write(ASSIGN, keys, values, lengths)
-
     def _delete(self, keys: ArrayLike) -> Call:
         keys = arrays.as_keys(keys)
         runs = [keys[cut] for cut in cuts(len(keys), 8 * len(self._tables), CHUNK_BYTES)] or [keys]
         return self._call(
             [[Write(t.id, DELETE, run, None, t.spec.number) for t in self._tables] for run in runs]
         )
-
-    def _set_lr(self, lr: float) -> Call:
-        return self._call(
-            [[TableHandle(self._driver, table)._set_lr(lr).steps[0] for table in self._segments]]
-        )
-
-    def _size(self) -> Call:
-        return TableHandle(self._driver, self._lengths)._size()
 
     def _pull(self, keys: ArrayLike, given: ArrayLike | None) -> Iterator[Call | tuple[Array, Array]]:
         """Calls to make one by one, and then the values with their lengths.

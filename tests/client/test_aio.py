@@ -16,6 +16,27 @@ def test_both_clients_take_the_same_arguments(kind):
     assert methods(psrpc.aio) == methods(psrpc)
 
 
+async def test_every_borrowed_method_is_awaited_to_its_end(cluster, name):
+    async with psrpc.aio.connect(cluster.address, rank=0, workers=1, group=name) as ps:
+        sgd = psrpc.optim.SGD(lr=1)
+        table, tensor = await ps.table(name, optimizer=sgd), await ps.tensor(name + "b", 1, optimizer=sgd)
+        ragged = await ps.ragged_table(name + "c", 9, optimizer=sgd)
+        for each, given in ((table, ([1], [4])), (tensor, ([4],)), (ragged, ([1], [4], [1]))):
+            await each.assign(*given)
+            await each.set_lr(0.5)
+            await each.push(*given)
+        await ps.push_many({table: ([1], [2]), tensor: [2]})
+        await ps.barrier()
+        assert (await table.push_pull([1], [2])).item() == (await tensor.push_pull([2])).item() == 0
+        assert ((await ragged.pull([1]))[0].item(), await ragged.size()) == (2, 1)
+        await ragged.delete([1])
+        assert (await ragged.size(), await ps.pull_many({}), await ps.pull_many_async({})) == (0, {}, {})
+    for each in (ps, table, tensor, ragged):
+        for method, function in inspect.getmembers(type(each), inspect.isfunction):
+            is_awaited = not (method.startswith("_") or method.endswith("_async") or method == "items")
+            assert inspect.iscoroutinefunction(function) or not is_awaited
+
+
 async def test_tables_and_tensors(cluster, name, lane):
     async with psrpc.aio.connect(cluster.address, transport=lane) as ps:
         table, tensor = await ps.table(name, 2), await ps.tensor(name + "b", (2, 2))

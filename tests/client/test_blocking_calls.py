@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import psrpc
+from psrpc.client import driver
 from psrpc.protocol.client.session import Session
 from psrpc.protocol.wire.resend import ProbeTimer
 from psrpc.runtime import loop
@@ -113,3 +114,20 @@ def test_rows_may_replace_their_keys_though_one_server_is_slow(cluster, name, sl
         slow_down()
         table.pull(ids, out=ids[:, None])
         assert (ids == KEYS + 1).all()
+
+
+def test_a_full_queue_holds_back_async_calls_but_not_for_ever(cluster, name, monkeypatch, request):
+    monkeypatch.setattr(driver, "MAX_QUEUED_BYTES", 2**20)
+    with psrpc.connect(cluster.address, timeout_s=1.5) as ps:
+        table, rows, futures = ps.table(name, 256), np.ones((3000, 256), np.float32), []
+        for _ in range(10):
+            table.push_async(KEYS, rows)
+            assert ps._driver.session.queued_bytes < 2 * rows.nbytes
+        ps.flush()
+        thaw = request.getfixturevalue("frozen")
+        with pytest.raises(psrpc.DeadlineError, match="nothing was sent, since earlier calls are stuck"):
+            for _ in range(20):
+                futures.append(table.push_async(KEYS, rows))
+        assert (ps.pull_many({}), ps.push_many({})) == ({}, None)  # These have no queue to wait in.
+        thaw()
+        assert (table.pull(KEYS) == 10 + len(futures)).all()

@@ -1,10 +1,10 @@
 """One call of the user's, from its first chunk to its last ack."""
 
 from collections import Counter, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from psrpc.errors import Applied, Error, InvalidArgumentError
+from psrpc.errors import Error, InvalidArgumentError
 from psrpc.protocol.client.key_plan import KeyPlan
 from psrpc.protocol.client.steps import Pull, Step
 from psrpc.protocol.wire.clocks import Clock
@@ -90,11 +90,13 @@ class Call(Fate):
     waiters: Sequence[Any] = ()
     pending: Any = None
     """A waiter with no deadline."""
+    gather: Callable[[], Any] | None = None
+    """If set, it makes the result."""
 
     def __init__(self, tables: list[OpenTable], steps: Sequence[Step]) -> None:
         self.tables = tables
         self.steps = steps
-        self.writes = steps[0].kind in WRITES
+        self.writes = steps[0].kind in WRITES if steps else False
 
     @property
     def nbytes(self) -> int:
@@ -106,13 +108,10 @@ class Call(Fate):
         self.priority = priority
 
     def result(self) -> Any:
-        """What a finished call returns: its last step's rows, if it pulls."""
-        last = self.steps[-1]
-        return last.finish() if isinstance(last, Pull) else None
-
-    def applied_so_far(self) -> Applied:
-        """For a call that goes on, so that even an unsent write may yet be applied."""
-        return "unknown" if self.writes else "none"
+        """What a finished call returns: by default its last step's rows, if it pulls."""
+        if self.gather:
+            return self.gather()
+        return last.finish() if self.steps and isinstance(last := self.steps[-1], Pull) else None
 
     def detach(self) -> None:
         """Stop reading the caller's arrays."""

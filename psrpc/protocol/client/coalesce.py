@@ -40,8 +40,10 @@ class Coalesced(Call):
 
 
 def is_small_push(call: Call) -> bool:
-    (step, *others), spec = call.steps, call.tables[0].spec
-    is_plain = step.kind == PUSH and not (others or call.priority or spec.clocked or spec.codec)
+    if len(call.steps) != 1 or call.priority:
+        return False
+    step, spec = call.steps[0], call.tables[0].spec
+    is_plain = step.kind == PUSH and not (spec.clocked or spec.codec)
     return is_plain and step.is_ready and 0 < step.nbytes <= SMALL_BYTES
 
 

@@ -25,7 +25,7 @@ def explain_wait(call: Call, outbox: Outbox, view: common_pb2.View, timeout_s: f
         error = DeadlineError(f"{_names([member for member, _ in links])} did not answer {waited}")
     else:
         error = DeadlineError(f"waited {waited} for this worker's barrier to be released")
-    error.applied = call.applied_so_far()
+    error.applied = "unknown" if call.writes else "none"  # An unsent write may yet be applied.
     return error
 
 

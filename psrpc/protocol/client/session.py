@@ -1,5 +1,6 @@
 """A client's decisions: which call's chunks go next, under which numbers and clocks, and when a call is over."""
 
+import copy
 import math
 from collections import Counter
 from collections.abc import Iterator
@@ -79,12 +80,11 @@ class Session:
 
     def submit(self, call: Call, now_s: float) -> None:
         if self.ended:
-            call.fail(_like(self.ended, "none"))
-            self.finished.append(call)
+            self._fail(call, self.ended)
             return
         self.calls[call] = None
         call.started_s = now_s
-        while not self._busy_tables and self._advance(call, now_s) and call.next_chunk:
+        while not (self._busy_tables and call.tables) and self._advance(call, now_s) and call.next_chunk:
             pass
         self.start_waiting(call, now_s)
         if call.is_issued:
@@ -139,8 +139,7 @@ class Session:
         self.ended = error
         self.outbox.clear()
         for call in self.calls:
-            call.fail(_like(error, "unknown" if call.was_sent and call.writes else "none"))
-            self.finished.append(call)
+            self._fail(call, error)
         self.calls.clear()
         self._busy_tables.clear()
         self.queued_bytes, self.pushes, self._pulls = 0, Window(), Window()
@@ -308,14 +307,13 @@ class Session:
         del self.calls[call]
         self.finished.append(call)
 
+    def _fail(self, call: Call, error: Error) -> None:
+        error = copy.copy(error)  # Each call reports its own `applied`.
+        error.applied = "unknown" if call.was_sent and call.writes else "none"
+        call.fail(error)
+        self.finished.append(call)
+
 
 def tick_call(table: OpenTable) -> Call:
     """An empty push."""
     return Call([table], [Step(table.id, PUSH)])
-
-
-def _like(error: Error, applied: str) -> Error:
-    """A copy, since each call reports its own `applied`."""
-    copy = type(error)(*error.args)
-    copy.applied = "unknown" if applied == "unknown" else "none"
-    return copy
