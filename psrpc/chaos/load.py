@@ -1,4 +1,4 @@
-"""Clients on every lane and in every consistency mode, and a ledger of all that they were told is applied."""
+"""Clients on every lane and in every consistency mode, which record their pushes in ledgers."""
 
 import contextlib
 import threading
@@ -6,28 +6,20 @@ import time
 
 import numpy as np
 
+from psrpc.chaos.ledger import COUNTERS, DIM, KEYS, ROWS, WORKERS, BrokenPromiseError, Ledger, Push
 from psrpc.client.blocking import Client, Table, connect
-from psrpc.errors import Error
+from psrpc.errors import Error, UnavailableError
 from psrpc.protocol.wire.operation import Array
 from psrpc.transport import registry
 from psrpc.transport.security import Security
 
 MODES = ("async", "bounded", "sync")
-WORKERS = 3
 STALENESS = 2
-DIM = 8
-ROWS = 50_000
 BATCH = 256
 ASYNC_PUSHES = 3
 """In flight together, so that a fault can fall between them."""
 REST_S = 0.01
-COUNTERS = np.arange(ROWS, ROWS + 64, dtype=np.uint64)
-"""Rows in which each rank counts its pushes in a column of its own. They are enough to reach every server."""
-_KEYS = np.arange(ROWS + len(COUNTERS), dtype=np.uint64)
-
-
-class BrokenPromiseError(Error):
-    """The cluster did what it must not."""
+PATIENCE_S = 60.0
 
 
 def usable_lanes() -> list[str]:
@@ -42,10 +34,12 @@ class Load:
     ) -> None:
         self.lanes = lanes or usable_lanes()
         self.pushes = 0
+        self.ledgers = {mode: Ledger(mode) for mode in MODES}
         self._address = address
         self._seed = seed
         self._rest_s = rest_s
-        self._ledger = {mode: np.zeros((len(_KEYS), DIM), np.int64) for mode in MODES}
+        self._restores = 0
+        self._restore_began_s: float | None = None
         self._changed = threading.Condition()
         self._stopping = threading.Event()
         self._began_s: dict[str, float] = {}  # When each client's last finished step began.
@@ -56,14 +50,10 @@ class Load:
 
     def __enter__(self) -> "Load":
         try:
-            for mode in MODES:
-                for rank in range(WORKERS):
-                    self._add_client(mode, rank)
+            self._start_clients()
         except BaseException as error:
             self.__exit__(type(error), error, None)
             raise
-        for thread in self._threads:
-            thread.start()
         return self
 
     def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: object) -> None:
@@ -98,16 +88,40 @@ class Load:
         for thread in self._threads:
             thread.join()
         self.check()
+        self._check_tables()
+        return len(MODES) * len(KEYS)
+
+    def expect_restore(self) -> None:
+        """From now on a client may find that its session has ended."""
+        self._restore_began_s = time.monotonic()
+
+    def resume(self, rows: dict[str, Array]) -> None:
+        """After a restore, check that the tables hold just these rows, and go on from them with new clients."""
+        assert self._restore_began_s is not None
+        for thread in self._threads:
+            thread.join(PATIENCE_S)
+            self.check()
+            if thread.is_alive():
+                raise BrokenPromiseError("a session outlived a restore")
+        self._clients.close()
+        self._pause_s, self._restore_began_s = time.monotonic() - self._restore_began_s, None
+        self._restores += 1
+        self.ledgers = {mode: Ledger(mode, rows[mode]) for mode in MODES}
+        self._check_tables()
+        self._start_clients()
+
+    def _check_tables(self) -> None:
         with connect(self._address, workers=0) as ps:
-            for mode, expected in self._ledger.items():
-                found = ps.table(mode).pull(_KEYS)
-                if len(wrong := np.flatnonzero((found != expected).any(axis=1))):
-                    key = wrong[0]
-                    raise BrokenPromiseError(
-                        f"{len(wrong)} rows of the {mode} table differ from the sum of their pushes; "
-                        f"key {key} has {found[key].tolist()}, not {expected[key].tolist()}"
-                    )
-        return len(MODES) * len(_KEYS)
+            for mode, ledger in self.ledgers.items():
+                ledger.check(ps.table(mode).pull(KEYS))
+
+    def _start_clients(self) -> None:
+        self._threads = []
+        for mode in MODES:
+            for rank in range(WORKERS):
+                self._add_client(mode, rank)
+        for thread in self._threads:
+            thread.start()
 
     def _add_client(self, mode: str, rank: int) -> None:
         lane = self.lanes[rank % len(self.lanes)]
@@ -122,39 +136,50 @@ class Load:
         )
 
     def _run(self, name: str, ps: Client, table: Table, mode: str, rank: int) -> None:
-        random = np.random.default_rng([self._seed, MODES.index(mode), rank])
-        count = 0
+        random = np.random.default_rng([self._seed, MODES.index(mode), rank, self._restores])
+        ledger, count = self.ledgers[mode], 0
         try:
             while not self._stopping.is_set():
                 # The first push fills the table, so that there are rows to move and to lose.
-                keys = [random.integers(ROWS, size=BATCH, dtype=np.uint64) if count or rank else _KEYS[:ROWS]]
-                keys *= ASYNC_PUSHES if mode == "async" and count else 1
-                pushes = [_push(some, rank, random) for some in keys]
-                count += len(pushes)
+                keys = random.integers(ROWS, size=BATCH, dtype=np.uint64) if count or rank else KEYS[:ROWS]
+                times = ASYNC_PUSHES if mode == "async" and count else 1
+                count += times
                 began_s = time.monotonic()
-                for future in [table.push_async(*push) for push in pushes]:
-                    future.result()
-                pushed_s = time.monotonic()
-                counters = table.pull(COUNTERS)
-                pause_s = max(pushed_s - began_s, time.monotonic() - pushed_s)
+                counters, pause_s = _step(table, [Push.of(rank, keys, random) for _ in range(times)], ledger)
                 # Once ranks leave, rounds close without them.
-                check_counters(counters, "async" if self._stopping.is_set() else mode, rank, count)
+                rule = "async" if self._stopping.is_set() else mode
+                check_counters(counters - ledger.start[COUNTERS], rule, rank, count)
                 with self._changed:
-                    for push in pushes:
-                        np.add.at(self._ledger[mode], *push)
-                    self.pushes += len(pushes)
+                    self.pushes += times
                     self._began_s[name], self._pause_s = began_s, max(self._pause_s, pause_s)
                     self._changed.notify_all()
                 self._stopping.wait(self._rest_s)
             ps.close()
         except Exception as error:
-            self._stopping.set()
-            with self._changed:
-                kind = "" if isinstance(error, BrokenPromiseError) else f"{type(error).__name__}: "
-                self._failure = self._failure or f"{name}: {kind}{error}"
-                self._changed.notify_all()
+            if not (self._restore_began_s and isinstance(error, UnavailableError)):
+                self._stopping.set()
+                with self._changed:
+                    kind = "" if isinstance(error, BrokenPromiseError) else f"{type(error).__name__}: "
+                    self._failure = self._failure or f"{name}: {kind}{error}"
+                    self._changed.notify_all()
             with contextlib.suppress(Error):  # Or its group would wait for it.
                 ps.close()
+
+
+def _step(table: Table, pushes: list[Push], ledger: Ledger) -> tuple[Array, float]:
+    """Push, then pull the counters. Returns those, and the longer of the two waits."""
+    ledger.send(pushes)
+    began_s = time.monotonic()
+    for future in [table.push_async(push.keys, push.values) for push in pushes]:
+        future.result()
+    pushed_s = time.monotonic()
+    if ledger.mode != "sync":
+        ledger.acknowledge(pushes)
+    counters = table.pull(COUNTERS)
+    pause_s = max(pushed_s - began_s, time.monotonic() - pushed_s)
+    if ledger.mode == "sync":  # Only now is its round sure to be complete, and so to be in a checkpoint.
+        ledger.acknowledge(pushes)
+    return counters, pause_s
 
 
 def check_counters(counters: Array, mode: str, rank: int, count: int) -> None:
@@ -170,9 +195,3 @@ def check_counters(counters: Array, mode: str, rank: int, count: int) -> None:
         raise BrokenPromiseError(
             f"after {count} pushes, key {COUNTERS[wrong][0]} counts {counts[wrong][0].tolist()} from the ranks"
         )
-
-
-def _push(keys: Array, rank: int, random: np.random.Generator) -> tuple[Array, Array]:
-    values = random.integers(1, 2**30, size=(len(keys) + len(COUNTERS), DIM))
-    values[len(keys) :] = np.arange(DIM) == rank
-    return np.concatenate([keys, COUNTERS]), values

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from psrpc.chaos import plan
+from psrpc.chaos.checkpoints import Checkpoints
 from psrpc.chaos.faults import inflict
 from psrpc.chaos.load import Load
 from psrpc.errors import Error
@@ -34,10 +35,17 @@ class Report:
 def run(seed: int, seconds: float, replicas: int, say: Callable[[str], None]) -> Report:
     report, stage = Report(seed, replicas), "before any fault"
     with (
-        tempfile.TemporaryDirectory(prefix="psrpc-chaos-") as state_dir,
-        LocalCluster(replicas + 1, replicas, state_dir=state_dir) as cluster,
+        tempfile.TemporaryDirectory(prefix="psrpc-chaos-") as folder,
+        # Given `checkpoint_dir`, it would save once more as it closes.
+        LocalCluster(
+            replicas + 1,
+            replicas,
+            state_dir=f"{folder}/state",
+            scheduler_args=[f"--checkpoint-dir={folder}/saved"],
+        ) as cluster,
     ):
         load = Load(cluster.address, seed)
+        checkpoints = Checkpoints(cluster.address, load)
         try:
             with load:
                 load.longest_pause_s()  # That was the filling of the tables.
@@ -47,9 +55,9 @@ def run(seed: int, seconds: float, replicas: int, say: Callable[[str], None]) ->
                     time.sleep(fault.delay_s)
                     report.calm_pause_s = max(report.calm_pause_s, load.longest_pause_s())
                     stage, at_s = f"in {fault.kind} {fault.target}", time.monotonic() - started_s
-                    inflict(fault, cluster, load)
+                    inflict(fault, cluster, load, checkpoints)
                     report.faults.append((fault, pause_s := load.longest_pause_s()))
-                    say(f"{at_s:6.1f} s  {fault.kind:9}  {fault.target:10}  longest pause {pause_s:.2f} s")
+                    say(f"{at_s:6.1f} s  {fault.kind:10}  {fault.target:10}  longest pause {pause_s:.2f} s")
                 stage = "at the end"
                 report.rows_checked = load.finish()
         except Error as error:

@@ -18,10 +18,11 @@ if TYPE_CHECKING:
 )
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 def command(seed: int | None, seconds: int, replicas: int, as_json: bool) -> None:
-    """Kill, freeze and resize a local cluster under load.
+    """Kill, freeze, resize, save and restore a local cluster under load.
 
     It starts a cluster of its own, and touches no other. It exits 1 if a push was lost or doubled, a pull broke
-    its table's consistency, a call failed or the cluster did not heal.
+    its table's consistency, a checkpoint or a restore had wrong rows, a call failed or the cluster did not
+    heal.
     """
     from psrpc.chaos.run import run
 

@@ -8,8 +8,12 @@ import numpy as np
 import psutil
 import pytest
 
+import psrpc
 from psrpc.chaos import plan
-from psrpc.chaos.load import COUNTERS, DIM, BrokenPromiseError, Load, check_counters
+from psrpc.chaos.checkpoints import Checkpoints
+from psrpc.chaos.faults import inflict
+from psrpc.chaos.ledger import COUNTERS, DIM, KEYS, WORKERS, BrokenPromiseError, Ledger, Push
+from psrpc.chaos.load import Load, check_counters
 from tests.failure.tools import PATIENCE_S, eventually, python
 
 SERVERS = ["server-0", "server-1", "server-2"]
@@ -23,16 +27,58 @@ def seed_that_begins_with(kind, servers=SERVERS):
     return next(seed for seed in itertools.count() if first_faults(seed, 1, servers)[0].kind == kind)
 
 
-def test_a_plan_repeats_covers_every_kind_and_keeps_enough_servers():
-    for seed in range(200):
-        faults, live = first_faults(seed, 40), set(SERVERS)
-        assert faults == first_faults(seed, 40) != first_faults(seed + 1, 40)
-        assert {fault.kind for fault in faults[:10]} == set(plan.KINDS)
+@pytest.mark.parametrize("replicas", [1, 2, 3])
+def test_a_plan_repeats_covers_every_kind_and_keeps_within_the_replicas(replicas):
+    servers, pairs = [f"server-{number}" for number in range(replicas + 1)], set()
+    for seed in range(100):
+        faults, live = first_faults(seed, 60, servers), set(servers)
+        assert faults == first_faults(seed, 60, servers) != first_faults(seed + 1, 60, servers)
+        assert {fault.kind for fault in faults[:24]} == set(plan.KINDS)
         for fault in faults:
-            assert (fault.target in live) == (fault.kind not in ("join", "scheduler"))
-            if fault.kind in ("join", "kill", "drain", "stop"):
-                live ^= {fault.target}
-            assert 2 <= len(live) <= 4
+            parts = fault.parts or [fault]
+            for part in parts:
+                assert (part.target in live) == (part.kind in (*plan.CRASHES, *plan.REMOVALS))
+                live ^= {part.target} if part.kind in ("join", *plan.REMOVALS) else set()
+                assert len(live) <= replicas + 2
+            assert len(live - {part.target for part in parts if part.kind == "freeze"}) >= replicas
+            if fault.parts:
+                assert parts[0].target != parts[1].target
+                pairs.add(tuple(part.kind for part in parts))
+    assert max(sum(kind in plan.CRASHES for kind in pair) for pair in pairs) == replicas - 1
+    assert {("checkpoint", "scheduler"), ("restore", "scheduler"), ("drain", "stop")} <= pairs
+
+
+def check_save(mode, times):
+    """Each rank makes three pushes: one acknowledged before a save, one in flight, and one after it began."""
+    ledger, random = Ledger(mode), np.random.default_rng(0)
+    rounds = [[Push.of(rank, KEYS[[1, 1, 2]], random) for rank in range(WORKERS)] for _ in range(3)]
+    ledger.send(rounds[0] + rounds[1])
+    ledger.acknowledge(rounds[0])
+    ledger.begin_save()
+    ledger.acknowledge(rounds[1])
+    ledger.send(rounds[2])
+    rows = np.zeros((len(KEYS), DIM), np.int64)
+    for number, pushes in enumerate(rounds):
+        for push in pushes:
+            for key, row in zip(push.keys, push.values, strict=True):
+                rows[key] += row * times(push.rank, key)[number]
+    ledger.check_saved(rows)
+
+
+@pytest.mark.parametrize("mode", ["async", "sync"])
+def test_a_checkpoint_that_lacks_or_doubles_a_push_is_noticed(mode):
+    for right in ((1, 0, 0), (1, 1, 0), (1, 1, 1)):
+        check_save(mode, lambda rank, key, right=right: right)
+    for wrong in ((0, 0, 0), (0, 1, 0), (2, 0, 0), (1, 2, 0), (1, 0, 1), (1, 1, 2)):
+        with pytest.raises(BrokenPromiseError, match=f"1 rows of the saved {mode} table .* key 2 "):
+            check_save(mode, lambda *cell, wrong=wrong: wrong if cell == (1, 2) else (1, 1, 0))
+
+
+@pytest.mark.parametrize("is_ahead", [lambda rank, key: key == 2, lambda rank, key: rank == 1])
+def test_only_a_sync_table_must_be_saved_at_one_round(is_ahead):
+    check_save("async", lambda *cell: (1, is_ahead(*cell), 0))
+    with pytest.raises(BrokenPromiseError, match="saved sync table"):
+        check_save("sync", lambda *cell: (1, is_ahead(*cell), 0))
 
 
 @pytest.mark.parametrize(
@@ -71,6 +117,18 @@ def test_a_short_run_passes(run_psrpc, tmp_path):
     assert (run.returncode, report["ok"], report["faults"][0]["kind"]) == (0, True, "kill"), run.stderr
     assert report["pushes"] and report["rows_checked"] and report["longest_pause_s"]["kill"] > 0
     assert not list(tmp_path.iterdir())
+
+
+def test_a_restore_goes_on_from_its_checkpoint_and_a_wrong_one_is_noticed(tmp_path):
+    with (
+        psrpc.LocalCluster(1, scheduler_args=[f"--checkpoint-dir={tmp_path}"]) as cluster,
+        Load(cluster.address) as load,
+    ):
+        checkpoints, restore = Checkpoints(cluster.address, load), plan.Fault("restore", "tables", 0)
+        inflict(restore, cluster, load, checkpoints)
+        checkpoints.rows["sync"] = checkpoints.rows["sync"] + (KEYS == 17)[:, None]
+        with pytest.raises(BrokenPromiseError, match=r"1 rows of the sync table .* key 17 "):
+            inflict(restore, cluster, load, checkpoints)
 
 
 @pytest.mark.slow
