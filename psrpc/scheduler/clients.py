@@ -8,7 +8,8 @@ from psrpc.protocol.cluster.sessions import late_ranks
 from psrpc.protocol.wire.failures import session_ended
 from psrpc.scheduler.caller import Caller
 from psrpc.scheduler.checkpoints import Checkpoints
-from psrpc.scheduler.feeds import Pace
+from psrpc.scheduler.feeds import SENDING_PAUSE
+from psrpc.scheduler.pace import Pace
 from psrpc.scheduler.preparation import Preparations
 from psrpc.scheduler.state import State
 from psrpc.scheduler.status import problems
@@ -26,7 +27,7 @@ class Clients:
         self._sessions = state.cluster.clients
         self._checkpoints = checkpoints
         self._preparations = Preparations(state)
-        self._pace = Pace()
+        self._pace = Pace(SENDING_PAUSE)
 
     async def open_session(self, request: pb.OpenSessionRequest, caller: Caller) -> pb.OpenSessionResponse:
         if not request.restorer:
@@ -49,14 +50,12 @@ class Clients:
 
         self._sessions.attach(session, time.monotonic())
         try:
-            with self._pace.stream():
-                while self._sessions.is_live(session):
-                    response = pb.WatchSessionResponse(view=state.feed.for_client())
-                    is_first, sent = not sent, response.view.version
-                    yield response
-                    if not is_first:
-                        await self._pace.pause()
-                    await state.until_session(session, has_news)
+            while self._sessions.is_live(session):
+                response = pb.WatchSessionResponse(view=state.feed.for_client())
+                sent = response.view.version
+                yield response
+                await state.until_session(session, has_news)
+                await self._pace.turn()
         finally:
             self._sessions.detach(session, time.monotonic())
         state.flush()
@@ -83,6 +82,7 @@ class Clients:
             caller.check()
         await self._wait(self._takes_tables, caller)
         table = self._state.cluster.open_table(request.spec, request.session)
+        self._state.flush()
         return pb.OpenTableResponse(table=table, view=self._state.feed.for_client(request.known_version))
 
     async def drop_table(self, request: pb.DropTableRequest, caller: Caller) -> pb.DropTableResponse:
@@ -90,6 +90,7 @@ class Clients:
         # A table that is newer than the call may have been made after its first attempt dropped another.
         if (table := self._state.cluster.table(request.name)) and not caller.origin.predates(table.id):
             self._state.cluster.drop_table(request.name, time.monotonic())
+        self._state.flush()
         return pb.DropTableResponse(view=self._state.feed.for_client())
 
     async def barrier(self, request: pb.BarrierRequest, caller: Caller) -> pb.BarrierResponse:
@@ -104,8 +105,10 @@ class Clients:
                 await state.until_session(
                     session, lambda: not sessions.is_live(session) or group.generation != request.generation
                 )
-            state.flush()
             generation = sessions.barrier(session, request.generation)
+        assert generation is not None
+        if generation > state.feed.routes.version:  # Later entries can wait.
+            state.publish()
         return pb.BarrierResponse(generation=generation, view=state.feed.for_client(request.known_version))
 
     def _is_restored(self) -> bool:

@@ -1,9 +1,6 @@
 """Published views, in the forms in which clients and servers get them."""
 
-import asyncio
-import contextlib
 from collections import deque
-from collections.abc import Iterator
 from itertools import takewhile
 
 from psrpc.protocol.cluster.state import for_clients
@@ -12,8 +9,8 @@ from psrpc.v1.scheduler_pb2 import ViewChange
 
 KEPT_BYTES = 2**20
 """A server that is further behind than this gets a whole view."""
-PAUSE_PER_STREAM_S = 0.0005
-MIN_PAUSE_S, MAX_PAUSE_S = 0.005, 1.0
+SENDING_PAUSE = 8
+"""See `Pace`. gRPC's own share of a write comes later, and is about as large as the share that is timed."""
 
 
 class Feed:
@@ -53,26 +50,6 @@ class Feed:
         if self.head_version > version:
             changes.append(ViewChange(version=self.routes.version, head=self._head))
         return changes
-
-
-class Pace:
-    """Spaces out views as streams grow in number, so that a burst of changes costs a few views for each."""
-
-    def __init__(self) -> None:
-        self._streams = 0
-
-    @contextlib.contextmanager
-    def stream(self) -> Iterator[None]:
-        self._streams += 1
-        try:
-            yield
-        finally:
-            self._streams -= 1
-
-    async def pause(self) -> None:
-        """Call after sending a view."""
-        if (pause_s := self._streams * PAUSE_PER_STREAM_S) >= MIN_PAUSE_S:
-            await asyncio.sleep(min(pause_s, MAX_PAUSE_S))
 
 
 def _size(change: ViewChange) -> int:

@@ -11,7 +11,8 @@ from psrpc.protocol.wire.failures import SessionEndedError
 from psrpc.protocol.wire.shard_map import describe
 from psrpc.scheduler.caller import Caller
 from psrpc.scheduler.checkpoints import Checkpoints
-from psrpc.scheduler.feeds import Pace
+from psrpc.scheduler.feeds import SENDING_PAUSE
+from psrpc.scheduler.pace import Pace
 from psrpc.scheduler.state import State
 from psrpc.transport import addresses
 from psrpc.v1 import scheduler_pb2 as pb
@@ -26,7 +27,7 @@ class Servers:
         self._membership = state.cluster.servers
         self._checkpoints = checkpoints
         self._heartbeat_interval_s = heartbeat_interval_s
-        self._pace = Pace()
+        self._pace = Pace(SENDING_PAUSE)
 
     async def register(self, request: pb.RegisterServerRequest) -> AsyncIterator[pb.RegisterServerResponse]:
         view, server = self._view, request.server
@@ -36,20 +37,19 @@ class Servers:
         self._membership.attach(server, time.monotonic())
         try:
             self._state.publish()
-            with self._pace.stream():
-                changes = None
-                while True:
-                    version = view.version
-                    yield pb.RegisterServerResponse(
-                        view=None if changes else view,
-                        changes=changes,
-                        heartbeat_interval_s=self._heartbeat_interval_s,
-                        checkpoint_roots=self._checkpoints.roots,
-                    )
-                    await self._pace.pause()
-                    await self._state.until_newer(version)
-                    feed = self._state.feed
-                    changes = feed.since(version) if request.takes_changes else None
+            changes = None
+            while True:
+                version = view.version
+                yield pb.RegisterServerResponse(
+                    view=None if changes else view,
+                    changes=changes,
+                    heartbeat_interval_s=self._heartbeat_interval_s,
+                    checkpoint_roots=self._checkpoints.roots,
+                )
+                await self._state.until_newer(version)
+                await self._pace.turn()
+                self._state.flush()
+                changes = self._state.feed.since(version) if request.takes_changes else None
         finally:
             self._membership.detach(server.incarnation, time.monotonic())
             self._state.publish()
@@ -60,6 +60,13 @@ class Servers:
         if self._view.version != version:
             self._state.publish()
         return pb.HeartbeatResponse()
+
+    async def heartbeats(
+        self, requests: AsyncIterator[pb.HeartbeatsRequest]
+    ) -> AsyncIterator[pb.HeartbeatsResponse]:
+        async for request in requests:
+            await self.heartbeat(request.heartbeat)
+            yield pb.HeartbeatsResponse()
 
     async def drain(self, request: pb.DrainRequest, caller: Caller) -> pb.DrainResponse:
         membership = self._membership

@@ -70,6 +70,7 @@ class Servicer:
         # These name their cluster or their incarnation in the request.
         self.WatchSession, self.CloseSession = streaming(clients.watch_session), unary(clients.close_session)
         self.RegisterServer, self.Heartbeat = streaming(servers.register), unary(servers.heartbeat)
+        self.Heartbeats = streaming(servers.heartbeats)
         self.RegisterWorker, self.Train = self.jobs.register_worker, self.jobs.train
 
     async def _get_status(self, request: pb.GetStatusRequest, caller: Caller) -> pb.GetStatusResponse:

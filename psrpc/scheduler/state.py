@@ -17,6 +17,7 @@ from psrpc.protocol.cluster.state import Cluster
 from psrpc.protocol.wire.shard_map import describe
 from psrpc.runtime import loop
 from psrpc.scheduler.feeds import Feed
+from psrpc.scheduler.pace import Pace
 from psrpc.transport import addresses
 from psrpc.transport.grpc.rpc import open_channel
 from psrpc.transport.security import Security
@@ -51,7 +52,8 @@ class State:
         self._store = store
         self._security = security
         self._published = -1
-        self._feed = Feed(self.view)
+        self.feed = Feed(self.view)
+        self._writes = Pace(2)
         self._timer: asyncio.TimerHandle | None = None
         self._conditions = _Waiters()
         self._topics = _Waiters()  # Sessions, _HEAD and _ANY_CHANGE. A new head wakes them all.
@@ -70,7 +72,7 @@ class State:
     async def publish_together(self) -> None:
         """Like `publish`, but calls that arrived together share one write."""
         try:
-            await asyncio.sleep(0)
+            await self._writes.turn()
         finally:
             self.flush()
 
@@ -88,11 +90,6 @@ class State:
         """Publish what was put off. Call before showing the view to anyone."""
         if self._failure or self.view.version != self._published:
             self.publish()
-
-    @property
-    def feed(self) -> Feed:
-        self.flush()
-        return self._feed
 
     def fail(self, error: Error) -> NoReturn:
         """Stop the scheduler with `error`. Callers are told to try again, as if it had been killed."""
@@ -129,8 +126,8 @@ class State:
         try:
             await loop.race(self._keep_time(), self._knock_on_detached())
         finally:
-            for channel in self._channels.values():
-                await channel.close()
+            while self._channels:
+                await self._channels.popitem()[1].close()
 
     async def _keep_time(self) -> None:
         while not self._failure:
@@ -181,7 +178,7 @@ class State:
             self._topics.wake(topic)
         for listener in self.listeners:
             listener(change)
-        self._feed.add(change)
+        self.feed.add(change)
 
     def _note_servers(self) -> None:
         before, self._members = self._members, {m.id: copy.copy(m) for m in self.view.servers}

@@ -110,6 +110,11 @@ class SchedulerStub:
                 request_serializer=psrpc_dot_v1_dot_scheduler__pb2.HeartbeatRequest.SerializeToString,
                 response_deserializer=psrpc_dot_v1_dot_scheduler__pb2.HeartbeatResponse.FromString,
                 _registered_method=True)
+        self.Heartbeats = channel.stream_stream(
+                '/psrpc.v1.Scheduler/Heartbeats',
+                request_serializer=psrpc_dot_v1_dot_scheduler__pb2.HeartbeatsRequest.SerializeToString,
+                response_deserializer=psrpc_dot_v1_dot_scheduler__pb2.HeartbeatsResponse.FromString,
+                _registered_method=True)
         self.RegisterWorker = channel.unary_stream(
                 '/psrpc.v1.Scheduler/RegisterWorker',
                 request_serializer=psrpc_dot_v1_dot_job__pb2.RegisterWorkerRequest.SerializeToString,
@@ -227,6 +232,13 @@ class SchedulerServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Heartbeats(self, request_iterator, context):
+        """The same, one answer for each. New calls queue at a busy scheduler, and messages on an open stream do not.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def RegisterWorker(self, request, context):
         """For workers: offers to take tasks while the stream is open.
         """
@@ -313,6 +325,11 @@ def add_SchedulerServicer_to_server(servicer, server):
                     servicer.Heartbeat,
                     request_deserializer=psrpc_dot_v1_dot_scheduler__pb2.HeartbeatRequest.FromString,
                     response_serializer=psrpc_dot_v1_dot_scheduler__pb2.HeartbeatResponse.SerializeToString,
+            ),
+            'Heartbeats': grpc.stream_stream_rpc_method_handler(
+                    servicer.Heartbeats,
+                    request_deserializer=psrpc_dot_v1_dot_scheduler__pb2.HeartbeatsRequest.FromString,
+                    response_serializer=psrpc_dot_v1_dot_scheduler__pb2.HeartbeatsResponse.SerializeToString,
             ),
             'RegisterWorker': grpc.unary_stream_rpc_method_handler(
                     servicer.RegisterWorker,
@@ -706,6 +723,33 @@ class Scheduler:
             '/psrpc.v1.Scheduler/Heartbeat',
             psrpc_dot_v1_dot_scheduler__pb2.HeartbeatRequest.SerializeToString,
             psrpc_dot_v1_dot_scheduler__pb2.HeartbeatResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Heartbeats(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/psrpc.v1.Scheduler/Heartbeats',
+            psrpc_dot_v1_dot_scheduler__pb2.HeartbeatsRequest.SerializeToString,
+            psrpc_dot_v1_dot_scheduler__pb2.HeartbeatsResponse.FromString,
             options,
             channel_credentials,
             insecure,

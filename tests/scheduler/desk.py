@@ -82,5 +82,5 @@ class Desk:
 
 async def settle():
     """Let every task that is ready run until it waits."""
-    for _ in range(5):
+    for _ in range(8):
         await asyncio.sleep(0)
