@@ -8,7 +8,7 @@ import logging
 import math
 import secrets
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import grpc
@@ -32,7 +32,7 @@ from psrpc.protocol.wire import clocks
 from psrpc.protocol.wire.clocks import describe_ranks
 from psrpc.protocol.wire.failures import SessionEndedError
 from psrpc.protocol.wire.operation import ENTER
-from psrpc.runtime import loop
+from psrpc.runtime import exits, loop
 from psrpc.spec import check_count, check_name, options_to_proto
 from psrpc.transport import registry
 from psrpc.transport.grpc.rpc import translate
@@ -60,6 +60,7 @@ class Options:
 class Connection:
     _launched: ClassVar["Connection | None"] = None
     """A launcher gives a process one rank, so only one open connection takes it."""
+    _open: ClassVar[set["Connection"]] = set()
 
     driver: Driver
 
@@ -70,7 +71,7 @@ class Connection:
         self.address = scheduler_address(options.address)
         self.rank: int | None = None
         self.workers: int | None = None
-        self._options = options
+        self._options = replace(options, address=None)  # A LocalCluster lasts as long as its address.
         self._timeout_s = min(float(options.timeout_s), MAX_TIMEOUT_S)
         self._security = security
         logs.configure()
@@ -107,7 +108,9 @@ class Connection:
         )
         self.driver.set_view(opened.view)
         self._spawn(self._watch())
-        atexit.register(self._close_at_exit)
+        self._open.add(self)
+        atexit.unregister(self._close_at_exit)
+        atexit.register(self._close_at_exit)  # Again, to come before any LocalCluster's.
         try:
             if opened.group:  # Until it is watched, the scheduler cannot tell that this worker has died.
                 with contextlib.suppress(TimeoutError):
@@ -180,12 +183,12 @@ class Connection:
             error.pending = passing
             raise error from None
 
-    async def close(self, patience_s: float | None = None) -> None:
+    async def close(self, patience_s: float | None = None, ending: pb.Ending = pb.ENDING_UNSPECIFIED) -> None:
         """Wait for earlier pushes, for at most `patience_s` in all, then end the session."""
         if self._is_closed:
             return
         self._is_closed = True
-        atexit.unregister(self._close_at_exit)
+        self._open.discard(self)
         try:
             await asyncio.wait_for(self.driver.flush(), patience_s)
         except TimeoutError as error:
@@ -197,7 +200,7 @@ class Connection:
             self.driver.end(UnavailableError("this client is closed; connect again"))
             await loop.cancel(*self._tasks)
             request = pb.CloseSessionRequest(
-                session=self._opened.session, cluster_id=self._opened.view.cluster_id
+                session=self._opened.session, cluster_id=self._opened.view.cluster_id, ending=ending
             )
             # Long enough to reconnect to a scheduler that has just restarted. Otherwise the lease ends it.
             with contextlib.suppress(Error):
@@ -205,16 +208,28 @@ class Connection:
             await self.driver.dialer.close()
             await self._control.close()
 
-    async def close_quietly(self, patience_s: float | None) -> None:
+    async def close_quietly(self, patience_s: float | None, ending: pb.Ending = pb.ENDING_FAILED) -> None:
         """For when an error cannot be raised, or would hide another."""
         try:
-            await self.close(patience_s)
+            await self.close(patience_s, ending)
         except Error as error:
             log.warning("a push failed before the client closed: %s", error)
 
-    def _close_at_exit(self) -> None:
-        if not loop.is_forked:
-            loop.run(self.close_quietly(None))
+    async def close_after(self, error: BaseException) -> None:
+        """For a `with` block that `error` is leaving."""
+        await self.close_quietly(
+            FAREWELL_S, pb.ENDING_FAILED if exits.is_failure(error) else pb.ENDING_UNSPECIFIED
+        )
+
+    @classmethod
+    def _close_at_exit(cls) -> None:
+        ending = pb.ENDING_FAILED if exits.has_crashed() else pb.ENDING_UNCLOSED
+
+        async def close_all() -> None:  # Together, since each may wait for a cluster that has gone.
+            await asyncio.gather(*(connection.close_quietly(None, ending) for connection in cls._open))
+
+        if cls._open and not loop.is_forked:
+            loop.run(close_all())
 
     def _request(self) -> pb.OpenSessionRequest:
         rank, workers = self._options.rank, self._options.workers

@@ -67,7 +67,7 @@ class Clients:
 
     async def close_session(self, request: pb.CloseSessionRequest) -> pb.CloseSessionResponse:
         if request.cluster_id in ("", self._view.cluster_id):
-            self._sessions.close(request.session)
+            self._sessions.close(request.session, request.ending)
             await self._state.publish_together()
         return pb.CloseSessionResponse()
 

@@ -4,12 +4,22 @@ from psrpc.v1 import common_pb2 as _common_pb2
 from psrpc.v1 import job_pb2 as _job_pb2
 from psrpc.v1 import load_pb2 as _load_pb2
 from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from collections.abc import Iterable as _Iterable, Mapping as _Mapping
 from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 
 DESCRIPTOR: _descriptor.FileDescriptor
+
+class Ending(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    ENDING_UNSPECIFIED: _ClassVar[Ending]
+    ENDING_UNCLOSED: _ClassVar[Ending]
+    ENDING_FAILED: _ClassVar[Ending]
+ENDING_UNSPECIFIED: Ending
+ENDING_UNCLOSED: Ending
+ENDING_FAILED: Ending
 
 class OpenSessionRequest(_message.Message):
     __slots__ = ("group", "workers", "rank", "lease_s", "nonce", "restorer")
@@ -70,12 +80,14 @@ class RenewSessionResponse(_message.Message):
     def __init__(self, view: _Optional[_Union[_common_pb2.View, _Mapping]] = ...) -> None: ...
 
 class CloseSessionRequest(_message.Message):
-    __slots__ = ("session", "cluster_id")
+    __slots__ = ("session", "cluster_id", "ending")
     SESSION_FIELD_NUMBER: _ClassVar[int]
     CLUSTER_ID_FIELD_NUMBER: _ClassVar[int]
+    ENDING_FIELD_NUMBER: _ClassVar[int]
     session: int
     cluster_id: str
-    def __init__(self, session: _Optional[int] = ..., cluster_id: _Optional[str] = ...) -> None: ...
+    ending: Ending
+    def __init__(self, session: _Optional[int] = ..., cluster_id: _Optional[str] = ..., ending: _Optional[_Union[Ending, str]] = ...) -> None: ...
 
 class CloseSessionResponse(_message.Message):
     __slots__ = ()

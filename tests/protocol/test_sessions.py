@@ -1,6 +1,7 @@
 import pytest
 
 from psrpc.errors import InvalidArgumentError
+from psrpc.protocol.cluster.sessions import FAILED
 from psrpc.protocol.cluster.state import Cluster
 from psrpc.protocol.wire.failures import SessionEndedError
 from psrpc.v1 import common_pb2 as pb
@@ -90,3 +91,19 @@ def test_no_session_ends_while_the_scheduler_hears_no_server(cluster):
         cluster.servers.heartbeat("a", [], tenth / 10)
         cluster.tick(tenth / 10)
     assert not cluster.clients.is_live(session)
+
+
+def test_a_retry_takes_the_rank_that_failed_and_not_one_that_finished(cluster):
+    clients = cluster.clients
+    finished, died, failed, _ = (open_session(cluster, workers=4) for _ in range(4))
+    clients.attach(died.session, 0)
+    clients.detach(died.session, 0)
+    clients.close(finished.session)
+    clients.close(failed.session, FAILED)
+    assert (unfinished := clients.unfinished(failed.group)) == {failed.rank: FAILED}
+    assert [open_session(cluster, workers=4).rank for _ in range(3)] == [
+        failed.rank,
+        died.rank,
+        finished.rank,
+    ]
+    assert not unfinished

@@ -13,6 +13,7 @@ from psrpc.v1 import scheduler_pb2
 
 AWAITED, ACTIVE = pb.RANK_STATE_AWAITED, pb.RANK_STATE_ACTIVE
 IN_BARRIER, LEFT = pb.RANK_STATE_IN_BARRIER, pb.RANK_STATE_LEFT
+FINISHED, FAILED = scheduler_pb2.ENDING_UNSPECIFIED, scheduler_pb2.ENDING_FAILED
 MAX_SESSIONS = 2**16
 MAX_SERVER_SESSIONS = 2**13
 """Counted apart, so that clients cannot crowd out a restore. Those of dead servers stay for a lease."""
@@ -35,9 +36,12 @@ class _Group:
         self.dropped = bytearray(len(stored.ranks))  # 1 if the rank's stream has broken.
         self.members: dict[int, int] = {}  # Sessions, by rank.
         self.tables: set[int] = set()
+        self.unfinished: dict[int, scheduler_pb2.Ending] = {}  # Ranks that left so, and have not returned.
 
     def free_rank(self) -> int:
-        found = self.states.find(AWAITED), self.states.find(LEFT), self.dropped.find(1)
+        """A newcomer to a full group is a retry, so the rank of a worker that finished comes last."""
+        unfinished = next(iter(self.unfinished), -1)
+        found = self.states.find(AWAITED), unfinished, self.dropped.find(1), self.states.find(LEFT)
         return next((rank for rank in found if rank >= 0), 0)
 
 
@@ -70,6 +74,10 @@ class Sessions:
 
     def members(self, group_id: int) -> Iterable[int]:
         return self._groups[group_id].members.values()
+
+    def unfinished(self, group_id: int) -> dict[int, scheduler_pb2.Ending]:
+        """How ranks left that did not finish. It stays up to date until the group ends."""
+        return self._groups[group_id].unfinished
 
     def has_tables(self, group_id: int) -> bool:
         return bool(self._groups[group_id].tables)
@@ -115,11 +123,13 @@ class Sessions:
             if session.group:
                 self._groups[session.group].dropped[session.rank] = 1
 
-    def close(self, session_id: int) -> None:
+    def close(self, session_id: int, ending: scheduler_pb2.Ending = FINISHED) -> None:
         if session := self._sessions.get(session_id):
             group, rank = self._groups.get(session.group), session.rank
             self._forget(session_id)
             if group:
+                if ending != FINISHED:
+                    group.unfinished[rank] = ending
                 self._set_rank(group, rank, LEFT)
 
     def close_all(self) -> None:
@@ -133,7 +143,7 @@ class Sessions:
         for session_id in [
             session for session, deadline_s in self._deadlines_s.items() if deadline_s <= now_s
         ]:
-            self.close(session_id)
+            self.close(session_id, FAILED)
 
     def forgive(self, pause_s: float) -> None:
         self._deadlines_s = {
@@ -220,6 +230,7 @@ class Sessions:
                 )
             self._forget(group.members[rank])  # Its process has been restarted.
         is_returning = group.states[rank] != AWAITED
+        group.unfinished.pop(rank, None)
         self._set_rank(group, rank, ACTIVE)
         return group.stored.id, rank, is_returning
 
