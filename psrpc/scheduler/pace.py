@@ -4,7 +4,8 @@ import asyncio
 import time
 
 MIN_PAUSE_S = 0.002
-MAX_PAUSE_S = 1.0
+MAX_PAUSE_S, MAX_PAUSE_EACH_S = 1.0, 0.01
+"""In all, and for each in the round. One that took longer was only kept off the processor."""
 
 
 class Pace:
@@ -13,6 +14,7 @@ class Pace:
     def __init__(self, factor: float) -> None:
         self._factor = factor
         self._round: asyncio.Event | None = None
+        self._waiting = 0
         self._next_s = 0.0
 
     async def turn(self) -> None:
@@ -23,13 +25,17 @@ class Pace:
                 events.call_later(pause_s, self._begin, self._round)
             else:
                 events.call_soon(self._begin, self._round)
+        self._waiting += 1
         await self._round.wait()
 
     def _begin(self, begun: asyncio.Event) -> None:
-        self._round = None
+        most_s = min(MAX_PAUSE_S, self._waiting * MAX_PAUSE_EACH_S)
+        self._round, self._waiting = None, 0
         begun.set()
-        asyncio.get_running_loop().call_soon(self._end, time.monotonic())  # Behind the tasks just woken.
+        asyncio.get_running_loop().call_soon(
+            self._end, time.monotonic(), most_s
+        )  # Behind the tasks just woken.
 
-    def _end(self, began_s: float) -> None:
+    def _end(self, began_s: float, most_s: float) -> None:
         now_s = time.monotonic()
-        self._next_s = now_s + min(self._factor * (now_s - began_s), MAX_PAUSE_S)
+        self._next_s = now_s + min(self._factor * (now_s - began_s), most_s)

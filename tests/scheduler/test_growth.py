@@ -9,14 +9,15 @@ from collections import Counter
 import pytest
 
 from psrpc.protocol.cluster.changes import apply
-from psrpc.scheduler import clients, feeds
+from psrpc.scheduler import clients, feeds, pace
 from psrpc.v1 import scheduler_pb2 as pb
 from tests.protocol.rig import make_cluster, member
 from tests.scheduler.desk import Desk, settle
 
 
 @pytest.fixture
-async def make_desk():
+async def make_desk(monkeypatch):
+    monkeypatch.setattr(pace, "MAX_PAUSE_S", 0)
     desks = []
     yield lambda servers: desks.append(Desk(make_cluster([f"s{n}" for n in range(servers)]))) or desks[-1]
     for desk in desks:
