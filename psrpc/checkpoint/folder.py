@@ -81,10 +81,6 @@ class Folder:
     def name(self) -> str:
         return self.url.rpartition("/")[2]
 
-    @property
-    def is_local(self) -> bool:
-        return "://" not in self.url
-
     def child(self, *names: str) -> "Folder":
         return Folder("/".join([self.url, *names]), self.fs, "/".join([self.path, *names]))
 

@@ -35,11 +35,12 @@ def empty_columns(spec: TableSpec, rows: int) -> Columns:
     return {name: np.empty(rows, entry[name]) for name in entry.names or ()}
 
 
-def put_records(columns: Columns, start: int, spec: TableSpec, keys: Array, records: Array) -> None:
-    """Fill `columns` from row `start` on with records as a store exports them: uint8[len(keys), bytes]."""
-    fields = records.view(record_dtype(spec))[:, 0]
-    for name, column in columns.items():
-        column[start : start + len(keys)] = keys if name == KEYS else fields[name]
+def to_columns(spec: TableSpec, slices: list[tuple[Array, Array]]) -> Columns:
+    """Join keys and their records, as a store exports them: uint8[len(keys), bytes]."""
+    record = record_dtype(spec)
+    fields = [records.view(record)[:, 0] for _, records in slices]
+    columns = {name: np.concatenate([each[name] for each in fields]) for name in record.names or ()}
+    return {KEYS: np.concatenate([keys for keys, _ in slices]), **columns}
 
 
 def to_records(columns: Columns, spec: TableSpec) -> Array:

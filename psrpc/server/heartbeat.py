@@ -53,6 +53,6 @@ class Heartbeat:
                     is_answering = True
                 except (grpc.RpcError, ValueError):  # ValueError: the channel was closed.
                     is_answering = False
-                if is_answering != was_answering:
+                if not (is_answering and was_answering):
                     loop.call(self._host.on_scheduler, was_answering := is_answering)
             self._now.wait(self.interval_s)

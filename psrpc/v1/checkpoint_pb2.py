@@ -26,7 +26,7 @@ from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__
 from psrpc.v1 import common_pb2 as psrpc_dot_v1_dot_common__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19psrpc/v1/checkpoint.proto\x12\x08psrpc.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x15psrpc/v1/common.proto\"^\n\x08Manifest\x12,\n\x08saved_at\x18\x01 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12$\n\x06tables\x18\x02 \x03(\x0b\x32\x14.psrpc.v1.SavedTable\"f\n\nSavedTable\x12!\n\x04spec\x18\x01 \x01(\x0b\x32\x13.psrpc.v1.TableSpec\x12\x0f\n\x02lr\x18\x02 \x01(\x01H\x00\x88\x01\x01\x12\x1d\n\x05parts\x18\x03 \x03(\x0b\x32\x0e.psrpc.v1.PartB\x05\n\x03_lr\"Z\n\x04Part\x12\x0c\n\x04\x66ile\x18\x01 \x01(\t\x12\x0c\n\x04rows\x18\x02 \x01(\r\x12\x12\n\nsize_bytes\x18\x03 \x01(\r\x12\x0e\n\x06sha256\x18\x04 \x01(\t\x12\x12\n\ncandidates\x18\x05 \x01(\x08\"#\n\x10GetRoundsRequest\x12\x0f\n\x07version\x18\x01 \x01(\x04\"\x9c\x01\n\x11GetRoundsResponse\x12\x37\n\x06rounds\x18\x01 \x03(\x0b\x32\'.psrpc.v1.GetRoundsResponse.RoundsEntry\x12\x0e\n\x06shards\x18\x02 \x01(\x0c\x1a>\n\x0bRoundsEntry\x12\x0b\n\x03key\x18\x01 \x01(\x04\x12\x1e\n\x05value\x18\x02 \x01(\x0b\x32\x0f.psrpc.v1.Clock:\x02\x38\x01\"`\n\x10SavePartsRequest\x12\x0f\n\x07version\x18\x01 \x01(\x04\x12\r\n\x05table\x18\x02 \x01(\x04\x12\x0e\n\x06shards\x18\x03 \x01(\x0c\x12\x0c\n\x04path\x18\x04 \x01(\t\x12\x0e\n\x06prefix\x18\x05 \x01(\t\"N\n\x11SavePartsResponse\x12\x0e\n\x06shards\x18\x01 \x01(\x0c\x12\x1d\n\x05parts\x18\x02 \x03(\x0b\x32\x0e.psrpc.v1.Part\x12\n\n\x02lr\x18\x03 \x01(\x01\"\x9c\x01\n\x10LoadPartsRequest\x12\x0f\n\x07version\x18\x01 \x01(\x04\x12\x1e\n\x05table\x18\x02 \x01(\x0b\x32\x0f.psrpc.v1.Table\x12\x0c\n\x04path\x18\x03 \x01(\t\x12\x1d\n\x05parts\x18\x04 \x03(\x0b\x32\x0e.psrpc.v1.Part\x12\x0f\n\x02lr\x18\x05 \x01(\x01H\x00\x88\x01\x01\x12\x12\n\ncheck_only\x18\x06 \x01(\x08\x42\x05\n\x03_lr\"\x13\n\x11LoadPartsResponse\"%\n\x15SaveCheckpointRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"&\n\x16SaveCheckpointResponse\x12\x0c\n\x04path\x18\x01 \x01(\t\"(\n\x18RestoreCheckpointRequest\x12\x0c\n\x04path\x18\x01 \x01(\t\")\n\x19RestoreCheckpointResponse\x12\x0c\n\x04path\x18\x01 \x01(\tb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19psrpc/v1/checkpoint.proto\x12\x08psrpc.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x15psrpc/v1/common.proto\"^\n\x08Manifest\x12,\n\x08saved_at\x18\x01 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12$\n\x06tables\x18\x02 \x03(\x0b\x32\x14.psrpc.v1.SavedTable\"f\n\nSavedTable\x12!\n\x04spec\x18\x01 \x01(\x0b\x32\x13.psrpc.v1.TableSpec\x12\x0f\n\x02lr\x18\x02 \x01(\x01H\x00\x88\x01\x01\x12\x1d\n\x05parts\x18\x03 \x03(\x0b\x32\x0e.psrpc.v1.PartB\x05\n\x03_lr\"Z\n\x04Part\x12\x0c\n\x04\x66ile\x18\x01 \x01(\t\x12\x0c\n\x04rows\x18\x02 \x01(\r\x12\x12\n\nsize_bytes\x18\x03 \x01(\r\x12\x0e\n\x06sha256\x18\x04 \x01(\t\x12\x12\n\ncandidates\x18\x05 \x01(\x08\"#\n\x10GetRoundsRequest\x12\x0f\n\x07version\x18\x01 \x01(\x04\"\x9c\x01\n\x11GetRoundsResponse\x12\x37\n\x06rounds\x18\x01 \x03(\x0b\x32\'.psrpc.v1.GetRoundsResponse.RoundsEntry\x12\x0e\n\x06shards\x18\x02 \x01(\x0c\x1a>\n\x0bRoundsEntry\x12\x0b\n\x03key\x18\x01 \x01(\x04\x12\x1e\n\x05value\x18\x02 \x01(\x0b\x32\x0f.psrpc.v1.Clock:\x02\x38\x01\"t\n\x10SavePartsRequest\x12\x0f\n\x07version\x18\x01 \x01(\x04\x12\r\n\x05table\x18\x02 \x01(\x04\x12\x0e\n\x06shards\x18\x03 \x01(\x0c\x12\x0c\n\x04path\x18\x04 \x01(\t\x12\x0e\n\x06prefix\x18\x05 \x01(\t\x12\x12\n\ncompanions\x18\x06 \x03(\x04\"\xf0\x01\n\x11SavePartsResponse\x12\x0e\n\x06shards\x18\x01 \x01(\x0c\x12\x1d\n\x05parts\x18\x02 \x03(\x0b\x32\x0e.psrpc.v1.Part\x12\n\n\x02lr\x18\x03 \x01(\x01\x12?\n\ncompanions\x18\x04 \x03(\x0b\x32+.psrpc.v1.SavePartsResponse.CompanionsEntry\x12\x16\n\x0epassed_ceiling\x18\x05 \x01(\x08\x1aG\n\x0f\x43ompanionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\x04\x12#\n\x05value\x18\x02 \x01(\x0b\x32\x14.psrpc.v1.SavedTable:\x02\x38\x01\"\x9c\x01\n\x10LoadPartsRequest\x12\x0f\n\x07version\x18\x01 \x01(\x04\x12\x1e\n\x05table\x18\x02 \x01(\x0b\x32\x0f.psrpc.v1.Table\x12\x0c\n\x04path\x18\x03 \x01(\t\x12\x1d\n\x05parts\x18\x04 \x03(\x0b\x32\x0e.psrpc.v1.Part\x12\x0f\n\x02lr\x18\x05 \x01(\x01H\x00\x88\x01\x01\x12\x12\n\ncheck_only\x18\x06 \x01(\x08\x42\x05\n\x03_lr\"\xe9\x01\n\x11LoadPartsResponse\x12\x33\n\x04rows\x18\x01 \x03(\x0b\x32%.psrpc.v1.LoadPartsResponse.RowsEntry\x12?\n\ncandidates\x18\x02 \x03(\x0b\x32+.psrpc.v1.LoadPartsResponse.CandidatesEntry\x1a+\n\tRowsEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x1a\x31\n\x0f\x43\x61ndidatesEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\"%\n\x15SaveCheckpointRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"&\n\x16SaveCheckpointResponse\x12\x0c\n\x04path\x18\x01 \x01(\t\"(\n\x18RestoreCheckpointRequest\x12\x0c\n\x04path\x18\x01 \x01(\t\")\n\x19RestoreCheckpointResponse\x12\x0c\n\x04path\x18\x01 \x01(\tb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,6 +35,12 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_GETROUNDSRESPONSE_ROUNDSENTRY']._loaded_options = None
   _globals['_GETROUNDSRESPONSE_ROUNDSENTRY']._serialized_options = b'8\001'
+  _globals['_SAVEPARTSRESPONSE_COMPANIONSENTRY']._loaded_options = None
+  _globals['_SAVEPARTSRESPONSE_COMPANIONSENTRY']._serialized_options = b'8\001'
+  _globals['_LOADPARTSRESPONSE_ROWSENTRY']._loaded_options = None
+  _globals['_LOADPARTSRESPONSE_ROWSENTRY']._serialized_options = b'8\001'
+  _globals['_LOADPARTSRESPONSE_CANDIDATESENTRY']._loaded_options = None
+  _globals['_LOADPARTSRESPONSE_CANDIDATESENTRY']._serialized_options = b'8\001'
   _globals['_MANIFEST']._serialized_start=95
   _globals['_MANIFEST']._serialized_end=189
   _globals['_SAVEDTABLE']._serialized_start=191
@@ -48,19 +54,25 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_GETROUNDSRESPONSE_ROUNDSENTRY']._serialized_start=519
   _globals['_GETROUNDSRESPONSE_ROUNDSENTRY']._serialized_end=581
   _globals['_SAVEPARTSREQUEST']._serialized_start=583
-  _globals['_SAVEPARTSREQUEST']._serialized_end=679
-  _globals['_SAVEPARTSRESPONSE']._serialized_start=681
-  _globals['_SAVEPARTSRESPONSE']._serialized_end=759
-  _globals['_LOADPARTSREQUEST']._serialized_start=762
-  _globals['_LOADPARTSREQUEST']._serialized_end=918
-  _globals['_LOADPARTSRESPONSE']._serialized_start=920
-  _globals['_LOADPARTSRESPONSE']._serialized_end=939
-  _globals['_SAVECHECKPOINTREQUEST']._serialized_start=941
-  _globals['_SAVECHECKPOINTREQUEST']._serialized_end=978
-  _globals['_SAVECHECKPOINTRESPONSE']._serialized_start=980
-  _globals['_SAVECHECKPOINTRESPONSE']._serialized_end=1018
-  _globals['_RESTORECHECKPOINTREQUEST']._serialized_start=1020
-  _globals['_RESTORECHECKPOINTREQUEST']._serialized_end=1060
-  _globals['_RESTORECHECKPOINTRESPONSE']._serialized_start=1062
-  _globals['_RESTORECHECKPOINTRESPONSE']._serialized_end=1103
+  _globals['_SAVEPARTSREQUEST']._serialized_end=699
+  _globals['_SAVEPARTSRESPONSE']._serialized_start=702
+  _globals['_SAVEPARTSRESPONSE']._serialized_end=942
+  _globals['_SAVEPARTSRESPONSE_COMPANIONSENTRY']._serialized_start=871
+  _globals['_SAVEPARTSRESPONSE_COMPANIONSENTRY']._serialized_end=942
+  _globals['_LOADPARTSREQUEST']._serialized_start=945
+  _globals['_LOADPARTSREQUEST']._serialized_end=1101
+  _globals['_LOADPARTSRESPONSE']._serialized_start=1104
+  _globals['_LOADPARTSRESPONSE']._serialized_end=1337
+  _globals['_LOADPARTSRESPONSE_ROWSENTRY']._serialized_start=1243
+  _globals['_LOADPARTSRESPONSE_ROWSENTRY']._serialized_end=1286
+  _globals['_LOADPARTSRESPONSE_CANDIDATESENTRY']._serialized_start=1288
+  _globals['_LOADPARTSRESPONSE_CANDIDATESENTRY']._serialized_end=1337
+  _globals['_SAVECHECKPOINTREQUEST']._serialized_start=1339
+  _globals['_SAVECHECKPOINTREQUEST']._serialized_end=1376
+  _globals['_SAVECHECKPOINTRESPONSE']._serialized_start=1378
+  _globals['_SAVECHECKPOINTRESPONSE']._serialized_end=1416
+  _globals['_RESTORECHECKPOINTREQUEST']._serialized_start=1418
+  _globals['_RESTORECHECKPOINTREQUEST']._serialized_end=1458
+  _globals['_RESTORECHECKPOINTRESPONSE']._serialized_start=1460
+  _globals['_RESTORECHECKPOINTRESPONSE']._serialized_end=1501
 # @@protoc_insertion_point(module_scope)

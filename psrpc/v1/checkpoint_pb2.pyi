@@ -64,28 +64,41 @@ class GetRoundsResponse(_message.Message):
     def __init__(self, rounds: _Optional[_Mapping[int, _common_pb2.Clock]] = ..., shards: _Optional[bytes] = ...) -> None: ...
 
 class SavePartsRequest(_message.Message):
-    __slots__ = ("version", "table", "shards", "path", "prefix")
+    __slots__ = ("version", "table", "shards", "path", "prefix", "companions")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     TABLE_FIELD_NUMBER: _ClassVar[int]
     SHARDS_FIELD_NUMBER: _ClassVar[int]
     PATH_FIELD_NUMBER: _ClassVar[int]
     PREFIX_FIELD_NUMBER: _ClassVar[int]
+    COMPANIONS_FIELD_NUMBER: _ClassVar[int]
     version: int
     table: int
     shards: bytes
     path: str
     prefix: str
-    def __init__(self, version: _Optional[int] = ..., table: _Optional[int] = ..., shards: _Optional[bytes] = ..., path: _Optional[str] = ..., prefix: _Optional[str] = ...) -> None: ...
+    companions: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, version: _Optional[int] = ..., table: _Optional[int] = ..., shards: _Optional[bytes] = ..., path: _Optional[str] = ..., prefix: _Optional[str] = ..., companions: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class SavePartsResponse(_message.Message):
-    __slots__ = ("shards", "parts", "lr")
+    __slots__ = ("shards", "parts", "lr", "companions", "passed_ceiling")
+    class CompanionsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: SavedTable
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[_Union[SavedTable, _Mapping]] = ...) -> None: ...
     SHARDS_FIELD_NUMBER: _ClassVar[int]
     PARTS_FIELD_NUMBER: _ClassVar[int]
     LR_FIELD_NUMBER: _ClassVar[int]
+    COMPANIONS_FIELD_NUMBER: _ClassVar[int]
+    PASSED_CEILING_FIELD_NUMBER: _ClassVar[int]
     shards: bytes
     parts: _containers.RepeatedCompositeFieldContainer[Part]
     lr: float
-    def __init__(self, shards: _Optional[bytes] = ..., parts: _Optional[_Iterable[_Union[Part, _Mapping]]] = ..., lr: _Optional[float] = ...) -> None: ...
+    companions: _containers.MessageMap[int, SavedTable]
+    passed_ceiling: bool
+    def __init__(self, shards: _Optional[bytes] = ..., parts: _Optional[_Iterable[_Union[Part, _Mapping]]] = ..., lr: _Optional[float] = ..., companions: _Optional[_Mapping[int, SavedTable]] = ..., passed_ceiling: _Optional[bool] = ...) -> None: ...
 
 class LoadPartsRequest(_message.Message):
     __slots__ = ("version", "table", "path", "parts", "lr", "check_only")
@@ -104,8 +117,26 @@ class LoadPartsRequest(_message.Message):
     def __init__(self, version: _Optional[int] = ..., table: _Optional[_Union[_common_pb2.Table, _Mapping]] = ..., path: _Optional[str] = ..., parts: _Optional[_Iterable[_Union[Part, _Mapping]]] = ..., lr: _Optional[float] = ..., check_only: _Optional[bool] = ...) -> None: ...
 
 class LoadPartsResponse(_message.Message):
-    __slots__ = ()
-    def __init__(self) -> None: ...
+    __slots__ = ("rows", "candidates")
+    class RowsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: int
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[int] = ...) -> None: ...
+    class CandidatesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: int
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[int] = ...) -> None: ...
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    CANDIDATES_FIELD_NUMBER: _ClassVar[int]
+    rows: _containers.ScalarMap[int, int]
+    candidates: _containers.ScalarMap[int, int]
+    def __init__(self, rows: _Optional[_Mapping[int, int]] = ..., candidates: _Optional[_Mapping[int, int]] = ...) -> None: ...
 
 class SaveCheckpointRequest(_message.Message):
     __slots__ = ("name",)

@@ -3,6 +3,7 @@
 import errno
 import os
 import time
+import traceback
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -32,15 +33,19 @@ class GatedFileSystem(LocalFileSystem):
         if Path(os.environ[VARIABLE], f"full-{step}").exists():
             super().pipe_file(path, value[: len(value) // 2])
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-        if not Path(os.environ[VARIABLE], f"unshared-{step}").exists():
-            super().pipe_file(path, value)
+        super().pipe_file(path, value)
+
+    def info(self, path, **options):
+        entry = super().info(path, **options)
+        if entry["name"].endswith(".safetensors") and Path(os.environ[VARIABLE], "unshared-part").exists():
+            raise FileNotFoundError(entry["name"])
+        return entry
 
     def cat_file(self, path, **options):  # Backends disagree on the order of the other arguments.
-        if path.endswith(".safetensors"):  # A restore reads each part twice: to check it, then to load it.
-            seen = Path(os.environ[VARIABLE], "-".join(["seen", *Path(path).parts[-2:]]))
-            if seen.exists():
-                self._pass("load")
-            seen.touch()
+        if any(
+            frame.name == "_read_records" for frame in traceback.extract_stack()
+        ):  # Not when it is checked.
+            self._pass("load")
         return super().cat_file(path, **options)
 
     def _pass(self, step):
@@ -60,7 +65,7 @@ class Gates:
 
     @contextmanager
     def set(self, gate):
-        for mark in [*self._folder.glob("held-*"), *self._folder.glob("seen-*")]:
+        for mark in self._folder.glob("held-*"):
             mark.unlink()
         (self._folder / gate).touch()
         try:

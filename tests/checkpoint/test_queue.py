@@ -4,13 +4,14 @@ import asyncio
 
 import pytest
 
-from psrpc.errors import InvalidArgumentError, ResourceExhaustedError
-from psrpc.scheduler import checkpoints
+from psrpc.errors import DataLostError, Error, InvalidArgumentError, ResourceExhaustedError
+from psrpc.protocol.cluster import checkpoints
 from psrpc.scheduler.checkpoints import Checkpoints, CheckpointSettings
 from psrpc.scheduler.state import State
 from psrpc.spec import TableSpec
 from psrpc.transport.security import Security
-from tests.protocol.rig import make_cluster
+from tests.checkpoint.files import write_checkpoint
+from tests.protocol.rig import make_cluster, open_session
 
 
 @pytest.fixture
@@ -21,8 +22,10 @@ def state():
 
 
 @pytest.fixture
-def queue(state, tmp_path):
-    return Checkpoints(state, CheckpointSettings(str(tmp_path)))
+async def queue(state, tmp_path):
+    running = asyncio.create_task((queue := Checkpoints(state, CheckpointSettings(str(tmp_path)))).run())
+    yield queue
+    running.cancel()
 
 
 @pytest.fixture
@@ -80,3 +83,37 @@ async def test_a_restore_that_is_under_way_is_not_done_again(queue, runs, state,
 async def test_saving_needs_a_folder(state):
     with pytest.raises(InvalidArgumentError, match="--checkpoint-dir"):
         await Checkpoints(state, CheckpointSettings()).save("a")
+
+
+async def test_a_save_that_waited_behind_a_restore_fails(queue, runs, state, monkeypatch):
+    async def restore(self):
+        state.cluster.clear("", 0)
+        state.cluster.open_table(TableSpec("t").to_proto())
+
+    monkeypatch.setattr(checkpoints.Restore, "run", restore)
+    _, refused = await asyncio.gather(queue.restore("a"), queue.save("b"), return_exceptions=True)
+    assert isinstance(refused, Error) and "a restore replaced the tables" in str(refused)
+    await queue.save("b")
+    assert runs == ["b"]
+
+
+async def test_a_last_save_that_fails_says_so_to_every_caller(queue, state, monkeypatch):
+    async def fail(self):
+        raise ResourceExhaustedError("the disk is full")
+
+    monkeypatch.setattr(checkpoints.Save, "run", fail)
+    for error in await asyncio.gather(queue.save_last(), queue.save_last(), return_exceptions=True):
+        assert isinstance(error, DataLostError) and "the disk is full" in str(error)
+
+
+async def test_an_empty_checkpoint_takes_the_place_of_no_good_one(queue, runs, state, tmp_path):
+    write_checkpoint(tmp_path / "good", {TableSpec("t"): []})
+    state.cluster.drop_table("t", 0)
+    for name in ("good", "new"):  # With no session, the caller may be from before a restart.
+        with pytest.raises(InvalidArgumentError, match="has no tables"):
+            await queue.save(name)
+    open_session(state.cluster)
+    with pytest.raises(InvalidArgumentError, match="has no tables"):
+        await queue.save("good")
+    await queue.save("new")
+    assert runs == ["new"]

@@ -46,9 +46,7 @@ def a_part(path):
 def test_records_come_back_as_named_columns_in_key_order(tmp_path, spec):
     keys = np.array([2**64 - 1, 7, 0], np.uint64)
     records = np.arange(3 * record_dtype(spec).itemsize, dtype=np.uint8).reshape(3, -1) % 61
-    columns = parts.empty_columns(spec, 3)
-    parts.put_records(columns, 0, spec, keys[:1], records[:1])
-    parts.put_records(columns, 1, spec, keys[1:], records[1:])
+    columns = parts.to_columns(spec, [(keys[:1], records[:1]), (keys[1:], records[1:])])
     saved = write_checkpoint(tmp_path, {spec: [columns]})
 
     table = read_checkpoint(tmp_path)[spec.name]

@@ -1,17 +1,21 @@
 """A save against real nodes in one process, where the test decides what happens between its steps."""
 
 import asyncio
+import time
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 from psrpc.checkpoint import manifest
 from psrpc.checkpoint.folder import Folder
 from psrpc.checkpoint.reader import read_checkpoint
-from psrpc.errors import DeadlineError
-from psrpc.scheduler.save import Save
-from psrpc.server import checkpoints
-from psrpc.spec import TableSpec
+from psrpc.errors import DeadlineError, UnavailableError
+from psrpc.protocol.cluster.saving import Save
+from psrpc.protocol.server import saving
+from psrpc.runtime.shell import AsyncioShell
+from psrpc.server.checkpoints import Checkpoints
+from psrpc.spec import TableSpec, segment_name
 from tests.checkpoint.files import files_under
 from tests.protocol.rig import Rig, push
 
@@ -19,29 +23,25 @@ KEYS = list(range(400))
 SYNC = TableSpec("t", consistency="sync")
 
 
-class Wiring:
-    """Stands for the scheduler's state and its calls to servers."""
+class Wiring(AsyncioShell):
+    """The scheduler's shell, with calls to servers that are plain function calls."""
 
     def __init__(self, rig, path):
-        self.rig, self.view, self.publish, self.path = rig, rig.cluster.view, rig.publish, path
-        self.cluster, self.calls = rig.cluster, []
+        super().__init__(until)
+        self.rig, self.cluster, self.publish, self.path = rig, rig.cluster, rig.publish, path
+        self.view, self.calls, self.unix_time = rig.cluster.view, [], time.time
         self.servers = {
-            name: checkpoints.Checkpoints(
-                SimpleNamespace(node=node, checkpoint_roots=[str(path)], until=until)
-            )
+            name: Checkpoints(SimpleNamespace(node=node, checkpoint_roots=[str(path)], until=until))
             for name, node in rig.nodes.items()
         }
-
-    def reachable(self):
-        return {member.id: member for member in self.view.servers}
 
     async def ask(self, member, method, request):
         self.calls.append((member.name, method, request))
         server = self.servers[member.name]
         return await {"GetRounds": server.get_rounds, "SaveParts": server.save_parts}[method](request)
 
-    def start(self):
-        return asyncio.create_task(Save(self, self, Folder.at(self.path), 60).run())
+    def start(self, patience_s=60):
+        return asyncio.create_task(Save(self, Folder.at(self.path), patience_s).run())
 
     def saved(self):
         table = read_checkpoint(self.path)["t"]
@@ -69,17 +69,17 @@ def half_pushed(tmp_path):
 
 async def test_shards_that_lag_catch_up_and_none_runs_ahead(tmp_path):
     wiring, session, table, late = half_pushed(tmp_path)
-    saving = wiring.start()
+    save = wiring.start()
     await until(lambda: [call[1] for call in wiring.calls].count("SaveParts") == 2)
     wiring.rig.wire.extend(late)
     wiring.rig.call(session, push(table, KEYS))
-    await saving
+    await save
     assert wiring.saved() == {2}
     assert set(wiring.rig.rows(session, table, KEYS)) == {3}
 
 
 async def test_a_worker_that_stalls_in_a_push_is_named_and_the_ceiling_is_lifted(tmp_path, monkeypatch):
-    monkeypatch.setattr(checkpoints, "WAIT_S", 0.05)
+    monkeypatch.setattr(saving, "WAIT_S", 0.05)
     wiring, *_ = half_pushed(tmp_path)
     with pytest.raises(DeadlineError, match="rank 0 to finish a push to 't'"):
         await wiring.start()
@@ -89,39 +89,40 @@ async def test_a_worker_that_stalls_in_a_push_is_named_and_the_ceiling_is_lifted
 
 async def test_a_worker_that_dies_in_a_push_does_not_hold_up_a_save(tmp_path):
     wiring, session, *_ = half_pushed(tmp_path)
-    saving = wiring.start()
+    save = wiring.start()
     await until(lambda: wiring.calls and wiring.calls[-1][1] == "SaveParts")
     wiring.rig.cluster.clients.close(session.id)
     wiring.publish()
-    await saving
+    await save
     assert wiring.saved() == {1, 2}
 
 
 async def test_a_shard_that_moves_while_it_is_read_is_saved_once_by_its_new_head(tmp_path, monkeypatch):
-    monkeypatch.setattr(checkpoints, "PART_BYTES", 12 * 5)
+    monkeypatch.setattr(saving, "PART_BYTES", 0)
+    monkeypatch.setattr(saving, "SLICE_KEYS", 5)
     rig = Rig("ab", replicas=2)
     session, table = rig.connect(TableSpec("t"))
     rig.call(session, push(table, KEYS))
     wiring = Wiring(rig, tmp_path)
-    saving = wiring.start()
+    save = wiring.start()
     await until(lambda: files_under(tmp_path))
     rig.cluster.servers.drain("a", False, 0)
     rig.publish()
     assert not rig.nodes["a"].replica.tables[table.id].store.size()
-    await saving
+    await save
     assert wiring.saved() == {1}
     assert sorted(name for name, *_ in wiring.calls) == ["a", "b", "b"]
 
 
 async def test_parts_and_calls_are_bounded(tmp_path, monkeypatch):
-    for limit, value in {"PART_BYTES": 12 * 30, "CALL_BYTES": 12 * 100, "SLICE_KEYS": 7}.items():
-        monkeypatch.setattr(checkpoints, limit, value)
+    for limit, value in {"PART_BYTES": 12 * 30, "CALL_BYTES": 12 * 100, "SLICE_BYTES": 12 * 7}.items():
+        monkeypatch.setattr(saving, limit, value)
     rig = Rig()
     session, table = rig.connect(TableSpec("t"))
     rig.call(session, push(table, KEYS))
     await (wiring := Wiring(rig, tmp_path)).start()
     assert wiring.saved() == {1}
-    assert max(part.rows for part in manifest.parts_of(manifest.read(Folder.at(tmp_path)))) == 30
+    assert max(part.rows for part in manifest.parts_of(manifest.read(Folder.at(tmp_path)))) in range(24, 31)
     assert len(wiring.calls) in (3, 4)
 
 
@@ -131,3 +132,89 @@ async def test_plain_tables_are_saved_before_rounds_are_cut(tmp_path):
     await (wiring := Wiring(rig, tmp_path)).start()
     order = [getattr(request, "table", method) for _, method, request in wiring.calls]
     assert order == [journal.id, "GetRounds", weights.id]
+
+
+async def test_rounds_that_go_on_without_the_scheduler_are_cut_again(tmp_path, monkeypatch):
+    monkeypatch.setattr(saving, "SLICE_KEYS", 50)
+    rig = Rig()
+    session, table = rig.connect(SYNC, workers=1)
+    rig.call(session, push(table, KEYS))
+    save = (wiring := Wiring(rig, tmp_path)).start()
+    await until(lambda: wiring.calls and wiring.calls[-1][1] == "SaveParts")
+    rig.call(session, push(table, KEYS))
+    rig.nodes["a"].heed_ceilings(False, 0)
+    await save
+    assert wiring.saved() == {2}
+    assert [call[1] for call in wiring.calls].count("GetRounds") == 2
+
+
+async def test_the_time_that_a_head_spent_writing_does_not_count_against_the_next(tmp_path):
+    rig = Rig("ab", replicas=2)
+    session, table = rig.connect(TableSpec("t"))
+    rig.call(session, push(table, KEYS))
+    wiring, clock_s = Wiring(rig, tmp_path), [0]
+    wiring.now_s, ask = lambda: clock_s[0], wiring.ask
+
+    async def lose_shards_late(member, method, request):
+        if len(wiring.calls) >= 2:
+            return await ask(member, method, request)
+        wiring.calls.append(None)
+        clock_s[0] += 100
+        rig.cluster.servers.drain("a", False, 0)
+        rig.publish()
+        raise UnavailableError("the shards moved")
+
+    wiring.ask = lose_shards_late
+    await wiring.start(patience_s=3)
+    assert wiring.saved() == {1}
+
+
+def ragged(consistency="async"):
+    lengths = TableSpec("r", dtype="int32", max_length=8, consistency=consistency)
+    return lengths, TableSpec(segment_name("r", 0), 8, "int32", consistency=consistency)
+
+
+@pytest.mark.parametrize("consistency", ["async", "sync"])
+async def test_each_key_of_a_ragged_table_is_saved_at_one_instant(tmp_path, monkeypatch, consistency):
+    monkeypatch.setattr(saving, "SLICE_KEYS", 20)
+    rig = Rig("ab")
+    session, *tables = rig.connect(*ragged(consistency), workers=1)
+    save = (Wiring(rig, tmp_path)).start()
+    while not save.done():
+        rig.call(session, *[push(table, KEYS) for table in tables])
+        await asyncio.sleep(0)
+    await save
+    lengths, numbers = read_checkpoint(tmp_path).values()
+    assert lengths.keys.tolist() == numbers.keys.tolist() == KEYS
+    assert (lengths.values == numbers.values).all()
+    assert (len(np.unique(lengths.values)) == 1) == (consistency == "sync")
+
+
+async def test_a_segment_that_is_created_during_a_save_is_not_left_out(tmp_path):
+    rig = Rig()
+    lengths, segment = ragged()
+    rig.connect(lengths)
+    save = (wiring := Wiring(rig, tmp_path)).start()
+    await until(lambda: wiring.calls)
+    session, *tables = rig.connect(lengths, segment)
+    rig.call(session, *[push(table, KEYS) for table in tables])
+    await save
+    assert [table.keys.tolist() for table in read_checkpoint(tmp_path).values()] == [KEYS, KEYS]
+
+
+async def test_a_server_that_knows_no_companions_is_asked_for_each_table(tmp_path):
+    rig = Rig("ab")
+    session, *tables = rig.connect(*ragged())
+    rig.call(session, *[push(table, KEYS) for table in tables])
+    wiring = Wiring(rig, tmp_path)
+    ask = wiring.ask
+
+    async def ask_released(member, method, request):
+        if member.name == "a":
+            request.ClearField("companions")
+        return await ask(member, method, request)
+
+    wiring.ask = ask_released
+    await wiring.start()
+    assert [table.keys.tolist() for table in read_checkpoint(tmp_path).values()] == [KEYS, KEYS]
+    assert sorted(name for name, *_ in wiring.calls) == ["a", "a", "b"]

@@ -20,6 +20,7 @@ class Client(Process):
         super().__init__(world, host)
         self.session = self._dialer = None
         self.is_finished = False
+        self.on_exit = lambda: None
         self.was_never_expelled = False
         self._script = script(self)
         self._is_ready = lambda: True
@@ -74,6 +75,10 @@ class Client(Process):
 
     def flush(self):
         yield lambda: not self._on_finish
+
+    def exit(self):
+        super().exit()
+        self.on_exit()
 
     def follow_up(self):
         self._collect()

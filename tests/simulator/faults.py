@@ -4,7 +4,7 @@ from functools import partial
 
 from psrpc.errors import InvalidArgumentError
 from psrpc.v1 import common_pb2
-from tests.simulator import workload
+from tests.simulator import memory, workload
 from tests.simulator.client import Client
 from tests.simulator.plan import DOOMED
 from tests.simulator.scheduler import TIMEOUT_S, Scheduler
@@ -23,8 +23,8 @@ class Operator(Process):
         self._calm_s = 0.0
         self._retired_ranks = []
         self._returns_left = 3
-        view = common_pb2.View(cluster_id="simulated", shards=plan.shards, replicas=plan.replicas)
-        Scheduler(world, view.SerializeToString(), self._retired_ranks)
+        self._failed_starts = 0
+        Scheduler(world, self._empty_state(0), self._retired_ranks)
         for _ in range(plan.servers):
             self.join()
         self._workers = {rank: self._start_worker(rank, plan.phases) for rank in range(plan.workers)}
@@ -33,12 +33,18 @@ class Operator(Process):
             self._others.append(Client(world, "outsider", partial(workload.outsider, history)))
         if any(spec.name == DOOMED for spec in plan.tables):
             self._others.append(Client(world, "dropper", workload.dropper))
+        if plan.has_ragged:
+            self._others.append(Client(world, "ragged", workload.ragged_writer))
+        if plan.checkpoint_dir:
+            self._watch_scheduler()
         self.after(plan.latency_s * rng.uniform(0, 15), self._next_fault, list(plan.faults))
         self._watch_workers()
 
     @property
     def is_work_done(self):
-        return not self._workers and not any(client.is_alive for client in self._others)
+        scheduler = self.world.scheduler
+        is_idle = scheduler.is_alive and not scheduler.busy and not scheduler.is_restoring
+        return is_idle and not self._workers and not any(client.is_alive for client in self._others)
 
     def break_stream(self):
         processes = [*self._servers(), *self._workers.values(), self.world.scheduler]
@@ -75,7 +81,7 @@ class Operator(Process):
     def crash_scheduler(self):
         if (scheduler := self.world.scheduler).is_alive:
             scheduler.crash()
-            self.after(self._outage_s(), Scheduler, self.world, scheduler.saved, self._retired_ranks)
+            self.after(self._outage_s(), self._start_scheduler)
 
     def pause_scheduler(self):
         self._pause(self.world.scheduler)
@@ -97,6 +103,60 @@ class Operator(Process):
             if self.rng.random() < 0.7:
                 server.me.max_memory_bytes = 1
                 self.after(20 * self.world.latency_s(), server.me.ClearField, "max_memory_bytes")
+
+    def save(self):
+        self.world.scheduler.command("save", self.rng.choice("ab"))
+
+    def restore(self):
+        self.world.scheduler.command("restore", self.rng.choice(["a", "latest", "latest"]))
+
+    def stop_cluster(self):
+        self.world.scheduler.command("save_last", then=partial(self.after, 0, self.crash_cluster))
+
+    def crash_cluster(self):
+        """Every process ends, and new ones start with --restore latest, with or without the scheduler's state."""
+        world, servers = self.world, self._servers()
+        self.troubled.update(servers)
+        for process in (world.scheduler, *servers, *self._workers.values(), *self._others):
+            process.crash()
+        if self.rng.random() < 0.5:  # Versions go on, so that no two tables of a run share an id.
+            world.scheduler.saved = self._empty_state(world.scheduler.view.version)
+        self.after(self._outage_s(), self._start_scheduler)
+        for _ in range(max(self.plan.servers, self.plan.replicas if self.is_calm else 0)):
+            self.join()
+
+    def slow_storage(self):
+        self.world.storage.slow_until_s = self.world.now_s + self._outage_s()
+
+    def fill_storage(self):
+        self.world.storage.full_until_s = self.world.now_s + self._outage_s()
+
+    def break_storage(self):
+        self.world.storage.failing_until_s = self.world.now_s + self._outage_s()
+
+    def _empty_state(self, version):
+        plan = self.plan
+        view = common_pb2.View(
+            cluster_id="simulated", shards=plan.shards, replicas=plan.replicas, version=version
+        )
+        return view.SerializeToString()
+
+    def _start_scheduler(self):
+        if not (last := self.world.scheduler).is_alive:
+            # After a while, an operator gives up on a checkpoint that cannot be restored.
+            restore = "latest" if self._failed_starts < 3 else None
+            Scheduler(self.world, last.saved, self._retired_ranks, restore)
+
+    def _watch_scheduler(self):
+        self.after(0.5, self._watch_scheduler)
+        if (scheduler := self.world.scheduler).could_not_start and not scheduler.is_alive:
+            self._failed_starts += 1
+            self._start_scheduler()
+
+    def exhaust_system(self):
+        for server in self._servers():
+            if self.rng.random() < 0.6:
+                self.after(self._outage_s(), memory.exhaust_system(server, self.rng.random() < 0.5))
 
     def _next_fault(self, faults):
         if not faults:

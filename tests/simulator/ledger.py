@@ -9,17 +9,9 @@ from psrpc.protocol.wire.operation import DELETE, PULL, PUSH
 
 def check_ledger(spec, records, audit):
     writes = [record for record in records if record.kind != PULL]
-    touched, edits = defaultdict(int), defaultdict(list)
-    for write in writes:
-        for key in write.keys:
-            touched[key] |= (write.kind != DELETE) << write.column
-            if write.kind != PUSH:
-                edits[key].append(1 << write.column)
     for pull in records:
         if pull.kind != PULL or not pull.succeeded or not pull.keys:
             continue
-        where = f"{pull.client.host}'s pull of {spec.name!r} at {pull.started_s:.3f}, clock {pull.clock}"
-        assert pull.values.min() >= 0 and pull.values.max() <= 1, f"a write was applied twice: {where}"
         must = may = 0
         for write in writes:
             if pull is audit:
@@ -28,15 +20,28 @@ def check_ledger(spec, records, audit):
             else:
                 must |= _must_see(spec, pull, write) << write.column
                 may |= _may_see(spec, pull, write) << write.column
-        for key, row in zip(pull.keys, np.packbits(pull.values, axis=1, bitorder="little"), strict=True):
-            seen, needed, allowed = int.from_bytes(row, "little"), must & touched[key], may & touched[key]
-            if spec.has_limits:  # Any write may have been discarded or removed since.
-                needed = 0
-            for edit in edits[key]:  # It wipes out all before it.
-                needed &= -edit if may & edit else -1
-                allowed &= -edit if must & edit else -1
-            assert not needed & ~seen, f"key {key} lacks {_name(writes, needed & ~seen)}: {where}"
-            assert not seen & ~allowed, f"key {key} must not have {_name(writes, seen & ~allowed)}: {where}"
+        where = f"{pull.client.host}'s pull of {spec.name!r} at {pull.started_s:.3f}, clock {pull.clock}"
+        check_rows(spec, writes, pull.keys, pull.values, must, may, where)
+
+
+def check_rows(spec, writes, keys, values, must, may, where):
+    """The rows show every write in `must`, and none outside `may`."""
+    assert values.min() >= 0 and values.max() <= 1, f"a write was applied twice: {where}"
+    touched, edits = defaultdict(int), defaultdict(list)
+    for write in writes:
+        for key in write.keys:
+            touched[key] |= (write.kind != DELETE) << write.column
+            if write.kind != PUSH:
+                edits[key].append(1 << write.column)
+    for key, row in zip(keys, np.packbits(values, axis=1, bitorder="little"), strict=True):
+        seen, needed, allowed = int.from_bytes(row, "little"), must & touched[key], may & touched[key]
+        if spec.has_limits:  # Any write may have been discarded or removed since.
+            needed = 0
+        for edit in edits[key]:  # It wipes out all before it.
+            needed &= -edit if may & edit else -1
+            allowed &= -edit if must & edit else -1
+        assert not needed & ~seen, f"key {key} lacks {_name(writes, needed & ~seen)}: {where}"
+        assert not seen & ~allowed, f"key {key} must not have {_name(writes, seen & ~allowed)}: {where}"
 
 
 def _must_see(spec, pull, write):

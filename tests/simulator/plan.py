@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 from psrpc import optim
 from psrpc.protocol.client.session import Limits
 from psrpc.protocol.wire.resend import ResendPolicy
-from psrpc.spec import TableSpec
+from psrpc.spec import TableSpec, segment_name
+from tests.simulator import storage
 
 FAULTS = (
     "break_stream",
@@ -20,7 +21,10 @@ FAULTS = (
     "isolate_worker",
     "squeeze_memory",
 )
+STORAGE_FAULTS = "slow_storage", "fill_storage", "break_storage"
+CHECKPOINT_EVENTS = "save", "restore", "stop_cluster", "crash_cluster", *STORAGE_FAULTS
 LEDGER_COLUMNS = 96
+RAGGED = TableSpec("ragged", dtype="int32", max_length=8), TableSpec(segment_name("ragged", 0), 8, "int32")
 MODEL, DOOMED = "model", "doomed"
 
 
@@ -46,6 +50,14 @@ class Plan:
     piece_bytes: int
     released_servers: range
     """The member ids of those that do not say that they take columns."""
+    checkpoint_dir: str | None = None
+    checkpoint_every_s: float | None = None
+    has_ragged: bool = False
+    slice_keys: int = 2**14
+    part_bytes: int = 2**23
+    call_bytes: int = 2**28
+    room_bytes: int = 0
+    """What each server's --max-memory leaves beside the empty tables. 0 is no limit."""
 
 
 def draw_plan(rng):
@@ -95,6 +107,24 @@ def limit_tables(plan, rng):
         for spec in plan.tables
     ]
     return replace(plan, tables=tables)
+
+
+def add_checkpoints(plan, rng):
+    """Put saves, restores and restarts among the plan's faults, with limits that its few keys will reach."""
+    events = rng.choices(["save", *rng.sample(CHECKPOINT_EVENTS, 3)], k=rng.randint(1, 4))
+    faults = [*plan.faults[:4], *events]
+    rng.shuffle(faults)
+    faults.insert(rng.randint(0, len(faults) // 2), "save")
+    return replace(
+        plan,
+        faults=faults,
+        checkpoint_dir=rng.choice([storage.DISK, storage.BUCKET]),
+        checkpoint_every_s=rng.choice([None, None, None, max(60 * plan.latency_s, 1)]),
+        has_ragged=rng.random() < 0.2 and not plan.room_bytes,
+        slice_keys=rng.choice([1, 3, 2**14]),
+        part_bytes=rng.choice([0, 2**23]),
+        call_bytes=rng.choice([1000, 2**28]),
+    )
 
 
 def _tables(rng):

@@ -5,22 +5,28 @@ from typing import NamedTuple
 from unittest.mock import patch
 
 from psrpc import optim
+from psrpc.checkpoint.folder import Folder
 from psrpc.protocol.client import session
 from psrpc.protocol.client.session import Session
-from psrpc.protocol.cluster import placement
+from psrpc.protocol.cluster import placement, saving
 from psrpc.protocol.cluster.membership import LIVE, Membership
+from psrpc.protocol.cluster.restoring import Restore
+from psrpc.protocol.cluster.saving import Save
 from psrpc.protocol.server.dedup import Dedup
 from psrpc.protocol.server.eviction import Eviction
 from psrpc.protocol.server.node import Node
 from psrpc.protocol.server.rounds import Rounds
+from psrpc.protocol.server.saving import ShardSave
 from psrpc.protocol.wire import clocks
 from psrpc.protocol.wire.inbox import Inbox
 from psrpc.protocol.wire.link import Link
 from psrpc.protocol.wire.resend import ResendPolicy
 from psrpc.spec import TableSpec
 from psrpc.store.limited import LimitedStore, ShardTimes
+from tests.simulator.memory import ROUNDS_NOT_COUNTED
 from tests.simulator.plan import LEDGER_COLUMNS, MODEL
 from tests.simulator.simulation import simulate
+from tests.simulator.storage import DISK
 
 
 class Planted(NamedTuple):
@@ -88,6 +94,19 @@ def _reuse_keys_under_any_policy(transmit):
     return lambda link, index, part, _, now_s: transmit(link, index, part, True, now_s)
 
 
+async def _do_nothing(*_):
+    pass
+
+
+def _first_part_only(requests):
+    def cut_short(restore, tables, check_only):
+        for spec, request in requests(restore, tables, check_only):
+            del request.parts[1:]
+            yield spec, request
+
+    return cut_short
+
+
 def _ledger(consistency="async", **overrides):
     return {"tables": [TableSpec("t", LEDGER_COLUMNS, "int32", consistency=consistency)], **overrides}
 
@@ -106,6 +125,7 @@ _LOSSY = {"loss": 0.2, "resend": ResendPolicy(), "faults": [], "servers": 1, "re
 _JOINS = {"faults": ["join", "join"], "workers": 3, "servers": 1, "replicas": 1}
 _LAST_COPY = {"servers": 1, "replicas": 1, "loss": 0}
 _SMALL = {"shards": 4, "workers": 3, "latency_s": 0.02}
+_SAVES = _SMALL | {"checkpoint_dir": DISK, "slice_keys": 1, "part_bytes": 0, "servers": 2, "phases": 2}
 _NO_RESENDS = {"loss": 0, "resend": ResendPolicy(enabled=False), "faults": []}
 _REFUSE_THEN_DRAIN = {"servers": 2, "replicas": 2, "faults": ["squeeze_memory", "drain"], "phases": 1}
 
@@ -166,6 +186,12 @@ PLANTED = {
     "no eviction": Planted(
         patch.object(Eviction, "evict", lambda *_: None), "too many rows", _limited(max_rows=3)
     ),
+    "held rounds not counted against the limit": Planted(
+        ROUNDS_NOT_COUNTED,
+        "past its limit",
+        _ledger("sync", **_LAST_COPY, **_SMALL, faults=[], room_bytes=8000),
+        first_seed=32,
+    ),
     "lost shards skipped in silence": Planted(
         patch.object(session.SessionRequest, "on_unrouted", lambda *_: None),
         "lacks|lost rows gave None",
@@ -196,7 +222,39 @@ PLANTED = {
         patch.object(Node, "_open_refusals", lambda node: []),
         "lacks",
         _ledger(**_LOSSY | _SMALL | _REFUSE_THEN_DRAIN, has_outsider=False, limits=session.Limits()),
-        first_seed=126,  # About one seed in 70.
+        first_seed=195,  # About one seed in 70.
+    ),
+    "a save that does not stop the rounds": Planted(
+        patch.object(Save, "_cut", _do_nothing),
+        "at no one round",
+        _ledger("sync", **_SAVES, faults=["save"] * 3),
+    ),
+    "rounds that went on without the scheduler, saved unnoticed": Planted(
+        patch.object(ShardSave, "_has_passed_ceiling", lambda *_: False),
+        "at no one round",
+        _ledger("sync", **_SAVES, faults=["slow_storage", "save", "pause_scheduler"]),
+        first_seed=65,  # About one seed in 60.
+    ),
+    "a shard saved by a server that has handed it over": Planted(
+        patch.object(ShardSave, "_check_head", lambda *_: None),
+        "lacks .* saved from",
+        _ledger(**_SAVES, faults=["slow_storage", "save", "drain", "save", "join"]),
+        first_seed=176,  # About one seed in 150.
+    ),
+    "a ragged table saved part by part": Planted(
+        patch.object(saving, "units_of", lambda view: {table.id: [table] for table in view.tables}),
+        "is torn",
+        _ledger(**_SAVES, has_ragged=True, faults=["save"] * 3),
+    ),
+    "a manifest written in place on a disk": Planted(
+        patch.object(Folder, "replace", Folder.write),
+        "was committed, but",
+        _ledger(**_SAVES, faults=["save", "save", "fill_storage"]),
+    ),
+    "a restore that loads only a table's first parts": Planted(
+        patch.object(Restore, "_requests", _first_part_only(Restore._requests)),
+        "does not have the checkpoint's",
+        _ledger(**_SAVES, faults=["join", "join", "save", "restore"]),
     ),
 }
 

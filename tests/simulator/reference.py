@@ -10,29 +10,44 @@ from psrpc.protocol.wire.operation import ASSIGN, DELETE, PULL, PUSH, SET_LR
 
 def check_model(spec, workers, records, audit):
     """Returns whether it could: the rows are known only if every worker's write succeeded."""
-    writes = [record for record in records if record.kind != PULL and record.clock]
-    if not all(write.succeeded for write in writes):
+    if not (trained := _train(spec, workers, records)):
         return False
-    clocks, states = _train(spec, workers, writes)
-    zero = np.zeros(spec.dim, np.float32)
     for pull in records:
         if pull is audit:
-            candidates = states[-1:]
+            candidates = trained[1][-1:]
         elif pull.kind == PULL and pull.succeeded and pull.clock and pull.client.was_never_expelled:
-            # Edits made after this round may or may not have arrived.
-            first = bisect_left(clocks, (pull.clock, True)) - 1
-            candidates = states[first : bisect_right(clocks, (pull.clock, True))]
+            candidates = _states_at(*trained, pull.clock)
         else:
             continue
-        for key, row in zip(pull.keys, pull.values, strict=True):
-            assert any(row.tobytes() == state.get(key, zero).tobytes() for state in candidates), (
-                f"key {key} differs from one machine's: {pull.client.host}'s pull at clock {pull.clock}"
-            )
+        rows = zip(pull.keys, pull.values, strict=True)
+        _check_rows(spec, rows, candidates, f"{pull.client.host}'s pull at clock {pull.clock}")
     return True
 
 
-def _train(spec, workers, writes):
-    """The rows after each round and each edit, with (clock, is an edit) for each."""
+def check_cut(spec, workers, records, rows, clock, where):
+    if trained := _train(spec, workers, records):
+        zero, keys = np.zeros(spec.dim, np.float32), {key for record in records for key in record.keys}
+        _check_rows(spec, [(key, rows.get(key, zero)) for key in keys], _states_at(*trained, clock), where)
+
+
+def _states_at(clocks, states, clock):
+    """Edits made after this round may or may not have arrived."""
+    return states[bisect_left(clocks, (clock, True)) - 1 : bisect_right(clocks, (clock, True))]
+
+
+def _check_rows(spec, rows, states, where):
+    zero = np.zeros(spec.dim, np.float32)
+    for key, row in rows:
+        assert any(row.tobytes() == state.get(key, zero).tobytes() for state in states), (
+            f"key {key} differs from one machine's: {where}"
+        )
+
+
+def _train(spec, workers, records):
+    """The rows after each round and each edit, with (clock, is an edit) for each. None if a write failed."""
+    writes = [record for record in records if record.kind != PULL and record.clock]
+    if not all(write.succeeded for write in writes):
+        return None
     zero, lr = np.zeros(spec.dim, np.float32), spec.optimizer.lr
     rows, velocities = {}, {}
     clocks, states = [((0, 0), False)], [{}]

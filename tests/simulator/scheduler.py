@@ -1,11 +1,16 @@
 """The scheduler's shell around a `Cluster`. Callers name one of its methods in each message."""
 
+import contextlib
 from functools import partial
 
+from psrpc.checkpoint import catalog
 from psrpc.errors import Error
+from psrpc.protocol.cluster import changes
+from psrpc.protocol.cluster.saving import lost_shards
 from psrpc.protocol.cluster.sessions import AWAITED
 from psrpc.protocol.cluster.state import Cluster, for_clients
 from psrpc.v1 import common_pb2 as pb
+from tests.simulator.checkpoints import Queue, SchedulerShell
 from tests.simulator.world import Process
 
 TIMEOUT_S = 3.0
@@ -14,7 +19,7 @@ WAITING = object()
 
 
 class Scheduler(Process):
-    def __init__(self, world, saved, retired_ranks):
+    def __init__(self, world, saved, retired_ranks, restore=catalog.LATEST):
         super().__init__(world, "scheduler")
         world.scheduler = self
         self.saved = saved
@@ -27,8 +32,44 @@ class Scheduler(Process):
         self._servers = {}  # Incarnations, by stream.
         self._sessions = {}
         self._questions = {}
-        self._opened = {}
+        self._mirror = pb.View.FromString(saved)
         self.after(TICK_S, self._tick)
+        self.shell = SchedulerShell(self)
+        self.queue = Queue(self, self.view.restoring or restore) if world.plan.checkpoint_dir else None
+        self.could_not_start = False
+        self.busy = 0  # Saves and restores that have been asked for, and have yet to end.
+        if self.queue:
+            self.after(0, lambda: self.shell.start(self._run_queue()))
+
+    @property
+    def is_restoring(self):
+        return bool(self.queue and self.queue.is_restoring)
+
+    def command(self, method, *args, then=None):
+        """Call one of the queue's methods. The queue records any error."""
+
+        async def call():
+            with contextlib.suppress(Error):
+                await getattr(self.queue, method)(*args)
+            self.busy -= 1
+            if then:
+                then()
+
+        self.busy += 1
+        self.after(0, lambda: self.shell.start(call()))
+
+    async def _run_queue(self):
+        try:
+            await self.queue.run()
+        except Error as error:
+            self.world.note(f"the scheduler exits: {error}")
+            self.world.checkpoint_errors.append(error)
+            self.could_not_start = True
+            self.after(0, self.exit)
+
+    def exit(self):
+        super().exit()
+        self.shell.close()
 
     def accept(self, end):
         end.on_message = lambda method, *args: getattr(self, method)(end, *args)
@@ -64,12 +105,12 @@ class Scheduler(Process):
         self._questions[end] = number, partial(getattr(self, method), *args)
 
     def open_session(self, request):
-        if request.nonce not in self._opened:
-            self._opened[request.nonce] = self.cluster.clients.open(request, self.world.now_s)
-        return self._opened[request.nonce]
+        if self.is_restoring and not request.restorer:
+            return WAITING
+        return self.cluster.clients.open(request, self.world.now_s)
 
     def open_tables(self, session, specs):
-        if not self.view.epoch:
+        if not self.view.epoch or self.is_restoring:
             return WAITING
         # Were a late worker to make a dropped table anew, it would wait there for workers that never come.
         kept = [spec for spec in specs if spec.name not in self.world.dropped_tables]
@@ -77,7 +118,10 @@ class Scheduler(Process):
         return [pb.Table.FromString(table.SerializeToString()) for table in tables]
 
     def drop_table(self, name):
+        if self.is_restoring:
+            return WAITING
         self.world.dropped_tables.add(name)
+        self.world.dropped_ids.update(table.id for table in self.view.tables if table.spec.name == name)
         self.cluster.drop_table(name, self.world.now_s)
 
     def barrier(self, session, generation):
@@ -90,9 +134,15 @@ class Scheduler(Process):
 
     def follow_up(self):
         version = None
-        while self._questions and version != self.view.version:
+        while version != self.view.version:
             version = self.view.version
+            self.shell.advance()
             self._answer()
+        self.publish()
+
+    def publish(self):
+        if not self.is_alive:
+            return
         if self.view.version != self._saved_version:
             self._save_and_publish()
         else:
@@ -111,6 +161,8 @@ class Scheduler(Process):
     def _save_and_publish(self):
         view, rng = self.view, self.world.rng
         self.saved, self._saved_version = view.SerializeToString(deterministic=True), view.version
+        changes.apply(self._mirror, self.cluster.journal.take())
+        assert self._mirror == view, "the changes do not add up to the view"
         for end, incarnation in self._servers.items():
             # A slow stream skips to the newest view.
             if rng.random() < self.world.plan.view_skipping:
@@ -118,6 +170,9 @@ class Scheduler(Process):
             else:
                 end.send("view", self.saved)
             self._dismiss_if_drained(end, incarnation)
+        for end, session in self._sessions.items():
+            if view.cleared and not self.cluster.clients.is_live(session):
+                end.send("ended")
         routing = view.epoch, [member.SerializeToString() for member in view.servers]
         if routing != self._routing:
             self._routing = routing
@@ -125,6 +180,7 @@ class Scheduler(Process):
                 end.send("view", self._for_clients())
         if view.epoch != self._epoch:
             self._epoch = view.epoch
+            self.world.had_lost_shards |= bool(lost_shards(view))
             self.world.stir()
             self.world.note(f"epoch {view.epoch}: " + " ".join(map(_describe, view.chains)))
 

@@ -2,23 +2,35 @@
 
 from functools import partial
 
+from psrpc.errors import Error
 from psrpc.protocol.server.node import Node
+from psrpc.server.checkpoints import Checkpoints
 from psrpc.v1 import common_pb2, server_pb2
+from tests.simulator import memory
 from tests.simulator.exchange import REDIAL_S, Dialer, lend, sender
+from tests.simulator.loader import Loader
+from tests.simulator.shell import VirtualShell
 from tests.simulator.world import Process
 
 HEARTBEAT_S = 0.5
+_METHODS = {"GetRounds": "get_rounds", "SaveParts": "save_parts", "LoadParts": "load_parts"}
 
 
 class Server(Process):
     def __init__(self, world, name):
         super().__init__(world, name)
         self.me = common_pb2.Member(name=name, address=f"{name}:1", incarnation=f"i{len(world.servers)}")
+        self.me.max_memory_bytes = memory.max_memory_bytes(world.plan)
+        self._check_memory = memory.MemoryCheck(self)
         self.node = Node(self.me, world.plan.resend)
         self.is_draining = False
         world.servers[self.me.incarnation] = self
         self._dialer = Dialer(self, self.node.outbox, self._tick)
         self._reported = []
+        self.shell = VirtualShell(self)
+        self.checkpoint_roots = [world.plan.checkpoint_dir]
+        self._checkpoints = Checkpoints(self, self.shell)
+        self._loader = None
         self._register()
         self.after(HEARTBEAT_S * world.rng.random(), self._beat)
 
@@ -27,19 +39,50 @@ class Server(Process):
         end.on_message = partial(lend, inbox.receive, server_pb2.ExchangeRequest, self.world)
         end.on_close = partial(self.node.close_inbox, inbox)
 
+    def serve(self, end, method, request):
+        """A call from the scheduler, which is cancelled if its stream breaks."""
+
+        async def answer():
+            try:
+                end.send(
+                    method == "PrepareTable" or await getattr(self._checkpoints, _METHODS[method])(request)
+                )
+            except Error as error:
+                end.send(error)
+
+        end.on_close = partial(self.shell.cancel, self.shell.start(answer()))
+
+    async def client(self):
+        if not (self._loader and self._loader.is_usable):
+            self._loader = Loader(self)
+        loader = self._loader
+        await self.shell.until(lambda: loader.is_open or not loader.client.is_alive)
+        if not loader.is_open:
+            raise loader.client.session.ended
+        return loader
+
+    def exit(self):
+        super().exit()
+        self.shell.close()
+        if self._loader:
+            self._loader.client.crash()
+
     def follow_up(self):
         node = self.node
+        self.shell.advance()
         node.advance_moves(self.world.now_s)
         if (finished := node.finished_moves()) != self._reported:
             self._reported = finished
             self._control.send("heartbeat", finished)
         self._dialer.follow_up(node.view)
+        self._check_memory()
         for inbox in node.inboxes:
             assert inbox.broken is None, f"{self.host} broke a correct peer's stream: {inbox.broken}"
 
     def _tick(self, now_s):
         # Rows would otherwise expire until the replicas had none left to disagree on.
-        return (self.node.outbox if self.world.is_work_done else self.node).tick(now_s)
+        is_resting = self.world.is_work_done and not self.node._stalled
+        return (self.node.outbox if is_resting else self.node).tick(now_s)
 
     def _register(self):
         retry = partial(self.after, REDIAL_S, self._register)
@@ -49,6 +92,12 @@ class Server(Process):
     def _beat(self):
         self.after(HEARTBEAT_S, self._beat)
         self._control.send("heartbeat", self.node.finished_moves())
+        world, scheduler = self.world, self.world.scheduler
+        cuts_s = [world.cut_until_s.get((self.host, scheduler.host)[::way], 0) for way in (1, -1)]
+        is_answered = (
+            scheduler.is_alive and max(scheduler.paused_until_s, *cuts_s) < world.now_s + HEARTBEAT_S
+        )
+        self.node.heed_ceilings(is_answered, world.now_s)
 
     def _hear(self, kind, view=None):
         if kind == "view":

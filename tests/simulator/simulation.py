@@ -1,6 +1,7 @@
 """One seed's run, from an empty cluster to the checks on what it left."""
 
 import random
+import re
 from dataclasses import replace
 from functools import partial
 from unittest.mock import patch
@@ -9,35 +10,53 @@ import numpy as np
 
 from psrpc.errors import DataLostError, Error, InvalidArgumentError, ResourceExhaustedError
 from psrpc.kernels.keys import mix64
+from psrpc.protocol.cluster import checkpoints, restoring
 from psrpc.protocol.cluster.membership import GONE
-from psrpc.protocol.server import eviction, migration, node
+from psrpc.protocol.server import eviction, migration, node, saving
 from psrpc.protocol.wire import link
 from psrpc.protocol.wire.failures import SessionEndedError
 from psrpc.protocol.wire.operation import PUSH
 from psrpc.protocol.wire.shards import each_shard, every_shard, from_bitmap
 from psrpc.store.index import index
 from psrpc.v1 import server_pb2
-from tests.simulator import workload
+from tests.simulator import memory, workload
+from tests.simulator.checkpoints import check_storage
 from tests.simulator.client import Client
 from tests.simulator.faults import Operator
 from tests.simulator.ledger import check_ledger
-from tests.simulator.plan import DOOMED, MODEL, draw_plan, limit_tables
+from tests.simulator.plan import DOOMED, MODEL, add_checkpoints, draw_plan, limit_tables
 from tests.simulator.reference import check_model
+from tests.simulator.snapshots import check_snapshot
 from tests.simulator.world import World
 
 PATIENCE_S = 150.0
 LEAST_CANDIDATES = 5
+HARMLESS = {"save", "restore", "join", "drain", "kill_worker", "slow_storage"}
+"""With only these, a save or restore may fail for none but the following reasons."""
+EXPECTED_REFUSALS = "there is no checkpoint|has no tables|a restore replaced|every table was dropped"
 
 
 def simulate(seed, **overrides):
     """Raise if an invariant breaks, or else count what happened. `overrides` replace fields of the plan."""
     rng = random.Random(seed)
     plan = draw_plan(rng)
-    plan = replace(limit_tables(plan, rng) if seed % 5 == 4 else plan, **overrides)
+    if seed % 7 == 3 and not overrides:
+        plan = memory.limit_memory(plan, rng)
+    if seed % 5 == 4:
+        plan = limit_tables(plan, rng)
+    if overrides.get("checkpoint_dir") if overrides else seed % 3 == 1:
+        plan = add_checkpoints(plan, rng)
+    plan = replace(plan, **overrides)
     simulation = Simulation(World(plan, rng))
     try:
         with (
             patch.object(node, "HELD_BUDGET_BYTES", plan.held_budget_bytes),
+            patch.multiple(
+                saving, SLICE_KEYS=plan.slice_keys, PART_BYTES=plan.part_bytes, CALL_BYTES=plan.call_bytes
+            ),
+            patch.object(checkpoints.log, "disabled", True),
+            patch.object(restoring.log, "disabled", True),
+            memory.without_allowance(plan),
             patch.object(link, "LEAST_KEPT_KEYS", 1),
             patch.object(migration, "PIECE_BYTES", plan.piece_bytes),
             patch.object(eviction, "LEAST_CANDIDATES", LEAST_CANDIDATES),
@@ -48,6 +67,10 @@ def simulate(seed, **overrides):
     except Exception as error:
         error.add_note("\n".join([f"seed {seed}: {plan}", *simulation.world.log]))
         raise
+    finally:
+        for process in (simulation.world.scheduler, *simulation.world.servers.values()):
+            process.is_alive = False
+            process.shell.close()
 
 
 class Simulation:
@@ -77,11 +100,12 @@ class Simulation:
             else:
                 assert audit.succeeded, f"kept rows gave {audit.error!r}"
         for table_id, (spec, records) in self.history.items():
-            self._check_errors(spec, records, lost)
+            self._check_errors(spec, records)
             if spec.name != MODEL:
                 check_ledger(spec, records, audits.get((table_id, False)))
             elif check_model(spec, self.plan.workers, records, audits.get((table_id, False))):
                 self.counts["models matched"] += 1
+        self._check_checkpoints()
         self._check_loss(lost)
         self._check_replicas(lost)
         self._check_limits()
@@ -112,7 +136,8 @@ class Simulation:
         view, membership = self.view, self.world.scheduler.cluster.servers
         nodes, eligible = self._nodes(), membership.eligible()
         return (
-            not view.sessions
+            self.operator.is_work_done
+            and not view.sessions
             and not view.groups
             and len(nodes) == len(eligible)
             and all(node.view.version == view.version and not node.outbox.requests for node in nodes)
@@ -124,21 +149,33 @@ class Simulation:
         gone = {member.id for member in self.view.servers if member.state == GONE}
         return sum(from_bitmap(chain.shards) for chain in self.view.chains if chain.servers[0] in gone)
 
-    def _check_errors(self, spec, records, lost):
+    def _check_errors(self, spec, records):
         for record in records:
             is_outsiders = spec.clocked and record.kind == PUSH and record.clock is None
             assert not (is_outsiders and record.succeeded), "an outsider pushed to a group's table"
             if record.error is not None:
                 has_doomed = any(table.name == DOOMED for table in self.plan.tables)
+                # A pull that waits for a round hears first that a restore has dropped its table.
+                is_dropped = has_doomed or (self.plan.checkpoint_dir and not record.client.was_never_expelled)
                 has_cause = {
-                    DataLostError: lost or (has_doomed and len(self.plan.tables) == 1),
-                    ResourceExhaustedError: "squeeze_memory" in self.plan.faults,
+                    DataLostError: self.world.had_lost_shards or (has_doomed and len(self.plan.tables) == 1),
+                    ResourceExhaustedError: memory.may_refuse(self.plan),
                     SessionEndedError: not record.client.was_never_expelled,
-                    InvalidArgumentError: is_outsiders or has_doomed,
-                    Error: has_doomed,
+                    InvalidArgumentError: is_outsiders or is_dropped,
+                    Error: is_dropped,
                 }
                 assert has_cause.get(type(record.error)), f"nothing explains {record.error!r}"
                 self.counts[type(record.error).__name__] += 1
+
+    def _check_checkpoints(self):
+        world = self.world
+        for saved in world.saved:
+            check_snapshot(saved, self.history, world.ragged_ids, self.plan.workers)
+        check_storage(world)
+        for error in world.checkpoint_errors:
+            is_harmless = HARMLESS.issuperset(self.plan.faults) and not self.plan.room_bytes
+            assert not is_harmless or re.search(EXPECTED_REFUSALS, str(error)), f"nothing explains {error!r}"
+            self.counts["saves and restores failed"] += 1
 
     def _check_loss(self, lost):
         """Losing rows takes trouble with as many servers as hold a copy."""

@@ -2,7 +2,7 @@ from collections import Counter
 
 import pytest
 
-from tests.simulator.plan import FAULTS
+from tests.simulator.plan import CHECKPOINT_EVENTS, FAULTS
 from tests.simulator.planted import PLANTED, find_seed
 from tests.simulator.simulation import simulate
 
@@ -12,7 +12,8 @@ SEEDS_SEARCHED = 2000
 def test_every_invariant_holds_through_every_kind_of_fault():
     counts = sum(map(simulate, range(300)), Counter())
     seen = *FAULTS, "duplicates", "models matched", "DataLostError", "ResourceExhaustedError"
-    seen += "evicted", "expired", "candidates", "pushes coalesced"
+    seen += "evicted", "expired", "candidates", "pushes coalesced", "exhaust_system", "memory half full"
+    seen += *CHECKPOINT_EVENTS, "saves", "automatic saves", "restores", "saves and restores failed"
     assert [name for name in seen if counts[name] < 10] == []
 
 

@@ -1,5 +1,6 @@
 """The scripts that clients run. They record every call."""
 
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -11,7 +12,7 @@ from psrpc.protocol.client.steps import Pull, Step, Write
 from psrpc.protocol.wire import clocks
 from psrpc.protocol.wire.operation import ASSIGN, DELETE, ENTER, PULL, PUSH, SET_LR
 from tests.simulator.history import Record
-from tests.simulator.plan import DOOMED, MODEL
+from tests.simulator.plan import DOOMED, MODEL, RAGGED
 
 SHARED_KEYS = [0, 1, 2, 3, 4, 5, 2**63, 2**64 - 1]
 
@@ -38,6 +39,8 @@ class User:
             spec = next(spec for spec in specs if spec.name == definition.spec.name)
             table = client.session.tables[definition.id] = OpenTable(definition.id, spec)
             self.tables.append(table)
+            if spec.optimizer and table.id in client.world.restored:
+                spec = replace(spec, optimizer=replace(spec.optimizer, lr=client.world.restored[table.id]))
             self._history.setdefault(definition.id, (spec, []))
             if opened.group and definition.group == opened.group:
                 self._clocks[table] = table.clock = max(opened.generation, definition.claimed), 0
@@ -57,6 +60,11 @@ class User:
             call.priority = len(steps) * records[0].column % 3
             self.client.submit(call, on_finish)
         return records
+
+    def shared_keys(self, table):
+        """A restored table gets new ones, so that its history starts from empty rows."""
+        salt = table.id << 40 if table.id in self.client.world.restored else 0
+        return [key ^ salt for key in SHARED_KEYS]
 
     def maybe_wait(self):
         if self.rng.random() < 0.5:
@@ -100,7 +108,11 @@ class User:
         if pulled:
             keys = list(dict.fromkeys(pulled))
         elif keys is None:
-            keys = [] if kind == SET_LR else rng.sample(SHARED_KEYS + self._own_keys, rng.randint(0, 5))
+            keys = (
+                []
+                if kind == SET_LR
+                else rng.sample(self.shared_keys(table) + self._own_keys, rng.randint(0, 5))
+            )
         if kind == PUSH and table in self._clocks:
             self._clocks[table] = self._clocks[table][0], self._clocks[table][1] + 1
         if kind == PULL:
@@ -145,7 +157,7 @@ def worker(history, rank, phases, client):
     for phase in range(phases if user.tables else 0):
         if phase:
             yield from user.barrier()
-            user.call(*[(table, PULL, SHARED_KEYS) for table in user.tables])
+            user.call(*[(table, PULL, user.shared_keys(table)) for table in user.tables])
             may_pull = True
         for _ in range(rng.randint(0, 5 - plan.phases)):
             for tables in [user.tables] if rng.random() < 0.5 else [[table] for table in user.tables]:
@@ -168,9 +180,31 @@ def outsider(history, client):
     user = User(client, history)
     yield from user.connect(user.plan.tables)
     for _ in range(user.rng.randint(1, 5) if user.tables else 0):
-        user.call((user.rng.choice(user.tables), user.rng.choice([PUSH, PULL]), SHARED_KEYS[1:4]))
+        table = user.rng.choice(user.tables)
+        user.call((table, user.rng.choice([PUSH, PULL]), user.shared_keys(table)[1:4]))
         yield from user.maybe_wait()
     yield from user.close()
+
+
+def ragged_writer(client):
+    """Assigns one number to a key's rows in both tables, in one request, as a ragged table's handle does."""
+    world = client.world
+    opened = yield from client.open_session()
+    made = yield from client.ask("open_tables", opened.session, [spec.to_proto() for spec in RAGGED])
+    tables = [OpenTable(each.id, spec) for each, spec in zip(made, RAGGED, strict=True)]
+    client.session.tables.update({table.id: table for table in tables})
+    world.ragged_ids.add(tuple(table.id for table in tables))
+    for number in range(1, 13):
+        keys = np.array(world.rng.sample(SHARED_KEYS, 4), np.uint64)
+        rows = [np.full((len(keys), table.spec.dim), number, np.int32) for table in tables]
+        call = Call(
+            tables, [Write(t.id, ASSIGN, keys, r, r.dtype) for t, r in zip(tables, rows, strict=True)]
+        )
+        call.is_one_request = True
+        client.submit(call, lambda error: None)
+        yield from client.flush()
+        yield from client.doze(5 * world.plan.latency_s)
+    yield from client.close_session()
 
 
 def dropper(client):

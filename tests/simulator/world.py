@@ -4,6 +4,8 @@ import heapq
 import itertools
 from collections import Counter
 
+from tests.simulator.storage import Storage
+
 
 class World:
     def __init__(self, plan, rng):
@@ -13,7 +15,13 @@ class World:
         self.scheduler = None
         self.servers = {}  # By incarnation, dead ones included.
         self.cut_until_s = {}  # By (sending host, receiving host).
-        self.dropped_tables = set()
+        self.dropped_tables, self.dropped_ids = set(), set()
+        self.storage = Storage(self)
+        self.saved = []
+        self.restored = {}  # The rate of each table that was restored, by id.
+        self.ragged_ids = set()
+        self.checkpoint_errors = []
+        self.had_lost_shards = False
         self.is_work_done = False
         self.log = []
         self.counts = Counter()

@@ -1,0 +1,279 @@
+"""When the scheduler saves and restores: on request, at its start, periodically and at a stop."""
+
+import logging
+import math
+import os
+from collections import deque
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+
+from psrpc.checkpoint import catalog, manifest
+from psrpc.checkpoint.folder import Folder
+from psrpc.errors import (
+    DataLostError,
+    Error,
+    InvalidArgumentError,
+    PermissionDeniedError,
+    ResourceExhaustedError,
+    UnavailableError,
+)
+from psrpc.protocol.cluster.membership import LIVE
+from psrpc.protocol.cluster.restoring import Restore, clear
+from psrpc.protocol.cluster.saving import Save, lost_shards
+from psrpc.protocol.cluster.shell import SchedulerShell, reachable
+from psrpc.protocol.wire.shard_map import head_routes
+
+MAX_WAITING = 64
+PATIENCE_S = 20.0
+LAST_PATIENCE_S = 3.0
+"""At a stop, a server that does not answer is unlikely to come back."""
+log = logging.getLogger(__name__)
+
+
+@dataclass(eq=False)
+class _Job:
+    work: Callable[[], Awaitable[str]]
+    name: object = None
+    """Callers who ask for a job of the same name share it, until it begins."""
+    outcome: str | Exception | None = None
+
+    def has_ended(self) -> bool:
+        return self.outcome is not None
+
+
+class CheckpointQueue:
+    """Does one save or restore at a time, in `run`. Each goes on if its caller leaves."""
+
+    def __init__(
+        self,
+        shell: SchedulerShell,
+        directory: Folder | None,
+        roots: list[str],
+        *,
+        first: str | None,
+        every_s: float | None,
+        keep: int,
+    ) -> None:
+        """`roots` are where checkpoints may lie, and `first` is the one to restore at the start."""
+        self.roots = roots
+        self.last_saved_at: float | None = None
+        self.has_job_failed: Callable[[bool], bool] = lambda is_last: False
+        """Asked before each automatic save, with whether it is the last one."""
+        self._shell, self._view, self._directory = shell, shell.cluster.view, directory
+        self._first, self._every_s, self._keep = first, every_s or math.inf, keep
+        self._due_s = math.inf
+        self._jobs: deque[_Job] = deque()
+        self._last: _Job | None = None
+        self._leaving: set[int] = set()  # The servers that were draining when `_last` was asked for.
+
+    @property
+    def is_restoring(self) -> bool:
+        return bool(self._first or self._view.restoring)
+
+    async def run(self) -> None:
+        """It raises if the first restore fails, and never returns."""
+        shell = self._shell
+        shell.cluster.set_ceilings({})  # A crash in a save leaves them in the stored view.
+        shell.publish()
+        if self._first:
+            try:
+                await self._restore_first(self._first)
+            except Error:
+                if self._view.restoring:  # Or no later start could do anything else.
+                    clear(shell)
+                raise
+            self._first = None
+            shell.publish()
+        self._due_s = shell.now_s() + self._every_s
+        while True:
+            await shell.until(lambda: self._jobs, self._due_s - shell.now_s())
+            if self._jobs:
+                await self._do(self._jobs.popleft())
+            if shell.now_s() >= self._due_s and self._last not in self._jobs:
+                await self._do(_Job(lambda: self._save_automatic(is_last=False)))
+
+    async def save(self, name: str) -> str:
+        catalog.check_name(name)
+        self._need_directory("save a checkpoint")
+        cleared = self._view.cleared
+
+        async def save() -> str:
+            if self._view.cleared != cleared:
+                raise Error(
+                    f"checkpoint {name} was not saved, as a restore replaced the tables while it waited"
+                )
+            return await self._save(name, PATIENCE_S)
+
+        # Every worker of a job may ask for the same save.
+        job = next((job for job in self._jobs if job.name == (name, cleared)), None)
+        return await self._outcome(job or self._submit(_Job(save, (name, cleared))))
+
+    async def save_last(self) -> None:
+        if self._directory is None or self.is_restoring:
+            return
+        # Servers that stop together each ask. Once they have the answer they exit, and it is too late.
+        last = self._last
+        if last is None or (last.has_ended() and not self._leaving.issuperset(head_routes(self._view))):
+            self._leaving = {member.id for member in self._view.servers if member.draining}
+            self._last = last = self._submit(_Job(lambda: self._save_automatic(is_last=True)), math.inf)
+        try:
+            await self._outcome(last)
+        except Error as error:
+            raise DataLostError(f"all since the previous checkpoint is lost: {error}") from None
+
+    async def restore(self, path: str) -> str:
+        view = self._view
+        under_way = view.restoring
+
+        async def restore() -> str:
+            if (folder := await self._shell.blocking(self._locate, path)) is None:
+                raise InvalidArgumentError(f"there is no checkpoint in {self.roots[0]}")
+            if folder.url == under_way and view.tables and not view.restoring:
+                return folder.url  # A retry must not end the sessions that waited for the first attempt.
+            return await self._restore(folder)
+
+        return await self._outcome(self._submit(_Job(restore)))
+
+    def _submit(self, job: _Job, limit: float = MAX_WAITING) -> _Job:
+        if len(self._jobs) >= limit:
+            raise ResourceExhaustedError(f"{MAX_WAITING} saves and restores are waiting; try again later")
+        self._jobs.append(job)
+        self._shell.publish()
+        return job
+
+    async def _outcome(self, job: _Job) -> str:
+        await self._shell.until(job.has_ended)
+        if isinstance(job.outcome, Exception):
+            raise job.outcome
+        return job.outcome or ""
+
+    async def _do(self, job: _Job) -> None:
+        try:
+            job.outcome = await job.work()
+        except Exception as error:  # Its caller may have left.
+            log.error("%s", error, exc_info=None if isinstance(error, Error) else error)
+            job.outcome = error
+        self._shell.publish()
+
+    def _need_directory(self, purpose: str) -> Folder:
+        if self._directory is None:
+            raise InvalidArgumentError(
+                f"to {purpose}, give the scheduler --checkpoint-dir, or LocalCluster checkpoint_dir"
+            )
+        return self._directory
+
+    async def _save_automatic(self, is_last: bool) -> str:
+        try:
+            if self._directory is None or not self._is_worth_saving(is_last):
+                return ""
+            keep, name = self._keep, catalog.automatic_name(self._shell.unix_time())
+            await self._tidy(
+                catalog.prune, self._directory, keep
+            )  # What a crash left may be filling the disk.
+            path = await self._save(name, LAST_PATIENCE_S if is_last else PATIENCE_S)
+            await self._tidy(catalog.prune, self._directory, keep, name)
+            return path
+        finally:
+            self._due_s = self._shell.now_s() + self._every_s
+
+    def _is_worth_saving(self, is_last: bool) -> bool:
+        """A useless checkpoint would become the latest, and push a good one out."""
+        if not self._view.tables or self.is_restoring:
+            return False
+        if self.has_job_failed(is_last):
+            log.warning("no automatic checkpoint is saved, as a worker has failed")
+            return False
+        if (lost := lost_shards(self._view)) and head_routes(self._view):
+            log.warning("no automatic checkpoint is saved, as %d shards are lost", lost.bit_count())
+        return not lost
+
+    async def _save(self, name: str, patience_s: float) -> str:
+        shell, directory = self._shell, self._need_directory("save a checkpoint")
+        if self.is_restoring:
+            raise UnavailableError(f"checkpoint {name} was not saved, as the cluster is yet to be restored")
+        started_s = shell.now_s()
+        folder = await shell.blocking(Folder.within, [directory.url], directory.child(name).url)
+        await self._tidy(catalog.sweep, folder)
+        save = Save(shell, folder, patience_s)
+        try:
+            if not self._view.tables:
+                await self._check_empty_save(directory, folder)
+            await save.run()
+        except Error as error:
+            # A write of the manifest that went unanswered may yet land, and would need its parts.
+            if not save.is_committing or isinstance(error, ResourceExhaustedError | PermissionDeniedError):
+                await self._tidy(catalog.sweep, folder)
+            raise type(error)(f"checkpoint {folder.url} was not saved: {error}") from None
+        self.last_saved_at = shell.unix_time()
+        log.info("saved checkpoint %s in %.1f s", folder.url, shell.now_s() - started_s)
+        await self._tidy(catalog.sweep, folder)
+        return folder.url
+
+    async def _check_empty_save(self, directory: Folder, folder: Folder) -> None:
+        """A client of the first release repeats its call to a scheduler that has restarted with nothing."""
+        is_stray = not self._view.sessions
+        rivals = [folder, await self._shell.blocking(catalog.latest, directory) if is_stray else None]
+        if (is_stray and not self._view.epoch) or await self._shell.blocking(any, map(_has_tables, rivals)):
+            raise InvalidArgumentError(
+                "the cluster has no tables, and an empty checkpoint must not take the place of a good one; "
+                "if its scheduler has restarted, restore a checkpoint"
+            )
+
+    async def _tidy(self, chore: Callable[..., None], *arguments: object) -> None:
+        """Files that cannot be removed are no reason to fail a save."""
+        try:
+            await self._shell.blocking(chore, *arguments)
+        except Error as error:
+            log.warning("%s", error)
+
+    def _locate(self, path: str) -> Folder | None:
+        """None if the latest is asked for and there is none."""
+        if path == catalog.LATEST:
+            found = catalog.latest(self._need_directory("restore the latest checkpoint"))
+            return found and Folder.within(self.roots, found.url)
+        if path and "://" not in path and not os.path.isabs(path):
+            path = self._need_directory("restore a checkpoint by name").child(path).url
+        return Folder.within(self.roots, path)
+
+    async def _restore(self, folder: Folder) -> str:
+        started_s = self._shell.now_s()
+        await Restore(self._shell, folder).run()
+        log.info("restored checkpoint %s in %.1f s", folder.url, self._shell.now_s() - started_s)
+        return folder.url
+
+    async def _restore_first(self, path: str) -> None:
+        """Restore, unless a server turns out to have rows of the stored tables."""
+        shell, view, servers = self._shell, self._view, self._shell.cluster.servers
+
+        def holders() -> set[int]:
+            chains = view.chains if view.tables and not view.restoring else []
+            return {server for chain in chains for server in chain.servers}
+
+        def has_live_shards() -> bool:
+            return bool(holders() & reachable(shell.cluster).keys())
+
+        def is_replaced() -> bool:
+            may_return = holders() & {member.id for member in view.servers if member.state == LIVE}
+            newcomers = reachable(shell.cluster).keys() & servers.eligible()
+            return not may_return and len(newcomers) >= (1 if view.restoring else servers.first_servers)
+
+        if not holders():  # Refuse a bad path at once, and do not keep clients waiting for nothing.
+            if (folder := await shell.blocking(self._locate, path)) is None:
+                log.info("there is no checkpoint in %s yet, so the cluster starts empty", self.roots[0])
+                return
+            await shell.blocking(manifest.read_complete, folder)
+        while await shell.until(lambda: self._jobs or has_live_shards() or is_replaced()) and self._jobs:
+            await self._do(self._jobs.popleft())
+        if has_live_shards():
+            log.info("--restore is not needed, as servers still hold the tables")
+        elif folder := await shell.blocking(self._locate, path):
+            await self._restore(folder)
+        else:
+            log.error("the tables are lost, and there is no checkpoint in %s", self.roots[0])
+
+
+def _has_tables(folder: Folder | None) -> bool:
+    try:
+        return bool(folder and manifest.read(folder).tables)
+    except (DataLostError, InvalidArgumentError):
+        return False

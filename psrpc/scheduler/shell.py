@@ -1,0 +1,47 @@
+"""The protocol's `SchedulerShell`, on asyncio and gRPC."""
+
+import asyncio
+import time
+from typing import Any
+
+import grpc
+
+from psrpc.errors import UnavailableError
+from psrpc.protocol.wire.shard_map import describe
+from psrpc.runtime.shell import AsyncioShell
+from psrpc.scheduler.state import State
+from psrpc.transport.grpc.rpc import translate
+from psrpc.v1 import common_pb2 as pb
+
+TIMEOUT_S = 600.0
+"""For a live server whose storage hangs. Each call does a bounded amount of work."""
+
+
+class StateShell(AsyncioShell):
+    def __init__(self, state: State) -> None:
+        super().__init__(state.until)
+        self.cluster = state.cluster
+        self._state = state
+
+    def unix_time(self) -> float:
+        return time.time()
+
+    def publish(self) -> None:
+        self._state.publish()
+
+    async def ask(self, member: pb.Member, method: str, request: Any) -> Any:
+        member_id, who, state = member.id, describe(member), self._state
+        call = getattr(state.stub(member), method)(request, timeout=TIMEOUT_S)
+        answer = asyncio.ensure_future(call)
+        loss = asyncio.ensure_future(state.until_head(lambda: member_id not in state.live))
+        try:
+            await asyncio.wait([answer, loss], return_when=asyncio.FIRST_COMPLETED)
+            if not answer.done() or answer.cancelled():  # Closing a channel cancels its calls.
+                raise UnavailableError(f"{who} stopped answering")
+            return answer.result()
+        except grpc.aio.AioRpcError as error:
+            failure = translate(error, who)
+            raise (failure if who in str(failure) else type(failure)(f"{who}: {failure}")) from None
+        finally:
+            answer.cancel()
+            loss.cancel()
