@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from benchmarks import asyncio_rate, click_model, delay, model, report, steps, tls
+from benchmarks import asyncio_rate, click_model, delay, model, report, scheduler, steps, tls
 from benchmarks.contenders import CONTENDERS, LANES, SHARED_WORKLOADS
 from benchmarks.environments import peer_python
 from benchmarks.jobs import run_job
@@ -154,6 +154,7 @@ SECTIONS = {
     "scaling": Section(scaling, report.scaling),
     "idle": Section(idle, report.idle),
     "failover": Section(failover, report.failover),
+    "scheduler": Section(scheduler.measure, scheduler.report),
     "training": Section(training, report.training),
     "click_model": Section(click_model.measure, click_model.report),
     "codecs": Section(codecs, report.codecs),

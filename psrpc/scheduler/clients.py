@@ -1,5 +1,6 @@
 """The scheduler's methods for clients: sessions, tables and barriers."""
 
+import asyncio
 import time
 from collections.abc import AsyncIterator, Callable
 
@@ -14,6 +15,7 @@ from psrpc.scheduler.preparation import Preparations
 from psrpc.scheduler.state import State
 from psrpc.scheduler.status import problems
 from psrpc.spec import TableSpec
+from psrpc.v1 import common_pb2
 from psrpc.v1 import scheduler_pb2 as pb
 
 ENTRY_DELAY_PER_SERVER_S, MAX_ENTRY_DELAY_S = 0.003, 0.5
@@ -34,7 +36,7 @@ class Clients:
             await self._wait(self._is_restored, caller)
         opened = self._sessions.open(request, time.monotonic())
         await self._state.publish_together()
-        opened.view.CopyFrom(self._state.feed.for_client())
+        opened.view.CopyFrom(await self._after_servers())
         return opened
 
     async def watch_session(self, request: pb.WatchSessionRequest) -> AsyncIterator[pb.WatchSessionResponse]:
@@ -83,7 +85,7 @@ class Clients:
         await self._wait(self._takes_tables, caller)
         table = self._state.cluster.open_table(request.spec, request.session)
         self._state.flush()
-        return pb.OpenTableResponse(table=table, view=self._state.feed.for_client(request.known_version))
+        return pb.OpenTableResponse(table=table, view=await self._after_servers(request.known_version))
 
     async def drop_table(self, request: pb.DropTableRequest, caller: Caller) -> pb.DropTableResponse:
         await self._wait(self._is_restored, caller)
@@ -91,7 +93,7 @@ class Clients:
         if (table := self._state.cluster.table(request.name)) and not caller.origin.predates(table.id):
             self._state.cluster.drop_table(request.name, time.monotonic())
         self._state.flush()
-        return pb.DropTableResponse(view=self._state.feed.for_client())
+        return pb.DropTableResponse(view=await self._after_servers())
 
     async def barrier(self, request: pb.BarrierRequest, caller: Caller) -> pb.BarrierResponse:
         state, sessions, session = self._state, self._sessions, request.session
@@ -109,7 +111,14 @@ class Clients:
         assert generation is not None
         if generation > state.feed.routes.version:  # Later entries can wait.
             state.publish()
-        return pb.BarrierResponse(generation=generation, view=state.feed.for_client(request.known_version))
+        return pb.BarrierResponse(
+            generation=generation, view=await self._after_servers(request.known_version)
+        )
+
+    async def _after_servers(self, known_version: int = 0) -> common_pb2.View:
+        """Servers hold a client's requests until they have its view, so theirs go first, in case of a crash."""
+        await asyncio.sleep(0)
+        return self._state.feed.for_client(known_version)
 
     def _is_restored(self) -> bool:
         return not self._checkpoints.is_restoring

@@ -6,7 +6,7 @@ import time
 from collections.abc import AsyncIterator
 
 from psrpc.errors import DataLostError, Error, InvalidArgumentError
-from psrpc.protocol.cluster.membership import LIVE
+from psrpc.protocol.cluster.membership import GONE, LIVE
 from psrpc.protocol.wire.failures import SessionEndedError
 from psrpc.protocol.wire.shard_map import describe
 from psrpc.scheduler.caller import Caller
@@ -17,7 +17,11 @@ from psrpc.scheduler.state import State
 from psrpc.transport import addresses
 from psrpc.v1 import scheduler_pb2 as pb
 
+FEW_SERVERS = 8
+"""So few are sent each change at once."""
 REVIVAL_S = 3.0
+RETURN_S = 15.0
+"""How long a server that is stopping keeps its rows for silent ones, which may only be overloaded."""
 
 
 class Servers:
@@ -47,7 +51,8 @@ class Servers:
                     checkpoint_roots=self._checkpoints.roots,
                 )
                 await self._state.until_newer(version)
-                await self._pace.turn()
+                if len(self._state.live) > FEW_SERVERS:
+                    await self._pace.turn()
                 self._state.flush()
                 changes = self._state.feed.since(version) if request.takes_changes else None
         finally:
@@ -85,8 +90,18 @@ class Servers:
         def is_moving() -> bool:
             return is_live() and membership.holds_shards(member_id) and bool(membership.eligible())
 
+        def is_held_up() -> bool:
+            """Only by silence: its own, or that of all who could take its shards."""
+            present = {m.id: m for m in self._view.servers if m.state != GONE}
+            has_taker = member_id in present and not all(m.draining for m in present.values())
+            return has_taker and membership.holds_shards(member_id) and not is_moving()
+
         async with caller.waiting_for(lambda: f"the shards of {request.name} to move, which goes on"):
-            await self._state.until_head(lambda: not is_moving())
+            with contextlib.suppress(TimeoutError):
+                while is_moving() or (request.stopping and is_held_up()):
+                    await self._state.until_head(lambda: not is_moving())
+                    if request.stopping:
+                        await asyncio.wait_for(self._state.until_head(lambda: not is_held_up()), RETURN_S)
         if membership.holds_shards(member_id):
             if not request.stopping:
                 cause = "no server is left to take its shards" if is_live() else "it has failed"

@@ -117,6 +117,7 @@ class State:
             await self._topics.wait(session)
 
     def stub(self, member: pb.Member) -> Any:
+        self.flush()  # A request may name the view's version, and the server would wait for it.
         if member.incarnation not in self._channels:
             self._channels[member.incarnation] = open_channel(member.address, self._security)
         return ServerStub(self._channels[member.incarnation])

@@ -24,7 +24,7 @@ class Context:
     async def write(self, response):
         self.written.append(response)
 
-    async def abort(self, status, details):
+    async def abort(self, status, details, *_, **__):
         raise kind_of(status.value[0])(details)
 
 

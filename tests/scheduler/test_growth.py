@@ -5,11 +5,12 @@ import contextlib
 import copy
 import sys
 from collections import Counter
+from unittest.mock import Mock
 
 import pytest
 
 from psrpc.protocol.cluster.changes import apply
-from psrpc.scheduler import clients, feeds, pace
+from psrpc.scheduler import clients, feeds, pace, state
 from psrpc.v1 import scheduler_pb2 as pb
 from tests.protocol.rig import make_cluster, member
 from tests.scheduler.desk import Desk, settle
@@ -134,6 +135,30 @@ async def test_an_entry_is_stored_before_anyone_is_shown_it(make_desk):
     status = await desk.call("GetStatus", pb.GetStatusRequest(skip_rows=True))
     assert status.view.version == desk.stored_version
     await asyncio.gather(waiting, enter(desk, second))
+
+
+async def test_and_before_a_server_is_asked_to_wait_for_its_version(make_desk, monkeypatch):
+    desk = make_desk(1)
+    first, second = await join(desk, 2)
+    waiting = enter(desk, first)
+    await settle()
+    monkeypatch.setattr(state, "open_channel", Mock())
+    state.State.stub(desk.state, desk.view.servers[0])
+    assert desk.stored_version == desk.view.version
+    await asyncio.gather(waiting, enter(desk, second))
+
+
+async def test_a_few_servers_are_sent_a_change_before_its_caller_is_answered(make_desk):
+    desk = make_desk(2)
+    streams = [register(desk, name) for name in ("s0", "s1")]
+    await settle()
+    for call in (
+        desk.open_session(),
+        desk.open_table("t"),
+        desk.call("DropTable", pb.DropTableRequest(name="t")),
+    ):
+        version = (await call).view.version
+        assert [last_view(stream).version for stream in streams] == [version] * 2
 
 
 async def test_sessions_that_arrive_together_share_a_write(make_desk):

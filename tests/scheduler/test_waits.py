@@ -1,13 +1,16 @@
 """A scheduler that is waiting says for what, before its caller's deadline."""
 
+import asyncio
+
 import pytest
 
 from psrpc.errors import DeadlineError
 from psrpc.protocol.cluster.state import Cluster
+from psrpc.scheduler import servers
 from psrpc.v1 import common_pb2
 from psrpc.v1 import scheduler_pb2 as pb
 from tests.protocol.rig import TIMEOUT_S, make_cluster
-from tests.scheduler.desk import Desk
+from tests.scheduler.desk import Desk, settle
 
 SOON_S = 0.01
 
@@ -51,3 +54,37 @@ async def test_for_shards_to_move():
     await desk.open_table("t")
     with pytest.raises(DeadlineError, match="the shards of a to move"):
         await desk.call("Drain", pb.DrainRequest(name="a"), timeout_s=SOON_S)
+
+
+async def stop_a_beside_silent_b(desk):
+    await desk.open_table("t")
+    stopping = asyncio.create_task(desk.call("Drain", pb.DrainRequest(name="a", stopping=True)))
+    await settle()
+    desk.cluster.servers.heartbeat("a", [], TIMEOUT_S)
+    desk.cluster.servers.tick(TIMEOUT_S + 1)
+    desk.state.publish()
+    await settle()
+    assert not desk.cluster.servers.eligible()
+    return stopping
+
+
+async def test_a_stopping_server_keeps_its_rows_for_one_that_is_silent_for_a_moment():
+    desk = Desk(make_cluster("ab"))
+    stopping, now_s = await stop_a_beside_silent_b(desk), TIMEOUT_S + 1
+    assert not stopping.done()
+    for tenth in range(20):
+        for name in "ba":
+            moves = [chain for chain in desk.view.chains if chain.since]
+            desk.cluster.servers.heartbeat(name, moves, now_s + tenth / 10)
+        desk.cluster.servers.tick(now_s + tenth / 10)
+        desk.state.publish()
+        await settle()
+    await stopping
+    assert not desk.cluster.servers.holds_shards(desk.cluster.servers.find("a").id)
+
+
+async def test_but_not_for_ever(monkeypatch):
+    monkeypatch.setattr(servers, "RETURN_S", SOON_S)
+    desk = Desk(make_cluster("ab"))
+    await (await stop_a_beside_silent_b(desk))
+    assert desk.cluster.servers.holds_shards(desk.cluster.servers.find("a").id)
