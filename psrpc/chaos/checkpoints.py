@@ -31,9 +31,9 @@ class Checkpoints:
         else:
             self.save()
         self._load.wait_for_steps()
-        self._load.expect_restore()
 
     def restore(self) -> None:
+        self._load.expect_restore()
         ask(self._address, "RestoreCheckpoint", RestoreCheckpointRequest(path=self._name), PATIENCE_S)
 
     def _save_and_check(self, name: str) -> dict[str, Array]:

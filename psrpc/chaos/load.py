@@ -93,7 +93,7 @@ class Load:
 
     def expect_restore(self) -> None:
         """From now on a client may find that its session has ended."""
-        self._restore_began_s = time.monotonic()
+        self._restore_began_s = self._restore_began_s or time.monotonic()
 
     def resume(self, rows: dict[str, Array]) -> None:
         """After a restore, check that the tables hold just these rows, and go on from them with new clients."""
