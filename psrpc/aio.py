@@ -3,6 +3,7 @@
 import asyncio
 import functools
 from collections.abc import AsyncIterator, Callable, Coroutine, Generator, Iterator
+from operator import attrgetter
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from numpy.typing import ArrayLike
@@ -92,10 +93,8 @@ class _Async:
     """How this client waits. See `blocking._Blocking`."""
 
     _driver: Driver
+    _run = property(attrgetter("_driver.perform"))
     _on_loop = staticmethod(_on_shared_loop)
-
-    def _run(self, call: Call) -> Coroutine[Any, Any, Any]:
-        return self._driver.perform(call)
 
     def _open(self, _: object, opening: Coroutine[Any, Any, _T]) -> Coroutine[Any, Any, _T]:
         return _on_shared_loop(opening)

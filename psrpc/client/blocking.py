@@ -5,6 +5,7 @@ import concurrent.futures
 from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from functools import partial
+from operator import attrgetter
 from typing import Any, TypeVar
 
 from numpy.typing import ArrayLike
@@ -32,10 +33,8 @@ class _Blocking:
     """
 
     _driver: Driver
+    _run = property(attrgetter("_driver.run"))
     _on_loop = staticmethod(loop.run)
-
-    def _run(self, call: Call) -> Any:
-        return self._driver.run(call)
 
     def _open(self, kind: Callable[[Driver, Any], _T], opening: Coroutine[Any, Any, Any]) -> _T:
         return kind(self._driver, loop.run(opening))

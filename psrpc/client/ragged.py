@@ -18,6 +18,7 @@ from psrpc.client import arrays
 from psrpc.client.driver import Driver
 from psrpc.errors import InvalidArgumentError
 from psrpc.kernels.columns import PARTIAL
+from psrpc.kernels.keys import unique
 from psrpc.protocol.client.call import Call, OpenTable
 from psrpc.protocol.client.steps import Pull, Step, Write, cuts, plain
 from psrpc.protocol.wire.operation import ASSIGN, DELETE, PUSH, Array
@@ -103,11 +104,12 @@ class RaggedHandle:
                 f"the lengths add up to {total}, so values must have shape ({total},), not {values.shape}"
             )
         values, ends = plain(arrays.checked_numbers(values, spec), spec.number), np.cumsum(lengths)
-        entries = np.argsort(keys, kind="stable") if kind == PUSH else np.arange(len(keys))
+        # A repeated key must step once, so a push keeps its entries together.
+        has_repeats = kind == PUSH and unique(keys)[1] is not None
+        entries = np.argsort(keys, kind="stable") if has_repeats else np.arange(len(keys))
         bounds, chunks = self._bounds(lengths[entries]), list[list[Step]]()
-        if kind == PUSH and len(bounds):  # A repeated key must step once, so its entries stay together.
-            ordered = keys[entries]
-            bounds = np.setdiff1d(np.searchsorted(ordered, ordered[bounds]), 0)
+        if has_repeats and len(bounds):
+            bounds = np.setdiff1d(np.searchsorted(keys[entries], keys[entries[bounds]]), 0)
         for run in np.split(entries, bounds):
             chunks.append(chunk := [])
             for table, start, some in self._reached(run, lengths):

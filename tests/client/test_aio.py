@@ -72,3 +72,12 @@ async def test_flush_raises_only_unseen_failures(cluster, name):
         table.push_async([1], [1])
         with pytest.raises(psrpc.InvalidArgumentError, match="dropped"):
             await ps.flush()
+
+
+async def test_flush_raises_the_failure_of_a_cancelled_push(cluster, name):
+    async with psrpc.aio.connect(cluster.address) as ps:
+        table = await ps.table(name)
+        await ps.drop_table(name)
+        table.push_async([1], [1]).cancel()
+        with pytest.raises(psrpc.InvalidArgumentError, match="dropped"):
+            await ps.flush()
