@@ -9,7 +9,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 from numpy.typing import ArrayLike
 
 from psrpc.client import blocking, handles, ragged
-from psrpc.client.connection import FAREWELL_S, Connection, Options
+from psrpc.client.connection import Connection, Options
 from psrpc.client.driver import Driver
 from psrpc.client.outcome import Outcome
 from psrpc.errors import Error, ResourceExhaustedError
@@ -192,7 +192,7 @@ class Client(_Async, handles.ClientHandle[asyncio.Future[dict[Any, Array]], asyn
         if error is None:
             await self.close()
         else:
-            await asyncio.shield(_on_shared_loop(self._connection.close_quietly(FAREWELL_S)))
+            await asyncio.shield(_on_shared_loop(self._connection.close_after(error)))
 
 
 class _Connecting(Coroutine[Any, Any, Client]):

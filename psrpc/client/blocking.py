@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from numpy.typing import ArrayLike
 
 from psrpc.client import arrays, handles, ragged
-from psrpc.client.connection import FAREWELL_S, Connection, Options
+from psrpc.client.connection import Connection, Options
 from psrpc.client.driver import MAX_QUEUED_BYTES, Driver
 from psrpc.client.outcome import Outcome
 from psrpc.init import Initializer
@@ -251,7 +251,7 @@ class Client(_Blocking, handles.ClientHandle[Future[dict[Any, Array]], Future[No
         if error is None:
             self.close()
         elif not loop.is_forked:
-            loop.run(self._connection.close_quietly(FAREWELL_S))
+            loop.run(self._connection.close_after(error))
 
 
 def connect(
