@@ -10,6 +10,7 @@ import psrpc
 from psrpc.checkpoint import catalog
 from psrpc.checkpoint.folder import Folder
 from psrpc.spec import TableSpec
+from tests.checkpoint.clusters import counts, fill
 from tests.checkpoint.files import random_columns, write_checkpoint, write_parts
 
 SPEC = TableSpec("t")
@@ -82,3 +83,17 @@ def test_what_another_host_writes_is_seen_at_once(s3, name):
     for file in s3.find(f"{name}/elsewhere"):
         s3.cp_file(file, file.replace("elsewhere", "c/new"))
     assert psrpc.read_checkpoint(catalog.latest(directory).url)["t"].keys.tolist() == [2]
+
+
+def test_a_cluster_comes_back_from_its_bucket_and_refuses_a_mistyped_one(s3, name, capfd):
+    def start(bucket):
+        return psrpc.LocalCluster(1, checkpoint_dir=f"s3://{bucket}/x", scheduler_args=["--restore=latest"])
+
+    with start(name) as cluster:
+        fill(cluster, 7)
+    with start(name) as cluster:
+        assert counts(cluster) == {7}
+    with pytest.raises(psrpc.UnavailableError, match="the scheduler exited with status 1"):
+        start("mistyped")
+    assert "bucket does not exist" in capfd.readouterr().err
+    assert "mistyped" not in s3.ls("")

@@ -13,6 +13,7 @@ from psrpc.checkpoint import catalog, manifest
 from psrpc.checkpoint.folder import Folder
 from psrpc.spec import TableSpec
 from tests.checkpoint import nfs
+from tests.checkpoint.clusters import counts, fill, restore, save, saved_counts
 from tests.checkpoint.files import files_under, random_columns, write_checkpoint, write_parts
 
 SPEC = TableSpec("t")
@@ -177,3 +178,27 @@ def test_an_object_store_needs_no_rename_and_gets_no_new_bucket(name):
     fs.mkdir(name)
     best.replace("file", b"whole")
     assert best.read("file", 9) == b"whole"
+
+
+@pytest.mark.slow
+def test_a_cluster_saves_and_restores_though_each_process_caches(tmp_path, monkeypatch):
+    monkeypatch.setenv(nfs.VARIABLE, str(tmp_path))
+    monkeypatch.setenv("PSRPC_PLUGIN", nfs.__name__)
+    directory = tmp_path / "checkpoints"
+    with psrpc.LocalCluster(2, 2, checkpoint_dir=directory, scheduler_args=["--restore=latest"]) as cluster:
+        with pytest.raises(psrpc.InvalidArgumentError, match="there is no checkpoint"):
+            restore(cluster, "best")
+        for value in (1, 2):
+            fill(cluster, value)
+            save(cluster, "best")
+        fill(cluster, 3)
+        restore(cluster, "best")
+        assert counts(cluster) == {2}
+    assert [saved_counts(path) for path in directory.iterdir()] == [{2}, {2}]
+
+
+def test_a_scheduler_does_not_start_with_a_folder_that_cannot_be_written(tmp_path, run_psrpc):
+    (tmp_path / "file").touch()
+    result = run_psrpc("scheduler", "--listen=127.0.0.1:0", f"--checkpoint-dir={tmp_path}/file")
+    assert result.returncode == 1
+    assert result.stderr.startswith(f"Error: checkpoints cannot be saved in {tmp_path}/file")
