@@ -61,7 +61,16 @@ class _Server(socketserver.ThreadingMixIn, WSGIServer):
         found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
         self.address_family, *_, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
         self._slots = threading.Semaphore(MAX_SCRAPES)
-        super().__init__((str(address[0]), port), _Handler)
+        host = str(address[0])
+        self._is_dual = host in ("0.0.0.0", "::") and socket.has_dualstack_ipv6()  # As gRPC's port is.
+        if self._is_dual:
+            self.address_family, host = socket.AF_INET6, "::"
+        super().__init__((host, port), _Handler)
+
+    def server_bind(self) -> None:
+        if self._is_dual:
+            self.socket.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
+        super().server_bind()
 
     def verify_request(self, request: Any, client_address: Any) -> bool:
         return self._slots.acquire(blocking=False)

@@ -1,12 +1,15 @@
 """HOST:PORT, as people type it."""
 
+import contextlib
 import ipaddress
 import socket
 import sys
+from pathlib import Path
+from typing import Any
+
+import psutil
 
 from psrpc.errors import InvalidArgumentError
-
-WILDCARDS = ("0.0.0.0", "::")
 
 
 def split(address: str, default_port: int | None = None) -> tuple[str, int]:
@@ -32,6 +35,15 @@ def is_numeric(host: str) -> bool:
     return True
 
 
+def is_wildcard(host: str) -> bool:
+    """Whether `host` stands for every address. To gRPC, any spelling of that covers both IPv4 and IPv6."""
+    try:
+        found = socket.getaddrinfo(host, None, flags=socket.AI_NUMERICHOST)
+    except (OSError, UnicodeError):
+        return False
+    return ipaddress.ip_address(found[0][4][0]).is_unspecified
+
+
 def is_loopback(host: str) -> bool:
     """Whether every address that `host` names is a loopback one."""
     found = socket.getaddrinfo(host, None)
@@ -49,10 +61,42 @@ def is_spelled_loopback(host: str) -> bool:
 def own_host_towards(address: str) -> str:
     """This machine's address on the route to `address`. No packet is sent."""
     found = socket.getaddrinfo(*split(address), type=socket.SOCK_DGRAM)
-    family, kind, _, _, target = min(found, key=lambda entry: entry[0] != socket.AF_INET)
-    with socket.socket(family, kind) as probe:
-        probe.connect(target)
-        return str(probe.getsockname()[0])
+    *preferred, last = sorted(found, key=lambda entry: entry[0] != socket.AF_INET)
+
+    def source(family: int, target: Any) -> str:
+        with socket.socket(family, socket.SOCK_DGRAM) as probe:
+            probe.connect(target)
+            return str(probe.getsockname()[0])
+
+    for family, *_, target in preferred:
+        with contextlib.suppress(OSError):  # A host may have no route in that family.
+            return source(family, target)
+    return source(last[0], last[4])
+
+
+def outward_hosts() -> list[str]:
+    """The addresses at which other machines are likeliest to reach this one, one for each interface."""
+    up = {name for name, stats in psutil.net_if_stats().items() if stats.isup}
+    for family in (socket.AF_INET, socket.AF_INET6):
+        hosts = {
+            name: entry.address
+            for name, entries in psutil.net_if_addrs().items()
+            for entry in reversed(entries)
+            if name in up and entry.family == family
+            if not ((ip := ipaddress.ip_address(entry.address)).is_loopback or ip.is_link_local)
+        }
+        if hosts:
+            return [hosts[name] for name in _default_interfaces() if name in hosts][:1] or [*hosts.values()]
+    return []
+
+
+def _default_interfaces() -> list[str]:
+    """Those that have a default IPv4 route, the preferred one first. Only Linux tells."""
+    try:
+        routes = [line.split() for line in Path("/proc/net/route").read_text().splitlines()[1:]]
+    except OSError:
+        return []
+    return [route[0] for route in routes if route[1] == route[7] == "00000000"]
 
 
 def reserve_port(host: str) -> tuple[socket.socket, int]:

@@ -56,8 +56,13 @@ class Host:
         for device in ("lo", "eth0"):
             run(*self._enter, "ip", "link", "set", device, "up")
 
-    def psrpc(self, *arguments):
-        return self._start([*self._enter, sys.executable, "-m", "psrpc", *arguments])
+    def run(self, *command):
+        run(*self._enter, *command)
+
+    def psrpc(self, *arguments, hosts_file=None):
+        script = 'mount --bind "$0" /etc/hosts && exec "$@"'
+        own_names = ["unshare", "--mount", "sh", "-c", script, hosts_file] if hosts_file else []
+        return self._start([*self._enter, *own_names, sys.executable, "-m", "psrpc", *arguments])
 
     @contextlib.contextmanager
     def cut_off(self, peer=f"{NET}.0/24"):

@@ -190,18 +190,37 @@ class Listener:
         """The address to give to others. It may wait for the scheduler's name to exist."""
         if advertise:
             return addresses.join(*addresses.split(advertise, self.port))
-        if self.host not in addresses.WILDCARDS:
+        if not addresses.is_wildcard(self.host):
             return self.address
         attempts = 0
         while True:
             try:
-                return addresses.join(
-                    await asyncio.to_thread(addresses.own_host_towards, scheduler), self.port
-                )
+                return addresses.join(await asyncio.to_thread(self._own_host, scheduler), self.port)
             except OSError as error:
                 if (attempts := attempts + 1) % 60 == 1:
                     log.warning("waiting for a route to the scheduler at %s (%s)", scheduler, error)
                 await asyncio.sleep(0.5)
+
+    def _own_host(self, scheduler: str) -> str:
+        """The route to a scheduler on this same machine may be loopback, which no other machine can use."""
+        own, (name, port) = addresses.own_host_towards(scheduler), addresses.split(scheduler)
+        is_scheduler = port == self.port
+        if not addresses.is_spelled_loopback(own) or is_scheduler or not (hosts := addresses.outward_hosts()):
+            return own
+        if addresses.is_spelled_loopback(name):  # Port mappings and certificates may depend on it.
+            log.warning(
+                "advertising %s, which other machines cannot reach; to serve them, give --advertise", own
+            )
+            return own
+        if len(hosts) > 1:
+            raise InvalidArgumentError(
+                f"{name} is a loopback address on this machine; give --advertise with the address that "
+                f"other machines use, such as {' or '.join(hosts)}"
+            )
+        log.warning(
+            "%s is a loopback address here, so advertising %s; --advertise gives another", name, *hosts
+        )
+        return hosts[0]
 
 
 @contextlib.asynccontextmanager
@@ -249,6 +268,16 @@ def check_address(host: str, port: int, security: Security, flags: str) -> None:
             raise InvalidArgumentError(
                 f"{address} can be reached from other machines; set a token (PSRPC_TOKEN or --token-file), "
                 "use mutual TLS, or accept the risk with --insecure"
+            )
+        if (
+            security.may_listen_anywhere
+            and not addresses.is_spelled_loopback(host)
+            and addresses.is_loopback(host)
+        ):
+            log.warning(
+                "%s is a loopback address here, which other machines cannot reach; to serve them, give 0.0.0.0 to %s",
+                host,
+                flags,
             )
         if port:  # gRPC does not say why it cannot bind.
             with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as trial:

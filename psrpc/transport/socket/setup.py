@@ -26,9 +26,14 @@ _OPTIONS = {
 
 
 def listen(host: str, port: int) -> socket.socket:
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        return socket.create_server((host, port), family=family, backlog=BACKLOG, dualstack_ipv6=host == "::")
+        if addresses.is_wildcard(host) and socket.has_dualstack_ipv6():  # As gRPC does.
+            return socket.create_server(
+                ("::", port), family=socket.AF_INET6, backlog=BACKLOG, dualstack_ipv6=True
+            )
+        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+        family, *_, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+        return socket.create_server(address, family=family, backlog=BACKLOG)
     except OSError as error:
         cause = (error.strerror or str(error)).partition(" (while")[0]
         raise InvalidArgumentError(
