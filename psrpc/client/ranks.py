@@ -14,6 +14,8 @@ _VARIABLES = (
     ("SLURM_PROCID", "SLURM_NTASKS"),
 )
 RANK_VARIABLES = frozenset(rank for rank, _ in _VARIABLES)
+_SLURM_OWN_STEPS = 0xFFFFFFF0
+"""Ids from here on are for batch scripts and interactive shells."""
 
 
 def from_environment() -> tuple[int | None, int]:
@@ -25,8 +27,9 @@ def from_environment() -> tuple[int | None, int]:
     if role == "worker" and os.environ.get("DMLC_NUM_WORKER"):
         return None, whole("DMLC_NUM_WORKER")
     found = [pair for pair in _VARIABLES if all(map(os.environ.get, pair))]
-    if os.environ.get("ENVIRONMENT") == "BATCH" and "SLURM_STEP_ID" not in os.environ:
-        # sbatch calls its script task 0 of many, but only srun starts the others.
+    step = os.environ.get("SLURM_STEP_ID", "")
+    if not step.isdecimal() or int(step) >= _SLURM_OWN_STEPS:
+        # sbatch and salloc call their shell task 0 of many, but only srun starts the others.
         found = [pair for pair in found if pair[0] != "SLURM_PROCID"]
     if found[1:] and found[0] == _VARIABLES[0] and whole("PSRPC_WORKERS") == 1:
         del found[0]  # The one command of `psrpc launch` was itself a launcher.

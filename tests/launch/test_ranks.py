@@ -9,7 +9,7 @@ from psrpc.transport.addresses import reserve_port
 from tests.launch.programs import SUMMING, finish, marked
 
 MPI = "OMPI_COMM_WORLD_RANK=1 OMPI_COMM_WORLD_SIZE=4"
-SLURM = "SLURM_PROCID=2 SLURM_NTASKS=8"
+SLURM = "SLURM_PROCID=2 SLURM_NTASKS=8 SLURM_STEP_ID=0"
 
 
 def set_all(monkeypatch, variables):
@@ -27,7 +27,9 @@ def set_all(monkeypatch, variables):
         (SLURM, (2, 8)),
         (f"{SLURM} SLURM_STEP_NUM_TASKS=3", (2, 3)),
         ("SLURM_PROCID=0 SLURM_NTASKS=8 ENVIRONMENT=BATCH", (None, 0)),
-        (f"{SLURM} ENVIRONMENT=BATCH SLURM_STEP_ID=0", (2, 8)),
+        ("SLURM_PROCID=0 SLURM_NTASKS=2 ENVIRONMENT=production", (None, 0)),
+        ("SLURM_PROCID=0 SLURM_NTASKS=2 SLURM_STEP_ID=4294967290", (None, 0)),
+        (f"{SLURM} ENVIRONMENT=BATCH", (2, 8)),
         (f"{SLURM} {MPI}", (1, 4)),
         (f"{SLURM} {MPI} RANK=5 WORLD_SIZE=6", (5, 6)),
         (f"{MPI} PSRPC_RANK=0 PSRPC_WORKERS=2", (0, 2)),
@@ -42,7 +44,7 @@ def test_the_innermost_launcher_gives_the_rank(monkeypatch, variables, place):
 
 
 def test_a_bad_variable_is_named(monkeypatch):
-    set_all(monkeypatch, "SLURM_PROCID=first SLURM_NTASKS=2")
+    set_all(monkeypatch, "SLURM_PROCID=first SLURM_NTASKS=2 SLURM_STEP_ID=0")
     with pytest.raises(psrpc.InvalidArgumentError, match="SLURM_PROCID must be a whole number"):
         ranks.from_environment()
 
