@@ -3,6 +3,7 @@
 import asyncio
 import math
 import os
+import socket
 import threading
 import time
 from collections.abc import Callable, Coroutine
@@ -22,12 +23,18 @@ is_forked = False
 """This process was forked from one that had started the loop, and has neither its thread nor a usable gRPC."""
 
 
+class _Loop(uvloop.Loop):
+    async def getaddrinfo(self, *arguments: Any, **options: Any) -> Any:
+        """Not in libuv's threads, which a forked child would crash in joining at its exit."""
+        return await asyncio.to_thread(socket.getaddrinfo, *arguments, **options)
+
+
 def shared() -> asyncio.AbstractEventLoop:
     global _loop, _thread_id
     check_not_forked()
     with _starting:
         if _loop is None:
-            _loop = uvloop.new_event_loop()
+            _loop = _Loop()
             thread = threading.Thread(target=_loop.run_forever, name="psrpc-loop", daemon=True)
             thread.start()
             _thread_id = thread.ident or 0

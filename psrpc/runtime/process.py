@@ -7,6 +7,7 @@ import ctypes
 import gc
 import os
 import platform
+import resource
 import signal
 from collections.abc import Callable, Coroutine
 from typing import Any
@@ -16,6 +17,7 @@ from psrpc.runtime import handlers, loop, tracing
 
 _POLL_S = 0.25
 _SCRAPE_S = 8.0
+_MOST_FILES = 2**20
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
@@ -31,6 +33,7 @@ def run_service(
         loop.call(stop.set)
 
     _keep_freed_memory()
+    _allow_many_connections()
     handlers.add(tracing.COMMAND, tracing.Recording())
     with contextlib.ExitStack() as stack:
         if metrics_at:
@@ -55,6 +58,15 @@ def _scrape() -> list[metrics.Metric]:
         return metrics.read()
 
     return loop.start(read()).result(_SCRAPE_S)
+
+
+def _allow_many_connections() -> None:
+    """The usual soft limit of 1,024 open files is too few for a thousand workers."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    most = _MOST_FILES if hard == resource.RLIM_INFINITY else min(hard, _MOST_FILES)
+    if 0 <= soft < most:
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (most, hard))
 
 
 def _keep_freed_memory() -> None:

@@ -83,11 +83,14 @@ def test_small_and_strided_ids_spread_evenly(cluster, ps, name, stride):
     np.testing.assert_allclose(rows() - before, 20_000, rtol=0.05)
 
 
-def test_a_script_that_forks_and_never_closes(cluster, ps, name):
+@pytest.mark.parametrize(
+    "transport", ["tcp", *(pytest.param(t, marks=pytest.mark.slow) for t in ("auto", "grpc"))]
+)
+def test_a_script_that_forks_and_never_closes(cluster, ps, name, transport):
     script = python(
         """
         import os, sys, psrpc
-        table = psrpc.connect(sys.argv[1]).table(sys.argv[2])
+        table = psrpc.connect(sys.argv[1], transport=sys.argv[3]).table(sys.argv[2])
         table.push([1], [1])
         if os.fork() == 0:
             for call in (lambda: table.pull([1]), lambda: psrpc.connect(sys.argv[1])):
@@ -102,10 +105,25 @@ def test_a_script_that_forks_and_never_closes(cluster, ps, name):
         """,
         cluster.address,
         name,
+        transport,
     )
     assert script.communicate(timeout=60) == ("True\nTrue\n", "")
     assert script.returncode == 0
     assert ps.table(name).pull([1]).item() == 1001
+
+
+def test_a_service_may_open_as_many_files_as_the_system_allows():
+    script = python(
+        """
+        import resource
+        from psrpc.runtime.process import run_service
+        async def main(_):
+            print(*resource.getrlimit(resource.RLIMIT_NOFILE))
+        resource.setrlimit(resource.RLIMIT_NOFILE, (100, 200))
+        run_service(main)
+        """
+    )
+    assert script.communicate(timeout=60) == ("200 200\n", "")
 
 
 def test_a_local_cluster_dies_with_its_parent_and_leaves_nothing(tmp_path):
