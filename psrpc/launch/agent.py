@@ -5,7 +5,6 @@ kill -9 of the launcher causes, is the order to clean up.
 """
 
 import contextlib
-import ctypes
 import json
 import os
 import select
@@ -20,7 +19,7 @@ from typing import Any
 import psutil
 
 from psrpc import __version__
-from psrpc.launch import remote_trace
+from psrpc.launch import remote_trace, tether
 from psrpc.runtime.parent import READY_VARIABLE
 from psrpc.transport.addresses import reserve_port
 
@@ -29,8 +28,6 @@ MARK = b"\x01psrpc"
 GRACE_S = 5.0
 """From SIGTERM to SIGKILL."""
 _POLL_MS = 250
-_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
-_prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
 
 
 class Agent:
@@ -66,7 +63,7 @@ class Agent:
             self._report("reserved", port=port)
 
     def start(self, name: str, command: list[str], env: dict[str, str], cwd: str, is_service: bool) -> None:
-        environment, (ready, announce) = os.environ | env, os.pipe()
+        environment, (ready, announce), (failure, complain) = os.environ | env, os.pipe(), os.pipe()
         if self._spans:
             self._spans.adopt(environment)
         if is_service:
@@ -74,26 +71,27 @@ class Agent:
             environment[READY_VARIABLE] = str(announce)
         try:
             process = subprocess.Popen(
-                command,
+                [sys.executable, "-I", "-S", tether.__file__, str(os.getpid()), str(complain), *command],
                 env=environment,
                 cwd=cwd,
                 bufsize=0,
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
-                pass_fds=[announce] if is_service else [],
+                pass_fds=[complain, announce] if is_service else [complain],
                 process_group=0,
-                preexec_fn=lambda: _control_process(_PR_SET_PDEATHSIG, signal.SIGKILL),
             )
         except OSError as error:
             os.close(ready)
+            os.close(failure)
             self._report("failed", name=name, text=f"cannot start {name}: {error.filename}: {error.strerror}")
             return
         finally:
             os.close(announce)
+            os.close(complain)
         self._processes[name] = process
         self._services += [process] * is_service
-        threading.Thread(target=self._follow, args=(name, process, ready), daemon=True).start()
+        threading.Thread(target=self._follow, args=(name, process, ready, failure), daemon=True).start()
 
     def send_signal(self, name: str, number: int) -> None:
         if (process := self._processes.get(name)) and process.returncode is None:
@@ -116,8 +114,11 @@ class Agent:
         for text in self._spans.drain() if self._spans else ():
             self._report("spans", text=text)
 
-    def _follow(self, name: str, process: subprocess.Popen[bytes], ready: int) -> None:
+    def _follow(self, name: str, process: subprocess.Popen[bytes], ready: int, failure: int) -> None:
         """A child that the process leaves may hold its pipes open, so their end is not waited for."""
+        with open(failure, errors="replace") as pipe:
+            if cause := pipe.read():
+                self._report("failed", name=name, text=f"cannot start {name}: {cause}")
         assert process.stdout and process.stderr
         streams = {process.stdout.fileno(): 1, process.stderr.fileno(): 2, ready: 0}
         pipes, is_reported = select.poll(), False
@@ -145,11 +146,6 @@ class Agent:
                 line = line[os.write(1, line) :]
 
 
-def _control_process(option: int, value: int) -> None:
-    if _prctl:
-        _prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0)))
-
-
 def _descendants() -> list[psutil.Process]:
     living = []
     for process in psutil.Process().children(recursive=True):
@@ -159,7 +155,9 @@ def _descendants() -> list[psutil.Process]:
 
 
 def main() -> None:
-    _control_process(_PR_SET_CHILD_SUBREAPER, 1)  # Orphans come here, where `clean_up` finds them.
+    tether.control_process(
+        tether.PR_SET_CHILD_SUBREAPER, 1
+    )  # Orphans come here, where `clean_up` finds them.
     if is_remote := "--remote" in sys.argv:  # ssh activates no virtual environment.
         os.environ["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), *os.get_exec_path()])
     for number in (signal.SIGTERM, signal.SIGHUP):

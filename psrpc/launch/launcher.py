@@ -15,8 +15,8 @@ from psrpc.launch.agent import GRACE_S
 from psrpc.launch.environment import Environments
 from psrpc.launch.hosts import Host, place_servers, place_workers
 from psrpc.launch.link import Link, agent_command
-from psrpc.launch.local import LAST_CHECKPOINT_S, START_S
 from psrpc.launch.output import Output
+from psrpc.launch.services import LAST_CHECKPOINT_S, START_S
 from psrpc.transport import addresses
 
 SCHEDULER = "scheduler"
@@ -49,11 +49,13 @@ class Launcher:
         self._port = launch.port
         self._running: set[str] = set()
         self._ready: set[str] = set()
+        self._statuses: dict[str, int] = {}
         self._muted: set[str] = set()  # Those that would only say that the others have gone.
         self._stop_signal = signal.SIGTERM
         self._changed = asyncio.Event()
         self._failure: tuple[int, str] | None = None
-        self._is_cluster_whole = self._is_serving = self._is_stopping = self._is_hurried = False
+        self._is_serving = self._is_stopping = self._is_hurried = False
+        self._may_save = False  # A failed job's rows would become the latest, and push good ones out.
 
     async def run(self) -> tuple[int, str]:
         """The exit status, and the first thing that went wrong."""
@@ -107,7 +109,7 @@ class Launcher:
             flags = [f"--scheduler={self._scheduler}", f"--name={name}", f"--listen={listen}"]
             self._start(name, ["server", *flags, *launch.server_args], launch.environments.service)
         self._is_serving = await self._await_start(lambda: sorted(self._running - self._ready))
-        self._is_cluster_whole = self._is_serving
+        self._may_save = self._is_serving
         return self._is_serving
 
     def _start_workers(self) -> None:
@@ -137,9 +139,20 @@ class Launcher:
         await self._end(self._workers, self._stop_signal, GRACE_S)
         await self._end(self._workers, signal.SIGKILL, GRACE_S)
         self._muted = set(self._servers) & self._running if self._is_serving else set()
-        is_saving = self._is_cluster_whole and not self._is_hurried
-        if is_saving and not await self._end([SCHEDULER], signal.SIGTERM, LAST_CHECKPOINT_S):
-            self._fail(1, "the scheduler did not finish its last checkpoint")
+        if not self._may_save or self._is_hurried:
+            if self._is_serving and any(
+                flag.startswith("--checkpoint-dir") for flag in self._launch.scheduler_args
+            ):
+                await self._print("launch", 2, b"the job did not finish, so no last checkpoint is saved\n")
+            return  # The agents kill the services.
+        stopped = self._failure
+        await self._end([SCHEDULER], signal.SIGTERM, LAST_CHECKPOINT_S)
+        if self._statuses.get(SCHEDULER) != 0 and not self._is_hurried:
+            # In place of a signal's status, which a supervisor takes for a clean stop.
+            self._failure = (
+                1,
+                (f"{stopped[1]}, and " if stopped else "") + "the last checkpoint was not saved",
+            )
 
     async def _end(self, names: Iterable[str], number: int, patience_s: float) -> bool:
         for name in self._running.intersection(names):
@@ -193,6 +206,7 @@ class Launcher:
                 self._port = port
             case {"kind": "failed", "name": name, "text": text}:
                 self._running.discard(name)
+                self._may_save = False
                 self._fail(127 if name in self._workers else 1, f"on {host}, {text}")
             case {"kind": "ready", "name": name}:
                 self._ready.add(name)
@@ -208,6 +222,7 @@ class Launcher:
         with contextlib.suppress(OSError):
             await self._output.finish(name)
         self._running.discard(name)
+        self._statuses[name] = status
         is_expected = name in self._workers or (
             name == SCHEDULER and not self._running & self._workers.keys()
         )
@@ -222,7 +237,9 @@ class Launcher:
         ):
             await self._print("launch", 2, f"{name} {how}; going on with the other servers\n".encode())
             return
-        self._is_cluster_whole &= name in self._workers
+        self._may_save &= name in self._workers and bool(
+            self._failure
+        )  # Once stopped, it may exit as it likes.
         self._fail(status or 1, f"{name} {how}")
 
     async def _print(self, name: str, stream: int, data: bytes) -> None:

@@ -107,13 +107,12 @@ def run_training(
             workers = workers or 2
             if not (os.environ.get("PSRPC_TOKEN") or os.environ.get("PSRPC_TOKEN_FILE")):
                 token = secrets.token_urlsafe(32)  # Or other users could have its workers read any file.
-            folder = None if checkpoint_dir is None else os.fspath(checkpoint_dir)
+            # As a flag, since the job saves its own checkpoints, and needs no last one.
+            flags = [] if checkpoint_dir is None else [f"--checkpoint-dir={os.fspath(checkpoint_dir)}"]
             cluster = LocalCluster(
-                servers or 2, workers=workers, wait=False, checkpoint_dir=folder, token=token
+                servers or 2, workers=workers, wait=False, scheduler_args=flags, token=token
             )
             address = stack.enter_context(cluster).address
-            # The job saves its own checkpoints, and needs no last one.
-            stack.callback(cluster.scheduler.kill)
 
         # Loading these and sampling the files overlap with the cluster's start.
         from psrpc.training.inputs import Inputs

@@ -1,5 +1,6 @@
 """What a process owes to the one that started it."""
 
+import asyncio
 import contextlib
 import logging
 import os
@@ -10,10 +11,12 @@ PARENT_VARIABLE = "PSRPC_PARENT_PID"
 """The process that this one must not outlive."""
 READY_VARIABLE = "PSRPC_READY_FD"
 """A pipe to write to once the service is of use."""
+OWNER_VARIABLE = "PSRPC_OWNER_FD"
+"""A pipe that is closed once the parent has no more use for the service."""
 GROUP_VARIABLE = "PSRPC_ONLY_GROUP"
 """The group of workers that the service must not outlive."""
 DISMISSAL = "psrpc.dismiss"
-"""The command that tells such a server that the group has ended."""
+"""The command that tells such a server that the group has ended. A body says why the last save failed."""
 _POLL_S = 0.25
 
 
@@ -34,6 +37,15 @@ def announce_ready() -> None:
     if descriptor := os.environ.pop(READY_VARIABLE, None):
         with contextlib.suppress(OSError), open(int(descriptor), "wb") as pipe:
             pipe.write(b".")
+
+
+async def until_abandoned() -> None:
+    """With no such pipe, it never returns."""
+    events, abandoned = asyncio.get_running_loop(), asyncio.Event()
+    if descriptor := int(os.environ.pop(OWNER_VARIABLE, 0)):
+        events.add_reader(descriptor, abandoned.set)
+    await abandoned.wait()
+    events.remove_reader(descriptor)
 
 
 def only_group() -> str | None:

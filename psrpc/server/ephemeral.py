@@ -4,7 +4,7 @@ import asyncio
 import math
 
 from psrpc.client.control import Control
-from psrpc.errors import DeadlineError, UnavailableError
+from psrpc.errors import DataLostError, DeadlineError, UnavailableError
 from psrpc.runtime import handlers, loop, parent
 from psrpc.v1.scheduler_pb2 import GetStatusRequest
 
@@ -14,17 +14,21 @@ FIRST_PATIENCE_S, PATIENCE_S = 3600.0, 30.0
 
 
 async def end_with_scheduler(control: Control) -> None:
-    """Return when dismissed, and raise if the scheduler has died. In other clusters, do neither."""
+    """Return when dismissed, and raise if the last save failed or the scheduler died. In other clusters, wait."""
     if parent.only_group() is None:
         await asyncio.Future()
-    dismissed = asyncio.Event()
+    dismissals = asyncio.Queue[bytes]()
 
-    def dismiss(_: object, __: object) -> None:
+    def dismiss(_: object, failure: bytes) -> None:
         parent.hush()
-        loop.call(dismissed.set)
+        loop.call(dismissals.put_nowait, failure)
+
+    async def leave() -> None:
+        if failure := await dismissals.get():
+            raise DataLostError(failure.decode(errors="replace"))
 
     handlers.add(parent.DISMISSAL, dismiss)
-    await loop.race(dismissed.wait(), _watch(control))
+    await loop.race(leave(), _watch(control))
 
 
 async def _watch(control: Control) -> None:

@@ -1,6 +1,7 @@
 import json
 import logging
 import signal
+import subprocess
 import sys
 
 import psutil
@@ -9,6 +10,7 @@ from click.testing import CliRunner
 
 import psrpc
 from psrpc.cli.launch import command
+from psrpc.launch.agent import MARK
 from psrpc.launch.environment import Environments
 from psrpc.launch.output import MAX_LINE_BYTES, Output
 from psrpc.observe import logs
@@ -30,17 +32,23 @@ def test_copies_share_a_cluster_and_leave_a_checkpoint_and_a_trace(launch, tmp_p
     assert len({event["pid"] for event in events if event["name"] == "push"}) == 2
 
 
-def test_a_failure_stops_the_others_and_is_passed_on(launch, name):
+def test_a_failure_stops_the_others_is_passed_on_and_saves_nothing(launch, name, tmp_path):
     source = """
         import os, signal, sys
         if os.environ["PSRPC_RANK"] == "1":
+            import psrpc
+            psrpc.connect().table("spoiled")
             print("x\\n" * 50_000 + "last words")
             sys.exit(7)
         signal.pause()
     """
-    lines, errors = finish(launch(source, "--servers=1", "--workers=2"), 7)
+    lines, errors = finish(launch(source, "--servers=1", "--workers=2", "--checkpoint-dir=saved"), 7)
     assert lines == ["[worker-1] last words", *["[worker-1] x"] * 50_000]
-    assert errors == "Error: worker-1 exited with status 7\n"
+    assert errors.splitlines() == [
+        "[launch] the job did not finish, so no last checkpoint is saved",
+        "Error: worker-1 exited with status 7",
+    ]
+    assert not list((tmp_path / "saved").iterdir())
     assert not marked(name)
 
 
@@ -76,6 +84,42 @@ def test_a_signal_reaches_the_workers_while_the_cluster_still_serves(launch, nam
     job.send_signal(number)
     assert finish(job, 128 + number) == (["[worker-0] 5.0"], f"Error: stopped by {number.name}\n")
     assert not marked(name)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("is_stopped", "can_save"), [(True, True), (True, False), (False, False)])
+def test_a_stop_saves_and_a_last_save_that_fails_is_a_failure(launch, tmp_path, is_stopped, can_save):
+    source = f"""
+        import os, signal, psrpc
+        psrpc.connect().table("t").push([1], [1])
+        if not {can_save}:
+            os.rmdir("saved")
+            open("saved", "w").close()
+        print("ready")
+        if {is_stopped}:
+            signal.pause()
+    """
+    job = launch(source, "--servers=1", "--checkpoint-dir=saved")
+    assert job.stdout.readline() == "[worker-0] ready\n"
+    if is_stopped:
+        job.terminate()
+    _, errors = finish(job, 128 + signal.SIGTERM if can_save else 1)
+    assert len(list(tmp_path.glob("saved/*/manifest.json"))) == can_save
+    assert errors.endswith("the last checkpoint was not saved\n") != can_save
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux ties a process to its parent")
+def test_a_command_has_default_signals_and_dies_with_its_agent():
+    command = [sys.executable, "-m", "psrpc.launch.agent"]
+    script = "grep SigIgn /proc/self/status; exec sleep 600"
+    order = {"kind": "start", "name": "w", "command": ["sh", "-c", script], "env": {}, "cwd": "/"}
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as agent:
+        print(json.dumps(order | {"is_service": False}), file=agent.stdin, flush=True)
+        _, output = (json.loads(agent.stdout.readline()[len(MARK) :]) for _ in range(2))
+        (worker,) = psutil.Process(agent.pid).children()
+        agent.kill()
+    assert not int(output["text"].split()[1], 16) & (1 << signal.SIGPIPE - 1 | 1 << signal.SIGXFSZ - 1)
+    assert has_ended(worker)
 
 
 @pytest.mark.slow

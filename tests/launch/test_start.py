@@ -27,6 +27,7 @@ with psrpc.start(token="tracked") as ps:
     hosts = [server.address.split(":")[0] for server in servers]
     print(json.dumps([ps.rank, ps.workers, table.pull(range(100)).sum().item(), hosts]))
 """
+IMPATIENT = "import psrpc.scheduler.ephemeral; psrpc.scheduler.ephemeral.RETRY_S = 0.1"
 
 
 @pytest.fixture
@@ -57,12 +58,49 @@ def test_one_program_plays_all_three_roles(track, tmp_path):
 
 @pytest.mark.slow
 def test_the_cluster_awaits_a_late_worker_and_a_late_server_and_not_a_dead_worker(track):
-    source = "import os, psrpc; ps = psrpc.start(); print(ps.rank, flush=True)"
+    source = f"{IMPATIENT}; import os; ps = psrpc.start(); print(ps.rank, flush=True)"
     scheduler = track("scheduler", source)
     assert finish(track("worker", source)) == (["0"], "")
     assert finish(track("worker", source + "; ps.barrier(); os._exit(3)"), 3) == (["1"], "")
     server = track("server", source)
     assert finish(scheduler) == finish(server) == ([], "")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ending", ["sys.exit(254)", "os._exit(254)", "with ps: sys.exit(254)"])
+def test_the_cluster_awaits_the_retries_of_workers_that_all_failed(track, tmp_path, ending):
+    source = "import os, sys, psrpc; ps = psrpc.start(); ps.table('t').push([1], [1]); ps.barrier()\n"
+    services = [track(role, source, PSRPC_CHECKPOINT_DIR="saved") for role in dmlc.ROLES[:2]]
+    for last_line, status in ((ending, 254), ("ps.close()", 0)):
+        for worker in [track("worker", source + last_line) for _ in range(2)]:
+            finish(worker, status)
+    assert list(map(finish, services)) == [([], "")] * 2
+    (saved,) = (tmp_path / "saved").glob("*/manifest.json")
+    assert psrpc.read_checkpoint(saved.parent)["t"].values.item() == 4
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("ending", "status", "saves"),
+    [("pass", 0, 1), ("1 / 0", 1, 0), ("with ps: exit(3)", 3, 0)],
+)
+def test_a_job_that_failed_saves_nothing(track, tmp_path, ending, status, saves):
+    source = f"{IMPATIENT}; ps = psrpc.start(); ps.table('t')\n{ending}"
+    roles = [track(role, source, DMLC_NUM_WORKER="1", PSRPC_CHECKPOINT_DIR=".") for role in dmlc.ROLES]
+    (_, errors), *_ = map(finish, roles, (0, 0, status))
+    assert len(list(tmp_path.glob("*/manifest.json"))) == saves
+    assert ("a worker has failed" in errors) != saves
+
+
+@pytest.mark.slow
+def test_a_last_save_that_fails_fails_the_services(track):
+    source = "import os, psrpc\nwith psrpc.start() as ps: ps.table('t'); os.rmdir('c'); open('c', 'w')"
+    *services, worker = (
+        track(role, source, DMLC_NUM_WORKER="1", PSRPC_CHECKPOINT_DIR="c") for role in dmlc.ROLES
+    )
+    finish(worker)
+    for service in services:
+        assert "since the previous checkpoint is lost" in finish(service, 1)[1]
 
 
 @pytest.mark.slow
@@ -76,7 +114,7 @@ def test_a_server_does_not_outlive_its_scheduler(track):
 
 @pytest.mark.slow
 def test_the_heartbeat_timeout_is_how_long_a_group_waits_for_a_dead_worker(track):
-    source = "import os, psrpc; ps = psrpc.start(); ps.table('t'); os._exit(0)"
+    source = f"{IMPATIENT}; import os; ps = psrpc.start(); ps.table('t'); os._exit(0)"
     times = {"DMLC_NUM_WORKER": "1", "PS_HEARTBEAT_INTERVAL": "1", "PS_HEARTBEAT_TIMEOUT": "9"}
     scheduler, _, worker = (track(role, source, **times) for role in dmlc.ROLES)
     finish(worker)
