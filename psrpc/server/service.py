@@ -138,7 +138,7 @@ async def _serve_one_cluster(stop: asyncio.Event, settings: ServerSettings) -> N
     given = settings.max_memory_bytes
     ceiling = 0 if given == 0 else container.memory_limit()
     limit = container.default_max_memory(ceiling) if given is None else given
-    me = common_pb2.Member(incarnation=secrets.token_hex(16), max_memory_bytes=limit)
+    me = common_pb2.Member(incarnation=secrets.token_hex(16), max_memory_bytes=limit, takes_brief_states=True)
     host = Host(me, scheduler, security, Settings.from_environment())
     if ceiling:
         host.node.budget.check_system = partial(container.check_room, ceiling)

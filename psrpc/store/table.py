@@ -1,5 +1,7 @@
 """One table's rows on one server."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from psrpc import optim
@@ -155,7 +157,15 @@ class TableStore:
 
     def shard_keys(self, shard: int) -> Array:
         """A shard's keys, in no set order."""
-        return self._index.keys(shard)
+        chosen = np.zeros(len(self.rates), np.bool_)
+        chosen[shard] = True
+        return self._index.keys(chosen)
+
+    def key_runs(self, chosen: Array, count: int) -> Iterator[Array]:
+        """The keys of the chosen shards that have any now, at most `count` at a time. Writes may come in between."""
+        for group in self._index.groups(chosen, count):
+            keys = self._index.keys(group)
+            yield from (keys[start : start + count] for start in range(0, len(keys), count))
 
     def export(self, keys: Array) -> tuple[Array, Array]:
         """Those of the keys that are stored, and their records as uint8[n, record_bytes]."""

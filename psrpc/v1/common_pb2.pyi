@@ -156,7 +156,7 @@ class View(_message.Message):
     def __init__(self, cluster_id: _Optional[str] = ..., version: _Optional[int] = ..., epoch: _Optional[int] = ..., shards: _Optional[int] = ..., replicas: _Optional[int] = ..., servers: _Optional[_Iterable[_Union[Member, _Mapping]]] = ..., chains: _Optional[_Iterable[_Union[Chain, _Mapping]]] = ..., tables: _Optional[_Iterable[_Union[Table, _Mapping]]] = ..., sessions: _Optional[_Iterable[_Union[Session, _Mapping]]] = ..., groups: _Optional[_Iterable[_Union[Group, _Mapping]]] = ..., restoring: _Optional[str] = ..., cleared: _Optional[int] = ..., restored: _Optional[str] = ...) -> None: ...
 
 class Member(_message.Message):
-    __slots__ = ("id", "name", "address", "incarnation", "state", "draining", "max_memory_bytes")
+    __slots__ = ("id", "name", "address", "incarnation", "state", "draining", "max_memory_bytes", "takes_brief_states")
     ID_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
@@ -164,6 +164,7 @@ class Member(_message.Message):
     STATE_FIELD_NUMBER: _ClassVar[int]
     DRAINING_FIELD_NUMBER: _ClassVar[int]
     MAX_MEMORY_BYTES_FIELD_NUMBER: _ClassVar[int]
+    TAKES_BRIEF_STATES_FIELD_NUMBER: _ClassVar[int]
     id: int
     name: str
     address: str
@@ -171,7 +172,8 @@ class Member(_message.Message):
     state: MemberState
     draining: bool
     max_memory_bytes: int
-    def __init__(self, id: _Optional[int] = ..., name: _Optional[str] = ..., address: _Optional[str] = ..., incarnation: _Optional[str] = ..., state: _Optional[_Union[MemberState, str]] = ..., draining: _Optional[bool] = ..., max_memory_bytes: _Optional[int] = ...) -> None: ...
+    takes_brief_states: bool
+    def __init__(self, id: _Optional[int] = ..., name: _Optional[str] = ..., address: _Optional[str] = ..., incarnation: _Optional[str] = ..., state: _Optional[_Union[MemberState, str]] = ..., draining: _Optional[bool] = ..., max_memory_bytes: _Optional[int] = ..., takes_brief_states: _Optional[bool] = ...) -> None: ...
 
 class Chain(_message.Message):
     __slots__ = ("shards", "servers", "joining", "paused", "since", "target")

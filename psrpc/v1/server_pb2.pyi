@@ -211,14 +211,16 @@ class Stale(_message.Message):
     def __init__(self) -> None: ...
 
 class ShardState(_message.Message):
-    __slots__ = ("marks", "refusals", "tables")
+    __slots__ = ("marks", "refusals", "tables", "continued")
     MARKS_FIELD_NUMBER: _ClassVar[int]
     REFUSALS_FIELD_NUMBER: _ClassVar[int]
     TABLES_FIELD_NUMBER: _ClassVar[int]
+    CONTINUED_FIELD_NUMBER: _ClassVar[int]
     marks: _containers.RepeatedCompositeFieldContainer[Mark]
     refusals: _containers.RepeatedCompositeFieldContainer[Mark]
     tables: _containers.RepeatedCompositeFieldContainer[TableState]
-    def __init__(self, marks: _Optional[_Iterable[_Union[Mark, _Mapping]]] = ..., refusals: _Optional[_Iterable[_Union[Mark, _Mapping]]] = ..., tables: _Optional[_Iterable[_Union[TableState, _Mapping]]] = ...) -> None: ...
+    continued: bool
+    def __init__(self, marks: _Optional[_Iterable[_Union[Mark, _Mapping]]] = ..., refusals: _Optional[_Iterable[_Union[Mark, _Mapping]]] = ..., tables: _Optional[_Iterable[_Union[TableState, _Mapping]]] = ..., continued: _Optional[bool] = ...) -> None: ...
 
 class Mark(_message.Message):
     __slots__ = ("shards", "session", "sequence", "refusal")

@@ -21,7 +21,9 @@ FORMS = ["list", "columns"]
 
 
 def member(name, incarnation=None):
-    return common_pb2.Member(name=name, address=f"{name}:1", incarnation=incarnation or name)
+    return common_pb2.Member(
+        name=name, address=f"{name}:1", incarnation=incarnation or name, takes_brief_states=True
+    )
 
 
 def make_cluster(names="a", replicas=1, shards=16):

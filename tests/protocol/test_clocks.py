@@ -1,11 +1,11 @@
 from psrpc.protocol.cluster.sessions import ACTIVE, AWAITED, IN_BARRIER, LEFT
-from psrpc.protocol.wire.clocks import Clocks
+from psrpc.protocol.wire.clocks import Clocks, awaited_ranks
 from psrpc.v1 import common_pb2 as pb
 
 
 def clocks_at(steps, states):
     clocks = Clocks()
-    clocks.set_group(pb.Group(ranks=states), (5, 0))
+    clocks.await_ranks(awaited_ranks(pb.Group(ranks=states)), (5, 0))
     clocks.closed.raise_to(0b11, (5, 0))
     for rank, step in enumerate(steps):
         clocks.worker(rank).raise_to(0b11, (5, step))
@@ -29,5 +29,5 @@ def test_ranks_that_left_or_wait_in_a_barrier_hold_none():
 
 def test_a_new_generation_closes_all_before_it():
     clocks = clocks_at([4, 1], [ACTIVE, ACTIVE])
-    clocks.set_group(pb.Group(ranks=[ACTIVE, ACTIVE]), (9, 0))
+    clocks.await_ranks(awaited_ranks(pb.Group(ranks=[ACTIVE, ACTIVE])), (9, 0))
     assert clocks.closable(0b11) == [(0b11, (9, 0))]

@@ -197,7 +197,7 @@ def test_shards_that_pause_lose_no_rows_and_still_count_toward_the_limit():
     frozen = [key for key in KEYS if mix64(np.array([key], np.uint64))[0] % 2]
     rig.cluster.view.chains[0].shards = to_bitmap(odd >> 1)
     rig.cluster.view.chains.add(shards=to_bitmap(odd), servers=[node.duties.member], paused=True)
-    rig.cluster.view.version += 1
+    rig.cluster.servers._new_epoch()
     rig.publish()
     rig.wait(1)
     assert stored(rig, table) == KEYS

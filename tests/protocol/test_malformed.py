@@ -55,7 +55,7 @@ def valid_operations(rng, node, session, sequence):
     if is_entry:
         batch.stamp.epoch, batch.stamp.count = node.epoch, 1000 + sequence
         if rng.random() < 0.2:
-            operations += node.replica.export(shards).operations()
+            operations += next(node.replica.export(shards)).operations()
     return batch, operations
 
 

@@ -1,21 +1,25 @@
 """The scheduler's decisions about servers: who is live, and how the shard map follows from that."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from psrpc.errors import InvalidArgumentError, ResourceExhaustedError, UnavailableError
 from psrpc.protocol.cluster import placement
 from psrpc.protocol.cluster.placement import Chain, Layout
-from psrpc.protocol.wire.shard_map import describe, holders
+from psrpc.protocol.wire.shard_map import describe
 from psrpc.protocol.wire.shards import every_shard, from_bitmap
 from psrpc.spec import check_name
 from psrpc.v1 import common_pb2 as pb
 
 LIVE, SILENT, GONE = pb.MEMBER_STATE_LIVE, pb.MEMBER_STATE_SILENT, pb.MEMBER_STATE_GONE
+States = Mapping[int, pb.MemberState]
 MAX_SERVERS = 1024
 REATTACH_S = 0.3
 """A stream breaks only when a process or a connection has ended, so this wait can be short."""
 RESTART_GRACE_S = 5.0
+GATHER_S = 0.5
+"""Each epoch makes everyone send again what is unanswered. So while shards move, planned changes wait this long
+after the last one, and go together."""
 
 
 class Membership:
@@ -28,11 +32,14 @@ class Membership:
         self._streams: dict[str, int] = {}  # Open streams, by incarnation.
         self._heard_s: dict[int, float] = {}
         self._deadlines_s = {member.id: now_s + timeout_s + RESTART_GRACE_S for member in view.servers}
+        self._members = {member.incarnation: member for member in view.servers}
         self._planned_for: list[int] = []
-        self._reunion_ends_s = now_s
+        self._reunion_ends_s = self._gathered_s = now_s
+        self._is_settle_due = True
+        self._set_layout(placement.layout_of(view))
 
     def find(self, incarnation: str) -> pb.Member | None:
-        return next((member for member in self.view.servers if member.incarnation == incarnation), None)
+        return self._members.get(incarnation)
 
     def attach(self, server: pb.Member, now_s: float) -> None:
         check_name(server.name, "server")
@@ -65,22 +72,20 @@ class Membership:
             return
         self._heard_s[member.id] = now_s
         self._deadlines_s[member.id] = now_s + self._timeout_s
-        done = {(chain.since, from_bitmap(chain.shards)) for chain in finished}
-        if member.state == LIVE and not done and member.id in self._planned_for:
-            return
-        if member.state == SILENT and all(other.state != LIVE for other in self.view.servers):
-            self._reunion_ends_s = now_s + RESTART_GRACE_S
-        self._set_state(member, LIVE)
-        pieces = [
-            (
-                placement.finish(chain)
-                if (chain.since, shards) in done and chain.servers[0] == member.id
-                else chain,
-                shards,
-            )
-            for chain, shards in placement.layout_of(self.view).items()
-        ]
-        self.settle(now_s, placement.merge(pieces))
+        if member.state != LIVE:
+            if member.state == SILENT and all(other.state != LIVE for other in self.view.servers):
+                self._reunion_ends_s = now_s + RESTART_GRACE_S
+            self._set_state(member, LIVE)
+            self._gathered_s, self._is_settle_due = now_s, True
+        had_pauses = bool(self._pauses)
+        for chain in finished:
+            if move := self._moves.pop(name := (member.id, chain.since, from_bitmap(chain.shards)), None):
+                self._pauses.discard(name)
+                self._finished.add(move)
+                self._is_settle_due = True
+        if had_pauses and not self._pauses:  # Writes wait for these.
+            self._gathered_s = now_s
+        self._settle_if_due(now_s)
 
     def drain(self, name: str, stopping: bool, now_s: float) -> pb.Member:
         member = next((m for m in self.view.servers if m.name == name and m.state == LIVE), None)
@@ -92,7 +97,8 @@ class Membership:
                 raise InvalidArgumentError(f"no other server can take the shards of {name}; start one first")
             member.draining = True
             self.view.version += 1
-            self.settle(now_s)
+            self._is_settle_due = True
+            self._settle_if_due(now_s)
         return member
 
     def tick(self, now_s: float) -> None:
@@ -106,6 +112,7 @@ class Membership:
                 if member.state == SILENT and member.address in taken:
                     self._set_state(member, GONE)
             self.settle(now_s)
+        self._settle_if_due(now_s)
 
     def forgive(self, pause_s: float) -> None:
         """The scheduler itself stood still, so the silence is not the servers'."""
@@ -115,18 +122,19 @@ class Membership:
         return [member.id for member in self.view.servers if member.state == LIVE and not member.draining]
 
     def holds_shards(self, member: int) -> bool:
-        return any(member in holders(chain) for chain in self.view.chains)
+        return member in self._holders
 
     def problems(self) -> list[str]:
         view, members = self.view, {member.id: member for member in self.view.servers}
         if not view.epoch:
             return [f"{len(self.eligible())} of the first {self.first_servers} servers have joined"]
         counts: dict[str, int] = {}
-        for chain, shards in placement.layout_of(view).items():
+        can_move = bool(self.eligible())
+        for chain, shards in self._layout.items():
             head = members[chain.servers[0]]
             if head.state != LIVE:
                 problem = f"{'are lost with' if head.state == GONE else 'wait for'} {describe(head)}"
-            elif chain.since or (chain.servers != chain.target and self.eligible()):
+            elif chain.since or (chain.servers != chain.target and can_move):
                 problem = "are moving"
             elif sum(members[server].state == LIVE for server in chain.servers) < view.replicas:
                 problem = f"have fewer than {view.replicas} replicas"
@@ -135,23 +143,29 @@ class Membership:
             counts[problem] = counts.get(problem, 0) + shards.bit_count()
         return [f"{count} shards {problem}" for problem, count in counts.items()]
 
-    def settle(self, now_s: float, layout: Layout | None = None) -> None:
+    def settle(self, now_s: float) -> None:
         """Bring the shard map one step nearer to what the servers' states call for."""
         view, eligible = self.view, self.eligible()
-        before = placement.layout_of(view)
+        self._is_settle_due = False
         if view.epoch or len(eligible) >= self.first_servers:
-            layout = layout or before or {Chain(): every_shard(view.shards)}
-            waits = self._waits_for_reunion(now_s)
-            layout = placement.merge([(self._without_failed(c, waits, now_s), s) for c, s in layout.items()])
+            layout = self._layout or {Chain(): every_shard(view.shards)}
+            states = {member.id: member.state for member in view.servers}
+            waits, is_empty = self._waits_for_reunion(now_s), bool(eligible) and not view.tables
+            layout = placement.each(layout, lambda c: placement.finish(c) if c in self._finished else c)
+            layout = placement.each(
+                layout, lambda chain: self._without_failed(chain, states, waits, is_empty, now_s)
+            )
             if eligible and (eligible != self._planned_for or any(not chain.target for chain in layout)):
                 layout = placement.retarget(layout, eligible, view.replicas)
             self._planned_for = eligible
             if not waits:
-                layout = placement.merge([(self._advanced(c, eligible), s) for c, s in layout.items()])
-            if layout != before:
+                layout = placement.each(layout, lambda chain: self._advanced(chain, states, eligible))
+            if layout != self._layout:
                 del view.chains[:]
                 view.chains.extend(placement.to_protos(layout))
+                self._set_layout(layout)
                 self._new_epoch()
+                self._gathered_s = now_s + GATHER_S
         for index, member in reversed(list(enumerate(view.servers))):
             if (
                 member.state != LIVE
@@ -159,8 +173,20 @@ class Membership:
                 and not self.holds_shards(member.id)
             ):
                 self._heard_s.pop(member.id, None)
-                del self._deadlines_s[member.id], view.servers[index]
+                del self._members[member.incarnation], self._deadlines_s[member.id], view.servers[index]
                 view.version += 1
+
+    def _settle_if_due(self, now_s: float) -> None:
+        if self._is_settle_due and (not self._moves or now_s >= self._gathered_s):
+            self.settle(now_s)
+
+    def _set_layout(self, layout: Layout) -> None:
+        self._layout = layout
+        self._holders = {server for chain in layout for server in (*chain.servers, chain.joining)}
+        # Those that no head has reported yet, by its name for them.
+        self._moves = {(c.servers[0], c.since, shards): c for c, shards in layout.items() if c.since}
+        self._pauses = {name for name, chain in self._moves.items() if chain.paused}
+        self._finished: set[Chain] = set()
 
     def _admit(self, server: pb.Member) -> None:
         if len(self.view.servers) >= MAX_SERVERS:
@@ -175,12 +201,11 @@ class Membership:
         member = self.view.servers.add()
         member.CopyFrom(server)
         member.id, member.state = self.view.version, LIVE
+        self._members[member.incarnation], self._is_settle_due = member, True
 
     def _set_state(self, member: pb.Member, state: pb.MemberState) -> None:
         if member.state != state:
-            is_loss = GONE in (member.state, state) and any(
-                c.servers[0] == member.id for c in self.view.chains
-            )
+            is_loss = GONE in (member.state, state) and any(c.servers[0] == member.id for c in self._layout)
             member.state = state
             self.view.version += 1
             if is_loss:  # Routes leave out what is lost, so they have changed.
@@ -195,12 +220,13 @@ class Membership:
         if now_s >= self._reunion_ends_s or not self.view.tables:
             return False
         silent = {member.id for member in self.view.servers if member.state == SILENT}
-        return any(silent.intersection(chain.servers) for chain in self.view.chains)
+        return any(silent.intersection(chain.servers) for chain in self._layout)
 
-    def _without_failed(self, chain: Chain, waits: bool, now_s: float) -> Chain:
-        states = {member.id: member.state for member in self.view.servers}
+    def _without_failed(
+        self, chain: Chain, states: States, waits: bool, is_empty: bool, now_s: float
+    ) -> Chain:
         live = tuple(server for server in chain.servers if states[server] == LIVE)
-        if not self.view.tables and self.eligible():
+        if is_empty:
             if not live:
                 return Chain()  # There are no rows to lose.
         # A survivor must have been heard lately, or it may only be the slower of two to time out.
@@ -212,10 +238,9 @@ class Membership:
         is_whole = all(states[server] == LIVE for server in (*chain.servers, chain.joining) if server)
         return chain if is_whole else chain.at_rest(live)
 
-    def _advanced(self, chain: Chain, eligible: list[int]) -> Chain:
+    def _advanced(self, chain: Chain, states: States, eligible: list[int]) -> Chain:
         if not chain.servers:
             return replace(chain, servers=chain.target)
-        live = {member.id for member in self.view.servers if member.state == LIVE}
-        if chain.since or not eligible or not live.issuperset(chain.servers):
+        if chain.since or not eligible or any(states[server] != LIVE for server in chain.servers):
             return chain
         return placement.step(chain, self.view.version + 1)

@@ -1,6 +1,7 @@
 """Which servers should hold which shards, and the next safe step towards that."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import islice
 
@@ -47,6 +48,10 @@ def merge(pieces: list[tuple[Chain, Shards]]) -> Layout:
     return {chain: shards for chain, shards in layout.items() if shards}
 
 
+def each(layout: Layout, change: Callable[[Chain], Chain]) -> Layout:
+    return merge([(change(chain), shards) for chain, shards in layout.items()])
+
+
 def retarget(layout: Layout, servers: list[int], replicas: int) -> Layout:
     """Share the shards evenly among `servers`, leaving as many as possible where they are.
 
@@ -54,18 +59,42 @@ def retarget(layout: Layout, servers: list[int], replicas: int) -> Layout:
     and forwards to one successor.
     """
     length = min(replicas, len(servers))
-    targets = [tuple((servers * 2)[start : start + length]) for start in range(len(servers))]
-    pairs = sorted(((chain, target) for chain in layout for target in targets), key=lambda pair: _cost(*pair))
+    ring = servers + servers[: length - 1]
+    targets = [tuple(ring[start : start + length]) for start in range(len(servers))]
+    places = defaultdict[int, list[int]](list)
+    for place, target in enumerate(targets):
+        for server in target:
+            places[server].append(place)
+    # Only targets near a chain are better for it than any other, so the pairs are few however many servers there are.
+    pairs: list[tuple[Chain, Servers]] = []
+    for chain in layout:
+        near = {place for server in chain.servers for place in places[server]}
+        near.update(
+            place for head in chain.target[:1] for place in places[head] if targets[place] == chain.target
+        )
+        pairs += [(chain, targets[place]) for place in sorted(near)]
+    pairs.sort(key=lambda pair: _cost(*pair))
     left, load = dict(layout), dict.fromkeys(targets, 0)
     even, spare = divmod(sum(shards.bit_count() for shards in layout.values()), len(servers))
     pieces = []
-    for chain, target in pairs:
+
+    def give(chain: Chain, target: Servers) -> None:
+        nonlocal spare
         if left[chain] and (room := even + bool(spare) - load[target]) > 0:
             taken = sum(1 << shard for shard in islice(each_shard(left[chain]), room))
             left[chain] &= ~taken
             load[target] += taken.bit_count()
             spare -= load[target] > even
             pieces.append((chain if target == chain.target else Chain(chain.servers, target), taken))
+
+    for chain, target in pairs:
+        give(chain, target)
+    with_room = iter(targets)
+    target = next(with_room)
+    for chain in layout:
+        while left[chain]:
+            give(chain, target)
+            target = next(with_room) if left[chain] else target
     return merge(pieces)
 
 

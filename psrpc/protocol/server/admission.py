@@ -1,6 +1,6 @@
 """What a server checks before a batch may touch a table. A kernel judges, and Python words the refusals."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 
@@ -20,7 +20,7 @@ from psrpc.kernels.jit import INT, kernel
 from psrpc.kernels.keys import are_finite
 from psrpc.kernels.memory import pointer
 from psrpc.kernels.span import IN, OUT, Span
-from psrpc.protocol.server.replica import Replica
+from psrpc.protocol.server.replica import Replica, Session
 from psrpc.protocol.server.table_replica import TableReplica
 from psrpc.protocol.wire import failures, refusals
 from psrpc.protocol.wire.columns import Columns
@@ -40,7 +40,6 @@ from psrpc.protocol.wire.operation import (
     WRITES,
     Operation,
 )
-from psrpc.protocol.wire.shard_map import Duties
 from psrpc.protocol.wire.shards import Shards, every_shard, from_bitmap, to_flags
 from psrpc.v1 import common_pb2
 from psrpc.v1 import server_pb2 as pb
@@ -103,25 +102,32 @@ def inspect(
 
 
 class Admission:
-    """The rules under one view."""
-
-    def __init__(
-        self, view: common_pb2.View, duties: Duties, replica: Replica, me: common_pb2.Member
-    ) -> None:
-        self._view, self._duties, self._replica, self._me = view, duties, replica, me
-        self._group_sizes = {group.id: len(group.ranks) for group in view.groups}
-        self._groups = {table.id: table.group for table in view.tables}
-        ids = sorted(self._groups)
-        rules = [rule for table in ids for rule in _rules(replica.tables[table], self._groups[table])]
-        self._tables = np.array(ids + rules, np.int64).tobytes()
-        # A replica repeats its head's decisions, so only sizes are checked.
-        sizes = [rule for table in ids for rule in (replica.tables[table].spec.row_bytes, 0, 0, 0)]
-        self._sizes = np.array(ids + sizes, np.int64).tobytes()
+    def __init__(self, replica: Replica, me: common_pb2.Member) -> None:
+        self._replica, self._me = replica, me
+        self._rules: dict[int, bytes] = {}
         self._verdicts = bytearray(MAX_OPERATIONS)
+        self.set_view(common_pb2.View(), 0, ())
+
+    def set_view(self, view: common_pb2.View, headed: Shards, changed: Iterable[int]) -> None:
+        """Call when the chains or these tables have changed, once the replica has heard."""
+        self._epoch, self._shard_count, self._headed = view.epoch, view.shards, headed
         self._bitmaps: dict[bytes, tuple[Shards, bytes]] = {}
+        for table_id in changed:
+            if table := self._replica.tables.get(table_id):
+                spec, group = table.spec, table.group
+                rules = spec.row_bytes, table.dtype.itemsize if spec.optimizer else 0, group, spec.clocked
+                self._rules[table_id] = np.array(rules, np.int64).tobytes()
+            else:
+                self._rules.pop(table_id, None)
+        ids = sorted(self._rules)
+        self._tables = np.array(ids, np.int64).tobytes() + b"".join(map(self._rules.__getitem__, ids))
+        # A replica repeats its head's decisions, so only sizes are checked.
+        sizes = np.frombuffer(self._tables, np.int64).copy()
+        sizes[len(ids) :].reshape(-1, _RULES)[:, _ROW_BYTES + 1 :] = 0
+        self._sizes = sizes.tobytes()
 
     def admit(
-        self, batch: pb.Batch, columns: Columns, session: common_pb2.Session | None
+        self, batch: pb.Batch, columns: Columns, session: Session | None
     ) -> tuple[Columns, Shards, int, int, int]:
         """Refuse what no correct client sends, and keep only the clocks of a table's own group.
 
@@ -139,11 +145,12 @@ class Admission:
                 f"a batch carries or asks for over {MAX_BATCH_BYTES} bytes; send it in chunks"
             )
         if session and group:
-            columns.rank, columns.workers = session.rank, self._group_sizes[group]
+            columns.rank, columns.workers = session.rank, self._replica.groups[group].size
         if found & _STRAY_CLOCK:
             operations = columns.operations()
             for operation in operations:
-                if not group or self._groups.get(operation.table) != group:
+                table = self._replica.tables.get(operation.table)
+                if not group or not table or table.group != group:
                     operation.clock = None
             columns = columns.replaced(operations)
         return columns, shards, found, held, asked
@@ -182,16 +189,16 @@ class Admission:
             if table := self._replica.tables.get(operation.table):
                 _check_width(operation, table, ProtocolError)
             states = operation.detail.state.tables if operation.kind == INSTALL else ()
-            if any(len(state.rates) != self._view.shards for state in states):
-                raise ProtocolError("a copy must give one rate per shard")
-            if any(len(state.times) not in (0, 3 * self._view.shards) for state in states):
-                raise ProtocolError("a copy must give three times per shard, or none")
+            if any(len(state.rates) not in (1, self._shard_count) for state in states):
+                raise ProtocolError("a copy must give one rate, or one per shard")
+            if any(len(state.times) not in (0, 3, 3 * self._shard_count) for state in states):
+                raise ProtocolError("a copy must give three times, three per shard, or none")
 
     def _read_bitmap(self, bitmap: bytes) -> tuple[Shards, bytes]:
-        shards, count = from_bitmap(bitmap) or self._duties.headed, self._view.shards
-        if not shards or shards & ~self._duties.headed:
+        shards, count = from_bitmap(bitmap) or self._headed, self._shard_count
+        if not shards or shards & ~self._headed:
             raise ProtocolError(
-                f"server {self._me.name} does not head the batch's shards in epoch {self._view.epoch}"
+                f"server {self._me.name} does not head the batch's shards in epoch {self._epoch}"
             )
         if len(self._bitmaps) == _MAX_BITMAPS:
             self._bitmaps.clear()
@@ -216,11 +223,6 @@ class Admission:
         if verdict == _NOT_FINITE:
             raise refusals.not_finite_error(spec.name)
         return operation
-
-
-def _rules(table: TableReplica, group: int) -> tuple[int, int, int, int]:
-    spec = table.spec
-    return spec.row_bytes, table.dtype.itemsize if spec.optimizer else 0, group, spec.clocked
 
 
 def _check_framing(columns: Columns, shards: Shards, found: int) -> None:

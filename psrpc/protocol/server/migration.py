@@ -5,12 +5,11 @@ so each row is right from the moment that its copy arrives, and no write waits f
 """
 
 from collections.abc import Callable, Iterator
-from itertools import product
 
 from psrpc.protocol.server.replica import Entry, Replica
 from psrpc.protocol.wire.columns import Columns
 from psrpc.protocol.wire.operation import LOAD, Operation
-from psrpc.protocol.wire.shards import Shards, each_shard, from_bitmap
+from psrpc.protocol.wire.shards import Shards, from_bitmap
 from psrpc.v1 import common_pb2, server_pb2
 
 PIECE_BYTES = 2**19
@@ -25,6 +24,7 @@ class Migration:
         chain: common_pb2.Chain,
         replica: Replica,
         order: Callable[[Entry, float, int], None],
+        is_brief: bool,
         now_s: float,
     ) -> None:
         self.chain = chain
@@ -33,11 +33,12 @@ class Migration:
         self._in_flight = 0
         self._warnings: list[server_pb2.Result] = []
         self._sent_s = now_s
-        self._pieces: Iterator[tuple[Shards, Operation]] | None = None
+        self._pieces: Iterator[Operation] | None = None
         if not chain.joining:
             self._send(self._shards, Columns.of([]), now_s)  # Once this is committed, so is all before it.
             return
-        self._send(self._shards, replica.export(self._shards), now_s)
+        for state in replica.export(self._shards, is_brief):
+            self._send(self._shards, state, now_s)
         for table in replica.tables.values():
             for shards, held in table.rounds.export(self._shards):
                 self._send(shards, held, now_s)
@@ -52,16 +53,15 @@ class Migration:
             self._send(self._shards, Columns.of([]), now_s)  # Its ack says whether there is memory again.
         while self._pieces is not None and not self._warnings and self._in_flight < PIECES_IN_FLIGHT:
             # Rows are read as they are sent, so that no write falls between the two.
-            shards, operations, size = 0, [], 0
-            for shard, operation in self._pieces:
-                shards |= shard
+            operations, size = [], 0
+            for operation in self._pieces:
                 operations.append(operation)
                 if (size := size + operation.nbytes + 512) >= PIECE_BYTES:
                     break
             else:
                 self._pieces = None
             if operations:
-                self._send(shards, Columns.of(operations), now_s)
+                self._send(self._shards, Columns.of(operations), now_s)
 
     def _send(self, shards: Shards, columns: Columns, now_s: float) -> None:
         entry = Entry(shards, columns)
@@ -73,14 +73,15 @@ class Migration:
         self._in_flight -= 1
 
 
-def _row_pieces(replica: Replica, shards: Shards) -> Iterator[tuple[Shards, Operation]]:
-    for table_id, table in list(replica.tables.items()):
-        for shard, store in product(each_shard(shards), table.stores()):
-            keys, step = store.shard_keys(shard), max(PIECE_BYTES // (8 + store.record_bytes), 1)
-            for start in range(0, len(keys), step):
+def _row_pieces(replica: Replica, shards: Shards) -> Iterator[Operation]:
+    for table_id in list(replica.tables):
+        if (table := replica.tables.get(table_id)) is None:
+            continue
+        for store in table.stores():
+            for keys in store.key_runs(table.flags(shards), max(PIECE_BYTES // (8 + store.record_bytes), 1)):
                 if table_id not in replica.tables:
                     break
-                load = Operation(table_id, LOAD, *store.export(keys[start : start + step]))
+                load = Operation(table_id, LOAD, *store.export(keys))
                 if store is not table.store:
                     load.detail = server_pb2.Operation(candidates=True)
-                yield 1 << shard, load
+                yield load

@@ -2,6 +2,7 @@
 
 import math
 from collections import deque
+from collections.abc import Sequence
 
 from psrpc.kernels.columns import CLOCKED, PARTIAL
 from psrpc.protocol.server.admission import ANY_READ, ANY_WRITE, DOUBTFUL, DROPPED, Admission
@@ -18,10 +19,11 @@ from psrpc.protocol.wire.inbox import Inbox, Reply, Reserve, Stream
 from psrpc.protocol.wire.operation import CLOSE, ENTER, PULL, PUSH, READS, WRITES, Operation, Send
 from psrpc.protocol.wire.outbox import Outbox
 from psrpc.protocol.wire.resend import ResendPolicy
-from psrpc.protocol.wire.shard_map import Duties
+from psrpc.protocol.wire.shard_map import Duties, holders
 from psrpc.protocol.wire.shards import Shards, from_bitmap
 from psrpc.v1 import common_pb2
 from psrpc.v1 import server_pb2 as pb
+from psrpc.v1.scheduler_pb2 import ViewChange
 
 _NEEDS_RESULT = DROPPED | ANY_READ & ~(1 << PULL)
 HELD_BUDGET_BYTES = 2**26
@@ -44,7 +46,7 @@ class Node:
         self._observer = observer or Observer()
         self._reads = Reads(self.replica, self._observer)
         self._version = 0
-        self.ceilings: dict[int, clocks.Clock] = {}
+        self.ceilings = self.replica.ceilings
         self._heeds_ceilings = True
         self.moves: dict[tuple[int, bytes], Migration] = {}
         self._stamps = 0
@@ -52,7 +54,7 @@ class Node:
         self._stalled: deque[tuple[Reply, Entry]] = deque()  # Other heads' entries that wait for memory.
         self.budget = Budget(me, self.replica, self._queued_bytes)
         self._eviction = Eviction(self.replica, self._order)
-        self._admission = Admission(self.view, self.duties, self.replica, me)
+        self._admission = Admission(self.replica, me)
 
     def open_inbox(self, send: Send, reserve: Reserve | None = None) -> Inbox:
         inbox = Inbox(self, send, reserve)
@@ -64,31 +66,39 @@ class Node:
         inbox.restart(self.epoch)
         self._reads.wake()
 
-    def set_view(self, view: common_pb2.View, now_s: float) -> None:
+    def set_view(self, view: common_pb2.View, now_s: float, changes: Sequence[ViewChange] = ()) -> None:
+        """`changes`, if given, lead from the last view to this one."""
         if view.version <= self._version:
             return
-        held, self.view, self.epoch, self._version = self.duties.held, view, view.epoch, view.version
-        self.duties = Duties.of(view, self._me.incarnation)
-        self.ceilings = {t.id: clocks.from_proto(t.ceiling) for t in view.tables if t.HasField("ceiling")}
-        tables = self.replica.tables
-        self.replica.set_view(view)
-        has_dropped = not tables.keys() <= self.replica.tables.keys()
-        self.budget.set_view(view, self.duties, has_dropped or view.epoch != self.outbox.epoch)
-        if released := held & ~self.duties.held:
-            self.replica.forget(released)
-        self._eviction.set_duties(self.duties)
-        self._admission = Admission(view, self.duties, self.replica, self._me)
+        held, replica, is_new_epoch = self.duties.held, self.replica, view.epoch != self.epoch
+        self.view, self.epoch, self._version = view, view.epoch, view.version
+        tables, groups = replica.set_view(view, changes)
+        may_have_freed = is_new_epoch or not tables <= replica.tables.keys()
+        if is_new_epoch or tables or not held:
+            self.duties = Duties.of(view, self._me.incarnation)
+            if released := held & ~self.duties.held:
+                replica.forget(released)
+            self.budget.set_view(view, self.duties, may_have_freed)
+            self._eviction.set_duties(self.duties)
+            self._admission.set_view(view, self.duties.headed, tables)
+        if is_new_epoch or groups:
+            tables |= {at for at, table in replica.tables.items() if is_new_epoch or table.group in groups}
+        clocked = sorted(at for at in tables if at in replica.tables and replica.tables[at].spec.clocked)
+        for table in map(replica.tables.__getitem__, clocked):
+            table.follow(replica.groups.get(table.group))
         self.outbox.set_version(view.version)
-        if view.epoch != self.outbox.epoch:
+        if is_new_epoch:
             # First, since entries that now have nowhere to go must not be acknowledged in the old epoch.
             for inbox in self.inboxes:
                 inbox.drop_older_than(view.epoch)
+            for entry in list(self.outbox.requests):
+                if isinstance(entry, Entry) and entry.only_vouches:
+                    del self.outbox.requests[entry]  # Its stream has ended.
             self.outbox.reroute(view.epoch, self.duties.successors, view.shards, now_s)
             self._start_moves(now_s)
-        self._close_rounds(
-            [table_id for table_id, table in self.replica.tables.items() if table.spec.clocked], now_s
-        )
-        self._reads.wake()
+        self._close_rounds(clocked, now_s)
+        if may_have_freed:
+            self._reads.wake()
         for inbox in self.inboxes:
             inbox.resume(now_s)
         self.advance_moves(now_s)
@@ -147,7 +157,7 @@ class Node:
                 self._close_rounds(ticked, now_s)
             if found & ANY_READ and self._refusals and self._open_refusals():
                 # A new head may accept what this one refused, and then this read would have missed that write.
-                self._order_for(reply, Entry(shards, Columns.of([])), now_s)
+                self._order_for(reply, _voucher(shards), now_s)
             if rounds and not self._reads.is_due(shards, rounds):
                 self._reads.hold(
                     Wait(reply, shards, rounds, columns if found & ANY_READ else None, session_id)
@@ -202,7 +212,7 @@ class Node:
         if fresh != shards:
             # An empty entry follows the original down the chain, so its ack vouches for both.
             self.duplicates += 1
-            self._order_for(reply, Entry(shards & ~fresh, Columns.of([])), now_s)
+            self._order_for(reply, _voucher(shards & ~fresh), now_s)
         if is_refused or fresh != shards:
             self._report_refusals(reply, batch, columns, shards)
 
@@ -267,9 +277,12 @@ class Node:
         entry.session, entry.sequence, entry.settled = batch.session, batch.sequence, batch.settled
         entry.stamp = (stamp := batch.stamp).epoch, stamp.count, stamp.target
         self._admission.check_entry(columns)
+        if not columns or self.replica.has_seen(entry):
+            # The original is on its way down the chain. Copies of it would multiply at each server and each epoch.
+            entry.columns, entry.session, entry.only_vouches = Columns.of([]), 0, True
         entry.on_commit = reply.release
         if self._stalled or not self._try_to_repeat(reply, entry, now_s):
-            columns.detach()
+            entry.columns.detach()
             self._stalled.append((reply, entry))
 
     def _try_to_repeat(self, reply: Reply, entry: Entry, now_s: float) -> bool:
@@ -302,9 +315,18 @@ class Node:
             entry.on_commit()
 
     def _start_moves(self, now_s: float) -> None:
-        moves = {}
+        moves, brief = {}, {member.id for member in self.view.servers if member.takes_brief_states}
         for chain in self.view.chains:
             if chain.since and chain.servers[0] == self.duties.member:
                 name = chain.since, chain.shards
-                moves[name] = self.moves.get(name) or Migration(chain, self.replica, self._order, now_s)
+                is_brief = brief.issuperset(holders(chain))
+                moves[name] = self.moves.get(name) or Migration(
+                    chain, self.replica, self._order, is_brief, now_s
+                )
         self.moves = moves
+
+
+def _voucher(shards: Shards) -> Entry:
+    entry = Entry(shards, Columns.of([]))
+    entry.only_vouches = True
+    return entry

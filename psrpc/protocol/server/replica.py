@@ -1,19 +1,24 @@
 """All that a server knows of its shards. Only entries change it, in the order that their head gave them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 from psrpc.errors import Error
 from psrpc.kernels.columns import CLOCKED, PARTIAL
 from psrpc.protocol.server.dedup import Dedup
-from psrpc.protocol.server.table_replica import TableReplica
-from psrpc.protocol.wire import failures
+from psrpc.protocol.server.table_replica import Group, TableReplica
+from psrpc.protocol.wire import clocks, failures
 from psrpc.protocol.wire.columns import Columns
 from psrpc.protocol.wire.link import Part, Request
-from psrpc.protocol.wire.operation import INSTALL, PUSH, REFUSE, Operation
+from psrpc.protocol.wire.operation import INSTALL, MAX_BATCH_BYTES, PUSH, REFUSE, Operation
 from psrpc.protocol.wire.shards import Shards, ShardValues
 from psrpc.spec import TableSpec
 from psrpc.store.tables import Tables
 from psrpc.v1 import common_pb2, server_pb2
+from psrpc.v1.scheduler_pb2 import ViewChange
+
+STATE_BYTES = MAX_BATCH_BYTES
+"""No less, since older servers take a state only whole."""
 
 
 class Entry(Request):
@@ -21,6 +26,8 @@ class Entry(Request):
 
     on_commit: Callable[[], None] | None = None
     has_refusal = False
+    only_vouches = False
+    """It is empty, and its ack tells one stream that all before it is committed."""
     warnings: list[server_pb2.Result]
     """Is given what the ack says of the chain's memory."""
 
@@ -33,27 +40,63 @@ class Entry(Request):
             self.on_commit()
 
 
+class Session(NamedTuple):
+    group: int
+    rank: int
+
+
 class Replica:
     def __init__(self) -> None:
         self.tables: dict[int, TableReplica] = {}
         self.stores = Tables({})
         self.dedup = Dedup()
-        self.sessions: dict[int, common_pb2.Session] = {}
+        self.sessions: dict[int, Session] = {}
+        self.groups: dict[int, Group] = {}
+        self.ceilings: dict[int, clocks.Clock] = {}
         self._stamps: ShardValues[tuple[int, int]] = ShardValues((0, 0))
         self._shard_count = 0
 
-    def set_view(self, view: common_pb2.View) -> None:
-        self._shard_count = view.shards
-        self.sessions = {session.id: session for session in view.sessions}
-        self.dedup.keep_only(self.sessions)
-        self.tables = {
-            table.id: self.tables.get(table.id) or TableReplica(TableSpec.from_proto(table.spec), view.shards)
-            for table in view.tables
+    def set_view(self, view: common_pb2.View, changes: Sequence[ViewChange]) -> tuple[set[int], set[int]]:
+        """Returns the tables that were made, dropped or changed, and the groups that have changed.
+
+        A view comes for every session and barrier. So if `changes` led to it, only they are read.
+        """
+        self._shard_count, groups, changed = view.shards, self.groups, set[int]()
+        listed: Sequence[ViewChange | common_pb2.View] = changes or [view]
+        removed = {item for change in changes for item in change.removed}
+        if not changes:
+            removed = self.tables.keys() - {table.id for table in view.tables}
+            removed |= self.sessions.keys() - {session.id for session in view.sessions}
+        for session in (session for change in listed for session in change.sessions):
+            self.sessions[session.id] = Session(session.group, session.rank)
+        for item in removed:
+            self.sessions.pop(item, None)
+            self.ceilings.pop(item, None)
+            changed |= {item} if self.tables.pop(item, None) else set()
+        if removed:
+            self.dedup.keep_only(self.sessions)
+        for table in (table for change in listed for table in change.tables if table.id not in removed):
+            if table.id not in self.tables:
+                self.tables[table.id] = TableReplica(TableSpec.from_proto(table.spec), view.shards)
+            known, ceiling = self.tables[table.id], self.ceilings.pop(table.id, None)
+            if table.HasField("ceiling"):
+                self.ceilings[table.id] = clocks.from_proto(table.ceiling)
+            if (known.group, known.claimed, ceiling) != (
+                table.group,
+                table.claimed,
+                self.ceilings.get(table.id),
+            ):
+                known.group, known.claimed = table.group, table.claimed
+                changed.add(table.id)
+        if changed:
+            self.stores = Tables({table_id: table.store for table_id, table in self.tables.items()})
+        self.groups = {g.id: Group(g.generation, len(g.ranks), clocks.awaited_ranks(g)) for g in view.groups}
+        return changed, {
+            group for group in groups | self.groups if groups.get(group) != self.groups.get(group)
         }
-        self.stores = Tables({table_id: table.store for table_id, table in self.tables.items()})
-        groups = {group.id: group for group in view.groups}
-        for table in view.tables:
-            self.tables[table.id].set_group(groups.get(table.group), table.claimed)
+
+    def has_seen(self, entry: Entry) -> bool:
+        return entry.stamp is not None and not self._stamps.below(entry.shards, entry.stamp[:2])
 
     def apply(self, entry: Entry, member: int) -> None:
         """Apply `entry` on those of its shards that have not seen it. Every write comes through here."""
@@ -82,13 +125,25 @@ class Replica:
         for table in self.tables.values():
             table.forget(shards)
 
-    def export(self, shards: Shards) -> Columns:
-        install = Operation(0, INSTALL)
-        install.detail = server_pb2.Operation()
-        self.dedup.export(shards, state := install.detail.state)
+    def export(self, shards: Shards, is_brief: bool = False) -> Iterator[Columns]:
+        """All but rows and held writes, in as few messages as it fits."""
+        self.dedup.export(shards, whole := server_pb2.ShardState())
         for table_id, table in self.tables.items():
-            table.export(shards, state.tables.add(table=table_id))
-        return Columns.of([install])
+            if table.export(shards, state := server_pb2.TableState(table=table_id), is_brief):
+                whole.tables.append(state)
+        details, size = [server_pb2.Operation(state={})], 0
+        for field, items in whole.ListFields():
+            for item in items:
+                if (size := size + item.ByteSize() + 8) > STATE_BYTES:
+                    details, size = (
+                        [*details, server_pb2.Operation(state={"continued": True})],
+                        item.ByteSize(),
+                    )
+                getattr(details[-1].state, field.name).append(item)
+        for detail in details:
+            install = Operation(0, INSTALL)
+            install.detail = detail
+            yield Columns.of([install])
 
     def _apply_one(self, entry: Entry, shards: Shards, position: int, operation: Operation) -> None:
         """An operation that the batch's kernel has left."""
@@ -109,9 +164,10 @@ class Replica:
             self.dedup.record_refusal(entry.session, entry.sequence, shards, refusal)
 
     def _install(self, shards: Shards, state: server_pb2.ShardState) -> None:
-        self.forget(shards)
-        for held in self.tables.values():
-            held.store.drop(held.flags(shards))  # Now, since the copy follows.
+        if not state.continued:
+            self.forget(shards)
+            for held in self.tables.values():
+                held.store.drop(held.flags(shards))  # Now, since the copy follows.
         self.dedup.install(shards, state)
         self.dedup.keep_only(self.sessions)
         for table_state in state.tables:

@@ -1,5 +1,7 @@
 """One table on one server: its rows, its clocks, and the writes that wait for a round."""
 
+from typing import Any, NamedTuple
+
 import numpy as np
 
 from psrpc.codecs import RowCodec
@@ -11,8 +13,13 @@ from psrpc.protocol.wire.shards import Shards, every_shard, to_flags
 from psrpc.spec import TableSpec, empty_bytes
 from psrpc.store.limited import LimitedStore
 from psrpc.store.table import TableStore
-from psrpc.v1 import common_pb2
 from psrpc.v1 import server_pb2 as pb
+
+
+class Group(NamedTuple):
+    generation: int
+    size: int
+    awaited: list[int]
 
 
 class TableReplica:
@@ -20,6 +27,8 @@ class TableReplica:
 
     def __init__(self, spec: TableSpec, shard_count: int) -> None:
         self.spec = spec
+        self.group, self.claimed = 0, -1
+        """As in the view, once one has come."""
         self.limited = LimitedStore(spec, shard_count) if spec.has_limits else None
         self.store = self.limited or TableStore(spec, shard_count)
         self.clocks = Clocks()
@@ -55,9 +64,11 @@ class TableReplica:
         """What a LOAD carries for each key."""
         return (self.stores()[0] if load.detail.candidates else self.store).record_bytes
 
-    def set_group(self, group: common_pb2.Group | None, claimed: int) -> None:
-        # Once the group has ended, nothing else would close a round that a dead worker left half pushed.
-        self.clocks.set_group(group, (max(group.generation, claimed), 0) if group else self.rounds.last_held)
+    def follow(self, group: Group | None) -> None:
+        if group:
+            self.clocks.await_ranks(group.awaited, (max(group.generation, self.claimed), 0))
+        else:  # Nothing else would close a round that a dead worker left half pushed.
+            self.clocks.await_ranks([], self.rounds.last_held)
 
     def apply(self, operation: Operation, shards: Shards, rank: int, workers: int) -> str | None:
         """Apply a write that the head has checked. Its arrays are only lent.
@@ -85,11 +96,23 @@ class TableReplica:
         self.clocks.forget(shards)
         self.rounds.forget(shards)
 
-    def export(self, shards: Shards, state: pb.TableState) -> None:
-        state.rates.extend(self.store.rates.tolist())
-        self.clocks.export(shards, state)
-        if self.limited:
-            state.times.extend(self.limited.times.state.ravel().tolist())
+    def export(self, shards: Shards, state: pb.TableState, is_brief: bool) -> bool:
+        """Returns False, and may leave `state` unfinished, if these shards are as when the table was made."""
+        chosen, lr = self.flags(shards), self.spec.optimizer.lr if self.spec.optimizer else 0.0
+        if self.spec.clocked:
+            self.clocks.export(shards, state)
+        elif not self.limited and (self.store.rates[chosen] == lr).all():
+            return False
+
+        def listed(by_shard: Array) -> list[Any]:
+            own = by_shard[..., chosen]
+            return list(
+                (own[..., :1] if is_brief and (own == own[..., :1]).all() else by_shard).ravel().tolist()
+            )
+
+        state.rates.extend(listed(self.store.rates))
+        state.times.extend(listed(self.limited.times.state) if self.limited else ())
+        return True
 
     def install(self, shards: Shards, state: pb.TableState) -> None:
         np.copyto(self.store.rates, list(state.rates), where=self.flags(shards))

@@ -29,6 +29,11 @@ def describe_ranks(ranks: list[int]) -> str:
     return f"{'rank' if len(ranks) == 1 else 'ranks'} {', '.join(map(str, ranks[:16]))}{more}"
 
 
+def awaited_ranks(group: common_pb2.Group) -> list[int]:
+    counted = (common_pb2.RANK_STATE_AWAITED, common_pb2.RANK_STATE_ACTIVE)
+    return [rank for rank, state in enumerate(group.ranks) if state in counted]
+
+
 class Clocks:
     def __init__(self) -> None:
         self.closed: ShardValues[Clock] = ShardValues(START)
@@ -36,11 +41,9 @@ class Clocks:
         self._floor = START
         self._awaited: list[int] = []
 
-    def set_group(self, group: common_pb2.Group | None, floor: Clock) -> None:
-        """Rounds up to `floor` close whatever the workers' clocks."""
-        counted = (common_pb2.RANK_STATE_AWAITED, common_pb2.RANK_STATE_ACTIVE)
-        self._floor = floor
-        self._awaited = [rank for rank, state in enumerate(group.ranks) if state in counted] if group else []
+    def await_ranks(self, ranks: list[int], floor: Clock) -> None:
+        """Rounds up to `floor` close whatever the workers' clocks. The tables of a group share `ranks`."""
+        self._awaited, self._floor = ranks, floor
 
     def worker(self, rank: int) -> ShardValues[Clock]:
         if rank not in self._workers:

@@ -257,19 +257,20 @@ def remove(d: Directory, keys: Array) -> None:
             d.sizes[shard] -= 1
 
 
-@kernel(DIRECTORY, INT, writes(np.uint64), SPARE)
-def list_keys(d: Directory, shard: int, out: Array, spare: Spare) -> None:
-    """Fill `out`, which has the shard's size, with its keys."""
+@kernel(DIRECTORY, reads(np.bool_), writes(np.uint64), SPARE)
+def list_keys(d: Directory, chosen: Array, out: Array, spare: Spare) -> None:
+    """Fill `out`, which has the chosen shards' size, with their keys."""
     keys, payloads, _ = spare
     total, previous = 0, -1
-    for entry in range(d.starts[shard], d.starts[shard + 1]):
-        page = np.int64(d.entries[entry])
-        if page != previous:
-            previous = page  # type: ignore[assignment]
-            for i in range(buckets.unpack(pool.address(d.pages, previous), keys, payloads)):
-                if np.int64(shard_of(keys[i], len(d.sizes))) == shard:
-                    out[total] = keys[i]
-                    total += 1
+    for shard in range(len(chosen)):
+        for entry in range(d.starts[shard], d.starts[shard + 1] if chosen[shard] else 0):
+            page = np.int64(d.entries[entry])
+            if page != previous:  # A page serves one run of entries, so it is read once.
+                previous = page  # type: ignore[assignment]
+                for i in range(buckets.unpack(pool.address(d.pages, previous), keys, payloads)):
+                    if chosen[shard_of(keys[i], len(d.sizes))]:
+                        out[total] = keys[i]
+                        total += 1
 
 
 @kernel(DIRECTORY, reads(np.int64), writes(np.int64))

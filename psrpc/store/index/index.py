@@ -1,6 +1,7 @@
 """One table's keys and records: owns the memory that the directory's kernels work in, and makes it room."""
 
 import secrets
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -91,20 +92,27 @@ class Index:
         if not self.sizes.any():
             self._reset()
 
-    def keys(self, shard: int) -> Array:
-        if not 0 <= shard < len(self.sizes):
-            raise IndexError(f"shard {shard} is not one of {len(self.sizes)}")
-        out = np.empty(self.sizes[shard], np.uint64)
-        directory.list_keys.run(self.directory, int(shard), out, directory.spare())
+    def keys(self, chosen: Array) -> Array:
+        out = np.empty(self.sizes[chosen].sum(), np.uint64)
+        directory.list_keys.run(self.directory, chosen, out, directory.spare())
         return out
+
+    def groups(self, chosen: Array, count: int) -> Iterator[Array]:
+        """Split the chosen shards that have keys into runs of about `count` keys, or one shard if it has more."""
+        shards = np.flatnonzero(chosen & (self.sizes > 0))
+        runs = np.cumsum(self.sizes[shards]) // count
+        for run in np.unique(runs):
+            group = np.zeros(len(chosen), np.bool_)
+            group[shards[runs == run]] = True
+            yield group
 
     def drop(self, chosen: Array) -> None:
         """Remove the chosen shards' keys now. `tidy` gives back the memory of their records."""
         self.abandoned &= ~chosen
-        if not (occupied := np.flatnonzero(chosen & (self.sizes > 0))).size:
+        if not self.sizes[chosen].any():
             return
-        for shard in occupied:
-            self.remove(self.keys(int(shard)))
+        for group in self.groups(chosen, _TIDY_KEYS):
+            self.remove(self.keys(group))
         if self.sizes.any():
             self.peak = 0
             self._pack_pages()
