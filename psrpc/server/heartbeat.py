@@ -1,8 +1,11 @@
 """Heartbeats, from a thread, so that long work on the loop does not pass for death."""
 
 import asyncio
+import contextlib
 import threading
 import time
+from collections.abc import Iterator
+from typing import Any
 
 import grpc
 
@@ -10,7 +13,7 @@ from psrpc.runtime import loop
 from psrpc.server.host import Host
 from psrpc.transport.grpc.rpc import open_blocking_channel
 from psrpc.transport.security import Security
-from psrpc.v1.scheduler_pb2 import HeartbeatRequest
+from psrpc.v1.scheduler_pb2 import HeartbeatRequest, HeartbeatsRequest
 from psrpc.v1.scheduler_pb2_grpc import SchedulerStub
 
 WEDGED_S = 60.0
@@ -24,6 +27,8 @@ class Heartbeat:
         self._channel = open_blocking_channel(scheduler, security)
         self._now = threading.Event()
         self._loop_seen_s = time.monotonic()
+        self._answered_s = time.monotonic()
+        self._is_answering = True
         self._is_stopped = False
         host.on_move_finished = self._now.set
 
@@ -41,18 +46,48 @@ class Heartbeat:
             thread.join(1)
 
     def _beat(self) -> None:
-        stub, was_answering = SchedulerStub(self._channel), True
-        while not self._is_stopped:
-            self._now.clear()
-            if time.monotonic() - self._loop_seen_s < WEDGED_S:
-                request = HeartbeatRequest(
-                    incarnation=self._host.me.incarnation, finished=self._host.finished_moves
-                )
+        stub = SchedulerStub(self._channel)
+        with contextlib.suppress(ValueError):  # The channel was closed.
+            while not self._is_stopped:
                 try:
-                    stub.Heartbeat(request, timeout=max(4 * self.interval_s, 2))
-                    is_answering = True
-                except (grpc.RpcError, ValueError):  # ValueError: the channel was closed.
-                    is_answering = False
-                if not (is_answering and was_answering):
-                    loop.call(self._host.on_scheduler, was_answering := is_answering)
+                    for _ in stub.Heartbeats(self._beats()):
+                        self._report(True)
+                except grpc.RpcError as error:
+                    self._report(error.code() is grpc.StatusCode.UNIMPLEMENTED and self._beat_once(stub))
+                self._now.wait(self.interval_s)
+                self._now.clear()
+
+    def _beats(self) -> Iterator[HeartbeatsRequest]:
+        """gRPC reads this in a thread of its own, until the stream ends."""
+        while not self._is_stopped:
+            if self._is_running():
+                yield HeartbeatsRequest(heartbeat=self._request())
             self._now.wait(self.interval_s)
+            self._now.clear()
+            if time.monotonic() - self._answered_s > self._patience_s():
+                self._report(False)
+
+    def _beat_once(self, stub: Any) -> bool:
+        """For an older scheduler, which has no stream."""
+        try:
+            return (
+                self._is_running() and stub.Heartbeat(self._request(), timeout=self._patience_s()) is not None
+            )
+        except grpc.RpcError:
+            return False
+
+    def _request(self) -> HeartbeatRequest:
+        return HeartbeatRequest(incarnation=self._host.me.incarnation, finished=self._host.finished_moves)
+
+    def _is_running(self) -> bool:
+        return time.monotonic() - self._loop_seen_s < WEDGED_S
+
+    def _patience_s(self) -> float:
+        return max(4 * self.interval_s, 2)
+
+    def _report(self, is_answering: bool) -> None:
+        if is_answering:
+            self._answered_s = time.monotonic()
+        if not (is_answering and self._is_answering):
+            self._is_answering = is_answering
+            loop.call(self._host.on_scheduler, is_answering)
