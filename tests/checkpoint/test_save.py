@@ -1,8 +1,6 @@
 """A save against real nodes in one process, where the test decides what happens between its steps."""
 
 import asyncio
-import time
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,33 +11,16 @@ from psrpc.checkpoint.reader import read_checkpoint
 from psrpc.errors import DeadlineError, UnavailableError
 from psrpc.protocol.cluster.saving import Save
 from psrpc.protocol.server import saving
-from psrpc.runtime.shell import AsyncioShell
-from psrpc.server.checkpoints import Checkpoints
 from psrpc.spec import TableSpec, segment_name
 from tests.checkpoint.files import files_under
+from tests.checkpoint.wiring import Wiring, until
 from tests.protocol.rig import Rig, push
 
 KEYS = list(range(400))
 SYNC = TableSpec("t", consistency="sync")
 
 
-class Wiring(AsyncioShell):
-    """The scheduler's shell, with calls to servers that are plain function calls."""
-
-    def __init__(self, rig, path):
-        super().__init__(until)
-        self.rig, self.cluster, self.publish, self.path = rig, rig.cluster, rig.publish, path
-        self.view, self.calls, self.unix_time = rig.cluster.view, [], time.time
-        self.servers = {
-            name: Checkpoints(SimpleNamespace(node=node, checkpoint_roots=[str(path)], until=until))
-            for name, node in rig.nodes.items()
-        }
-
-    async def ask(self, member, method, request):
-        self.calls.append((member.name, method, request))
-        server = self.servers[member.name]
-        return await {"GetRounds": server.get_rounds, "SaveParts": server.save_parts}[method](request)
-
+class SaveWiring(Wiring):
     def start(self, patience_s=60):
         return asyncio.create_task(Save(self, Folder.at(self.path), patience_s).run())
 
@@ -47,11 +28,6 @@ class Wiring(AsyncioShell):
         table = read_checkpoint(self.path)["t"]
         assert table.keys.tolist() == KEYS
         return set(table.values.ravel().tolist())
-
-
-async def until(condition):
-    while not condition():
-        await asyncio.sleep(0)
 
 
 def half_pushed(tmp_path):
@@ -64,7 +40,7 @@ def half_pushed(tmp_path):
     for message in late:
         rig.wire.remove(message)
     rig.deliver()
-    return Wiring(rig, tmp_path), session, table, late
+    return SaveWiring(rig, tmp_path), session, table, late
 
 
 async def test_shards_that_lag_catch_up_and_none_runs_ahead(tmp_path):
@@ -103,7 +79,7 @@ async def test_a_shard_that_moves_while_it_is_read_is_saved_once_by_its_new_head
     rig = Rig("ab", replicas=2)
     session, table = rig.connect(TableSpec("t"))
     rig.call(session, push(table, KEYS))
-    wiring = Wiring(rig, tmp_path)
+    wiring = SaveWiring(rig, tmp_path)
     save = wiring.start()
     await until(lambda: files_under(tmp_path))
     rig.cluster.servers.drain("a", False, 0)
@@ -120,7 +96,7 @@ async def test_parts_and_calls_are_bounded(tmp_path, monkeypatch):
     rig = Rig()
     session, table = rig.connect(TableSpec("t"))
     rig.call(session, push(table, KEYS))
-    await (wiring := Wiring(rig, tmp_path)).start()
+    await (wiring := SaveWiring(rig, tmp_path)).start()
     assert wiring.saved() == {1}
     assert max(part.rows for part in manifest.parts_of(manifest.read(Folder.at(tmp_path)))) in range(24, 31)
     assert len(wiring.calls) in (3, 4)
@@ -129,7 +105,7 @@ async def test_parts_and_calls_are_bounded(tmp_path, monkeypatch):
 async def test_plain_tables_are_saved_before_rounds_are_cut(tmp_path):
     rig = Rig()
     _, weights, journal = rig.connect(SYNC, TableSpec("journal"), workers=1)
-    await (wiring := Wiring(rig, tmp_path)).start()
+    await (wiring := SaveWiring(rig, tmp_path)).start()
     order = [getattr(request, "table", method) for _, method, request in wiring.calls]
     assert order == [journal.id, "GetRounds", weights.id]
 
@@ -139,7 +115,7 @@ async def test_rounds_that_go_on_without_the_scheduler_are_cut_again(tmp_path, m
     rig = Rig()
     session, table = rig.connect(SYNC, workers=1)
     rig.call(session, push(table, KEYS))
-    save = (wiring := Wiring(rig, tmp_path)).start()
+    save = (wiring := SaveWiring(rig, tmp_path)).start()
     await until(lambda: wiring.calls and wiring.calls[-1][1] == "SaveParts")
     rig.call(session, push(table, KEYS))
     rig.nodes["a"].heed_ceilings(False, 0)
@@ -152,14 +128,13 @@ async def test_the_time_that_a_head_spent_writing_does_not_count_against_the_nex
     rig = Rig("ab", replicas=2)
     session, table = rig.connect(TableSpec("t"))
     rig.call(session, push(table, KEYS))
-    wiring, clock_s = Wiring(rig, tmp_path), [0]
-    wiring.now_s, ask = lambda: clock_s[0], wiring.ask
+    ask = (wiring := SaveWiring(rig, tmp_path)).ask
 
     async def lose_shards_late(member, method, request):
         if len(wiring.calls) >= 2:
             return await ask(member, method, request)
         wiring.calls.append(None)
-        clock_s[0] += 100
+        rig.now_s += 100
         rig.cluster.servers.drain("a", False, 0)
         rig.publish()
         raise UnavailableError("the shards moved")
@@ -179,7 +154,7 @@ async def test_each_key_of_a_ragged_table_is_saved_at_one_instant(tmp_path, monk
     monkeypatch.setattr(saving, "SLICE_KEYS", 20)
     rig = Rig("ab")
     session, *tables = rig.connect(*ragged(consistency), workers=1)
-    save = (Wiring(rig, tmp_path)).start()
+    save = (SaveWiring(rig, tmp_path)).start()
     while not save.done():
         rig.call(session, *[push(table, KEYS) for table in tables])
         await asyncio.sleep(0)
@@ -194,7 +169,7 @@ async def test_a_segment_that_is_created_during_a_save_is_not_left_out(tmp_path)
     rig = Rig()
     lengths, segment = ragged()
     rig.connect(lengths)
-    save = (wiring := Wiring(rig, tmp_path)).start()
+    save = (wiring := SaveWiring(rig, tmp_path)).start()
     await until(lambda: wiring.calls)
     session, *tables = rig.connect(lengths, segment)
     rig.call(session, *[push(table, KEYS) for table in tables])
@@ -206,7 +181,7 @@ async def test_a_server_that_knows_no_companions_is_asked_for_each_table(tmp_pat
     rig = Rig("ab")
     session, *tables = rig.connect(*ragged())
     rig.call(session, *[push(table, KEYS) for table in tables])
-    wiring = Wiring(rig, tmp_path)
+    wiring = SaveWiring(rig, tmp_path)
     ask = wiring.ask
 
     async def ask_released(member, method, request):

@@ -99,14 +99,12 @@ class Restore:
     def _check_room(self, needed: NDArray[np.float64]) -> None:
         """`needed` is the bytes of each shard's rows."""
         specs, view = [TableSpec.from_proto(table.spec) for table in self._saved.tables], self._view_to_be()
-        routes = head_routes(view)
+        routes, fixed = head_routes(view), sum(empty_bytes(spec, view.shards) for spec in specs)
         for head, (allowed, server) in shares(view, specs).items():
-            if (wanted := needed[to_flags(routes[head], view.shards)].sum()) > allowed:
+            wanted = needed[to_flags(routes[head], view.shards)].sum()
+            if wanted > allowed or fixed > server.max_memory_bytes > 0:
                 held = Duties.of(view, server.incarnation).held.bit_count()
-                least = (
-                    sum(empty_bytes(spec, view.shards) for spec in specs)
-                    + wanted * held / routes[head].bit_count()
-                )
+                least = fixed + wanted * held / routes[head].bit_count()
                 raise ResourceExhaustedError(
                     f"checkpoint {self._folder.url} needs {math.ceil(least / 2**20):,} MiB on {describe(server)}, "
                     f"whose --max-memory is {server.max_memory_bytes // 2**20:,} MiB; add servers or raise the limit"

@@ -1,0 +1,50 @@
+"""The shells of a scheduler and its servers around a `Rig`, joined by plain function calls."""
+
+import asyncio
+import time
+
+from psrpc.protocol.client.call import OpenTable
+from psrpc.runtime.shell import AsyncioShell
+from psrpc.server.checkpoints import Checkpoints
+from psrpc.spec import TableSpec
+
+_METHODS = {"GetRounds": "get_rounds", "SaveParts": "save_parts", "LoadParts": "load_parts"}
+
+
+async def until(condition):
+    while not condition():
+        await asyncio.sleep(0)
+
+
+class Wiring(AsyncioShell):
+    def __init__(self, rig, path):
+        super().__init__(until)
+        self.rig, self.cluster, self.publish, self.path = rig, rig.cluster, rig.publish, path
+        self.view, self.calls, self.unix_time = rig.cluster.view, [], time.time
+        self.hosts = {name: _Host(rig, node, path) for name, node in rig.nodes.items()}
+
+    def now_s(self):
+        return self.rig.now_s
+
+    async def ask(self, member, method, request):
+        self.calls.append((member.name, method, request))
+        if method != "PrepareTable":
+            return await getattr(Checkpoints(self.hosts[member.name]), _METHODS[method])(request)
+
+
+class _Host:
+    def __init__(self, rig, node, path):
+        self.node, self.checkpoint_roots, self.until = node, [str(path)], until
+        self._rig, self._session = rig, None
+
+    async def client(self):
+        (self._session,) = self._rig.connect()
+        return self
+
+    def adopt(self, definition):
+        table = OpenTable(definition.id, TableSpec.from_proto(definition.spec))
+        return self._session.tables.setdefault(table.id, table)
+
+    async def perform(self, call):
+        if error := self._rig.call(self._session, *call.steps).outcome():
+            raise error
