@@ -25,7 +25,7 @@ from psrpc.scheduler.metrics import Report
 from psrpc.scheduler.servers import Servers
 from psrpc.scheduler.state import State
 from psrpc.scheduler.state_file import StateFile
-from psrpc.scheduler.status import describe_briefly, describe_cluster
+from psrpc.scheduler.status import Statuses, describe_briefly, describe_cluster
 from psrpc.transport.grpc.rpc import listen, streaming, unary
 from psrpc.transport.security import Security
 from psrpc.transport.settings import number
@@ -57,6 +57,7 @@ class Servicer:
         self.checkpoints = Checkpoints(state, settings.checkpoints)
         self.jobs = Jobs(security, self._excuse, partial(Caller, state.cluster))
         self.meter = Meter(state.view)
+        self._statuses = Statuses(self._describe)
         state.listeners.append(self.meter.notice)
         self._clients = clients = Clients(state, self.checkpoints)
         self.commands = Commands(state, self.jobs, security)
@@ -76,7 +77,10 @@ class Servicer:
     async def _get_status(self, request: pb.GetStatusRequest, caller: Caller) -> pb.GetStatusResponse:
         if request.brief:
             return describe_briefly(self._state, caller.origin.session)
-        status = await describe_cluster(self._state, self.meter, request.skip_rows)
+        return await self._statuses.get(request.skip_rows)
+
+    async def _describe(self, skip_rows: bool) -> pb.GetStatusResponse:
+        status = await describe_cluster(self._state, self.meter, skip_rows)
         status.workers.extend(self.jobs.workers())
         return status
 

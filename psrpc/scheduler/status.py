@@ -3,7 +3,8 @@
 import asyncio
 import contextlib
 import copy
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Awaitable, Callable
 
 import grpc
 
@@ -11,11 +12,33 @@ from psrpc.protocol.cluster.membership import LIVE
 from psrpc.protocol.wire.shard_map import holders
 from psrpc.protocol.wire.shards import from_bitmap
 from psrpc.scheduler.meter import Meter
+from psrpc.scheduler.pace import Pace
 from psrpc.scheduler.state import State
 from psrpc.v1 import common_pb2, server_pb2
 from psrpc.v1 import scheduler_pb2 as pb
 
 STATS_S = 2.0
+
+
+class Statuses:
+    """Every worker of a job may ask at once. A description that has not begun serves all who wait for it."""
+
+    def __init__(self, describe: Callable[[bool], Awaitable[pb.GetStatusResponse]]) -> None:
+        self._describe = describe
+        self._next: dict[bool, asyncio.Task[pb.GetStatusResponse]] = {}
+        self._turns: defaultdict[bool, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._pace = Pace(4)
+
+    async def get(self, skip_rows: bool) -> pb.GetStatusResponse:
+        if skip_rows not in self._next:
+            self._next[skip_rows] = asyncio.create_task(self._describe_next(skip_rows))
+        return await asyncio.shield(self._next[skip_rows])
+
+    async def _describe_next(self, skip_rows: bool) -> pb.GetStatusResponse:
+        async with self._turns[skip_rows]:
+            await self._pace.turn()
+            del self._next[skip_rows]
+            return await self._describe(skip_rows)
 
 
 def problems(state: State) -> list[str]:

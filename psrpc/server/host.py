@@ -5,7 +5,7 @@ import contextlib
 import logging
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 from psrpc.client.driver import Driver
@@ -28,6 +28,7 @@ from psrpc.transport.security import Security
 from psrpc.transport.settings import Settings
 from psrpc.transport.spin import BusyPoll
 from psrpc.v1 import common_pb2, server_pb2
+from psrpc.v1.scheduler_pb2 import ViewChange
 
 _RECHECK_S = 0.05
 
@@ -67,13 +68,16 @@ class Host:
         self._busy_poll = BusyPoll()
         self._views = loop.Changes()
 
-    async def set_view(self, view: common_pb2.View) -> None:
+    async def set_view(self, view: common_pb2.View, changes: Sequence[ViewChange] = ()) -> None:
+        """`changes`, if given, lead from the last view to this one."""
         node = self.node
-        for definition in view.tables:
+        for definition in (
+            [table for change in changes for table in change.tables] if changes else view.tables
+        ):
             if definition.id not in node.replica.tables:
                 await prepare(definition.spec)
-        self.meter.set_view(view)
-        node.set_view(view, time.monotonic())
+        self.meter.set_view(view, changes)
+        node.set_view(view, time.monotonic(), changes)
         self.session.set_view(node.view)
         self._dialer.set_peers(member for member in node.view.servers if member.id in node.outbox.links)
         for inbox, lane in self._lanes.items():

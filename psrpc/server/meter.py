@@ -1,6 +1,7 @@
 """A server's running totals. They are always kept, since `psrpc status` reads them too."""
 
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import NamedTuple
@@ -14,11 +15,13 @@ from psrpc.kernels.memory import pointer
 from psrpc.kernels.span import IN, OUT, Span
 from psrpc.observe import trace
 from psrpc.observe.metrics import Buckets, Histogram, Stopwatch
+from psrpc.protocol.cluster.changes import find
 from psrpc.protocol.server.observer import Observer
 from psrpc.protocol.wire.columns import Columns
 from psrpc.protocol.wire.operation import ASSIGN, DELETE, LOAD, PULL, PUSH, READS
 from psrpc.spec import TableSpec
 from psrpc.v1 import common_pb2, load_pb2, server_pb2
+from psrpc.v1.scheduler_pb2 import ViewChange
 
 _MAX_UNCOUNTED = 64
 _STALENESS = (0, *(2**power for power in range(11)))
@@ -94,18 +97,28 @@ class Meter(Observer):
         self._version = 0
         self._uncounted: list[tuple[int, bytes]] = []
 
-    def set_view(self, view: common_pb2.View) -> None:
+    def set_view(self, view: common_pb2.View, changes: Sequence[ViewChange] = ()) -> None:
         """Call before the node hears of it."""
         if view.version <= self._version:
             return
         self._version = view.version
         self._catch_up()
-        groups = {group.id: group.name for group in view.groups}
-        self.sessions = {
-            session.id: self.sessions.get(session.id)
-            or SessionLoad(groups.get(session.group, ""), session.rank)
-            for session in view.sessions
-        }
+        opened = [session for change in changes for session in change.sessions] if changes else view.sessions
+        removed = {at for change in changes for at in change.removed}
+        for session in opened:
+            if session.id not in self.sessions:
+                group = find(view.groups, session.group)
+                self.sessions[session.id] = SessionLoad(group.name if group else "", session.rank)
+        for at in removed if changes else self.sessions.keys() - {session.id for session in opened}:
+            self.sessions.pop(at, None)
+        if (
+            not changes
+            or any(change.tables for change in changes)
+            or any(at in self._specs for at in removed)
+        ):
+            self._set_tables(view)
+
+    def _set_tables(self, view: common_pb2.View) -> None:
         tables = {table.id: table for table in view.tables}
         if tables.keys() == self._specs.keys():
             return

@@ -92,7 +92,7 @@ class Registration:
             )  # The node keeps the one that it has.
             for change in response.changes:
                 apply(view, change)
-            await host.set_view(view)
+            await host.set_view(view, response.changes)
             if await self._take_stock():
                 return True
         return False

@@ -12,6 +12,7 @@ from psrpc.protocol.cluster.membership import MAX_SERVERS
 from psrpc.protocol.cluster.sessions import MAX_SESSIONS
 from psrpc.protocol.cluster.state import MAX_TABLES, Cluster
 from psrpc.scheduler.state_file import StateFile
+from psrpc.server.meter import Meter
 from psrpc.transport.grpc.rpc import MAX_MESSAGE_BYTES
 from psrpc.v1 import common_pb2 as pb
 from tests.protocol.rig import TIMEOUT_S, make_cluster, member, open_session
@@ -42,12 +43,16 @@ def act(cluster, rng, now_s):
 def test_whatever_happens_and_however_it_is_batched(seed):
     rng, cluster = random.Random(seed), make_cluster("ab", replicas=2)
     cluster.journal.take()
-    mirror = copy.copy(cluster.view)
+    mirror, meter = copy.copy(cluster.view), Meter()
+    meter.set_view(mirror)
     for step in range(500):
         act(cluster, rng, step)
         if rng.random() < 0.4:
-            apply(mirror, cluster.journal.take())
+            apply(mirror, change := cluster.journal.take())
             assert mirror == cluster.view
+            meter.set_view(mirror, [change])
+            assert list(meter.sessions) == [session.id for session in mirror.sessions]
+            assert {table.name for table in meter.tables()} == {table.spec.name for table in mirror.tables}
             if rng.random() < 0.05:
                 cluster = Cluster(copy.copy(mirror), 2, TIMEOUT_S, step)
 

@@ -9,7 +9,7 @@ from psrpc.protocol.wire.failures import kind_of
 from psrpc.scheduler.service import SchedulerSettings, Servicer
 from psrpc.scheduler.state import State
 from psrpc.transport.security import Security
-from psrpc.v1 import common_pb2
+from psrpc.v1 import common_pb2, server_pb2
 from psrpc.v1 import scheduler_pb2 as pb
 from tests.protocol.rig import TIMEOUT_S, make_cluster
 
@@ -50,6 +50,10 @@ class Desk:
     async def PrepareTable(self, request, timeout):
         self.counts["preparations"] += 1
         await self.may_compile.wait()
+
+    async def GetStats(self, request, timeout):
+        self.counts["stats"] += 1
+        return server_pb2.GetStatsResponse()
 
     def restarted(self):
         view = common_pb2.View.FromString(self.view.SerializeToString())

@@ -168,6 +168,14 @@ async def test_sessions_that_arrive_together_share_a_write(make_desk):
     assert desk.counts["saves"] == saves + 1 and desk.stored_version >= max(each.session for each in opened)
 
 
+async def test_callers_that_wait_together_share_a_status_and_a_later_one_gets_a_new_one(make_desk):
+    desk = make_desk(3)
+    await asyncio.gather(*(desk.call("GetStatus", pb.GetStatusRequest()) for _ in range(50)))
+    assert desk.counts["stats"] == 3
+    await desk.open_session()
+    assert len((await desk.call("GetStatus", pb.GetStatusRequest())).view.sessions) == 1
+
+
 async def test_a_server_compiles_once_for_a_kind_of_table(make_desk):
     desk = make_desk(3)
     await asyncio.gather(*(desk.open_table(f"t{number % 5}") for number in range(20)))
