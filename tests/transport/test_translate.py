@@ -2,7 +2,8 @@ import grpc
 import pytest
 
 from psrpc.errors import DeadlineError, Error, UnavailableError
-from psrpc.transport.grpc.rpc import translate
+from psrpc.runtime import loop
+from psrpc.transport.grpc.rpc import abort, translate
 
 
 @pytest.mark.parametrize("details", ["Deadline Exceeded", "Stream removed (Deadline Exceeded)"])
@@ -24,3 +25,28 @@ def test_a_deadline_names_the_peer_however_grpc_words_it(details):
 def test_a_connection_that_breaks_under_a_call_is_worth_another_try(code, details, kind):
     empty = grpc.aio.Metadata()
     assert type(translate(grpc.aio.AioRpcError(code, empty, empty, details), "it")) is kind
+
+
+def test_a_peer_that_answers_is_not_called_unreachable():
+    loop.run(ask_a_peer_that_refuses_and_then_stops())
+
+
+async def ask_a_peer_that_refuses_and_then_stops():
+    async def refuse(_, context):
+        await abort(context, UnavailableError("it is stopping"))
+
+    async def call():
+        async with grpc.aio.insecure_channel(f"127.0.0.1:{port}", [("grpc.enable_http_proxy", 0)]) as channel:
+            with pytest.raises(grpc.RpcError) as failure:
+                await channel.unary_unary("/a/b")(b"")
+        return str(translate(failure.value, "it"))
+
+    handler = grpc.method_handlers_generic_handler("a", {"b": grpc.unary_unary_rpc_method_handler(refuse)})
+    server = grpc.aio.server(handlers=[handler])
+    port = server.add_insecure_port("127.0.0.1:0")
+    await server.start()
+    try:
+        assert await call() == "it answered: it is stopping"
+    finally:
+        await server.stop(None)
+    assert (await call()).startswith("it cannot be reached")

@@ -52,6 +52,8 @@ _SERVER_OPTIONS = _OPTIONS | {
     "grpc.http2.max_ping_strikes": 0,
 }
 _STATUSES = {status.value[0]: status for status in grpc.StatusCode}
+_ANSWERED = "psrpc-answered"
+"""Tells a service's own UNAVAILABLE from the one that gRPC makes when nobody answers."""
 
 log = logging.getLogger(__name__)
 
@@ -99,6 +101,8 @@ def translate(error: grpc.RpcError, peer: str) -> Error:
     """The psrpc error for a failed call to `peer`, which is described as in "the scheduler at HOST:PORT"."""
     code, details = error.code().value[0], error.details() or "no details"
     kind = failures.kind_of(code)
+    if kind is UnavailableError and any(key == _ANSWERED for key, _ in error.trailing_metadata() or ()):
+        return UnavailableError(f"{peer} answered: {details}")
     if kind is UnavailableError and ("verification" in details.lower() or "CERTIFICATE" in details):
         return PermissionDeniedError(f"TLS with {peer} failed; check the CA and the certificates ({details})")
     # No service answers with these. gRPC makes them when a connection breaks in the middle of a call.
@@ -114,7 +118,7 @@ def translate(error: grpc.RpcError, peer: str) -> Error:
 
 
 async def abort(context: Context, error: Error) -> NoReturn:
-    await context.abort(_STATUSES[failures.code_of(error)], str(error)[:2000])
+    await context.abort(_STATUSES[failures.code_of(error)], str(error)[:2000], ((_ANSWERED, "1"),))
     raise AssertionError("abort raises")
 
 
