@@ -61,7 +61,7 @@ class LocalCluster:
         self.servers: dict[str, Process] = {}
         self.workers: dict[str, Process] = {}
         self._server_args = list(server_args)
-        self._services = Services(token)
+        self._services = Services(token, replicas)
         self.address: str = _Address(f"127.0.0.1:{self._services.port}")
         weakref.finalize(self.address, self._services.abandon).atexit = False
         self._scheduler_args = [f"--listen={self.address}", f"--servers={servers}", f"--replicas={replicas}"]

@@ -35,9 +35,9 @@ log = logging.getLogger(__name__)
 
 
 class Services:
-    def __init__(self, token: str | None) -> None:
+    def __init__(self, token: str | None, replicas: int) -> None:
         self.saves_at_close = False
-        self._token, self._parent = token, os.getpid()
+        self._token, self._replicas, self._parent = token, replicas, os.getpid()
         self._reservation, self.port = reserve_port("127.0.0.1")
         reader, writer = os.pipe()
         self._owner_reader, self._owner_writer = open(reader, "rb"), open(writer, "wb")  # noqa: SIM115
@@ -138,7 +138,7 @@ class Services:
 
     def _save(self, scheduler: Process) -> None:
         """Raise unless the loss is no news, as when a process was killed or had already failed."""
-        was_whole = scheduler.poll() is None and any(server.poll() is None for server in self._servers)
+        was_running = scheduler.poll() is None
         scheduler.terminate()
         try:
             status = scheduler.wait(LAST_CHECKPOINT_S)
@@ -147,7 +147,9 @@ class Services:
         if status in (0, -signal.SIGTERM):  # The latter if it had yet to start.
             return
         message = f"the last checkpoint was not saved: the scheduler exited with status {status}"
-        if was_whole and status != -signal.SIGKILL:
+        servers = [server.poll() for server in self._servers]
+        has_rows = None in servers and sum(map(bool, servers)) < self._replicas
+        if was_running and has_rows and status != -signal.SIGKILL:
             raise DataLostError(f"{message}; its message is on stderr")
         log.warning("%s", message)
 

@@ -1,5 +1,6 @@
 """The ways in which a LocalCluster ends."""
 
+import contextlib
 import gc
 import pickle
 import subprocess
@@ -109,3 +110,15 @@ def test_a_cluster_ends_once_nothing_refers_to_it_or_is_connected(tmp_path):
         ps.table("t").push([1], [1])
     assert all(map(has_ended, processes))
     assert saved(tmp_path) == [1]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_close_raises_only_for_rows_that_it_could_have_saved(tmp_path, replicas):
+    cluster = psrpc.LocalCluster(2, replicas, checkpoint_dir=tmp_path / "saved")
+    write(cluster.address)
+    spoil(tmp_path / "saved")
+    cluster.servers["server-0"].kill()
+    with pytest.raises(psrpc.DataLostError) if replicas > 1 else contextlib.nullcontext():
+        cluster.close()
+    assert cluster.servers["server-1"].returncode is not None

@@ -82,7 +82,7 @@ def test_the_cluster_awaits_the_retries_of_workers_that_all_failed(track, tmp_pa
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("ending", "status", "saves"),
-    [("pass", 0, 1), ("1 / 0", 1, 0), ("with ps: exit(3)", 3, 0)],
+    [("pass", 0, 1), ("with ps: exit()", 0, 1), ("1 / 0", 1, 0), ("with ps: exit(3)", 3, 0)],
 )
 def test_a_job_that_failed_saves_nothing(track, tmp_path, ending, status, saves):
     source = f"{IMPATIENT}; ps = psrpc.start(); ps.table('t')\n{ending}"
