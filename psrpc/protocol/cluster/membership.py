@@ -1,5 +1,6 @@
 """The scheduler's decisions about servers: who is live, and how the shard map follows from that."""
 
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
@@ -17,9 +18,8 @@ MAX_SERVERS = 1024
 REATTACH_S = 0.3
 """A stream breaks only when a process or a connection has ended, so this wait can be short."""
 RESTART_GRACE_S = 5.0
-GATHER_S = 0.5
-"""Each epoch makes everyone send again what is unanswered. So while shards move, planned changes wait this long
-after the last one, and go together."""
+GATHER_S, LONGEST_GATHER_S = 0.3, 2.0
+"""How long a planned change of the shard map waits for another one, and for all of them."""
 
 
 class Membership:
@@ -34,8 +34,7 @@ class Membership:
         self._deadlines_s = {member.id: now_s + timeout_s + RESTART_GRACE_S for member in view.servers}
         self._members = {member.incarnation: member for member in view.servers}
         self._planned_for: list[int] = []
-        self._reunion_ends_s = self._gathered_s = now_s
-        self._is_settle_due = True
+        self._reunion_ends_s = self._epoch_s = self._settle_s = self._latest_settle_s = now_s
         self._set_layout(placement.layout_of(view))
 
     def find(self, incarnation: str) -> pb.Member | None:
@@ -47,6 +46,7 @@ class Membership:
             raise InvalidArgumentError("a server needs an address and an incarnation")
         if self.find(server.incarnation) is None:
             self._admit(server)
+            self._gather(now_s)
         self._streams[server.incarnation] = self._streams.get(server.incarnation, 0) + 1
         self.heartbeat(server.incarnation, [], now_s)
 
@@ -76,15 +76,15 @@ class Membership:
             if member.state == SILENT and all(other.state != LIVE for other in self.view.servers):
                 self._reunion_ends_s = now_s + RESTART_GRACE_S
             self._set_state(member, LIVE)
-            self._gathered_s, self._is_settle_due = now_s, True
-        had_pauses = bool(self._pauses)
+            self._latest_settle_s = now_s
         for chain in finished:
-            if move := self._moves.pop(name := (member.id, chain.since, from_bitmap(chain.shards)), None):
-                self._pauses.discard(name)
+            if move := self._moves.get(name := (member.id, chain.since, from_bitmap(chain.shards))):
                 self._finished.add(move)
-                self._is_settle_due = True
-        if had_pauses and not self._pauses:  # Writes wait for these.
-            self._gathered_s = now_s
+                del self._moves[name]
+                self._gather(now_s)
+                self._pauses -= move.paused
+                if move.paused and not self._pauses:  # Writes wait for these.
+                    self._latest_settle_s = now_s
         self._settle_if_due(now_s)
 
     def drain(self, name: str, stopping: bool, now_s: float) -> pb.Member:
@@ -97,7 +97,7 @@ class Membership:
                 raise InvalidArgumentError(f"no other server can take the shards of {name}; start one first")
             member.draining = True
             self.view.version += 1
-            self._is_settle_due = True
+            self._gather(now_s)
             self._settle_if_due(now_s)
         return member
 
@@ -146,7 +146,7 @@ class Membership:
     def settle(self, now_s: float) -> None:
         """Bring the shard map one step nearer to what the servers' states call for."""
         view, eligible = self.view, self.eligible()
-        self._is_settle_due = False
+        self._settle_s = self._latest_settle_s = math.inf
         if view.epoch or len(eligible) >= self.first_servers:
             layout = self._layout or {Chain(): every_shard(view.shards)}
             states = {member.id: member.state for member in view.servers}
@@ -165,7 +165,7 @@ class Membership:
                 view.chains.extend(placement.to_protos(layout))
                 self._set_layout(layout)
                 self._new_epoch()
-                self._gathered_s = now_s + GATHER_S
+                self._epoch_s = now_s
         for index, member in reversed(list(enumerate(view.servers))):
             if (
                 member.state != LIVE
@@ -176,8 +176,18 @@ class Membership:
                 del self._members[member.incarnation], self._deadlines_s[member.id], view.servers[index]
                 view.version += 1
 
+    def _gather(self, now_s: float) -> None:
+        """Set the time for a planned change: a join, a drain, or the end of a move.
+
+        Each epoch makes everyone send again what is unanswered. So while shards move, changes go together, and
+        moves that took long are followed by a gap in which clients catch up.
+        """
+        waits = self._moves or (self._finished and now_s > self._epoch_s + GATHER_S)
+        self._settle_s = now_s + GATHER_S if waits else now_s
+        self._latest_settle_s = min(self._latest_settle_s, now_s + LONGEST_GATHER_S)
+
     def _settle_if_due(self, now_s: float) -> None:
-        if self._is_settle_due and (not self._moves or now_s >= self._gathered_s):
+        if min(self._settle_s, self._latest_settle_s) <= now_s:
             self.settle(now_s)
 
     def _set_layout(self, layout: Layout) -> None:
@@ -185,7 +195,7 @@ class Membership:
         self._holders = {server for chain in layout for server in (*chain.servers, chain.joining)}
         # Those that no head has reported yet, by its name for them.
         self._moves = {(c.servers[0], c.since, shards): c for c, shards in layout.items() if c.since}
-        self._pauses = {name for name, chain in self._moves.items() if chain.paused}
+        self._pauses = sum(chain.paused for chain in layout)
         self._finished: set[Chain] = set()
 
     def _admit(self, server: pb.Member) -> None:
@@ -201,7 +211,7 @@ class Membership:
         member = self.view.servers.add()
         member.CopyFrom(server)
         member.id, member.state = self.view.version, LIVE
-        self._members[member.incarnation], self._is_settle_due = member, True
+        self._members[member.incarnation] = member
 
     def _set_state(self, member: pb.Member, state: pb.MemberState) -> None:
         if member.state != state:
