@@ -17,6 +17,10 @@ def report(host: Host) -> Iterator[Metric]:
     yield from _tables(host.node)
     yield from _traffic(host.meter)
     yield from _replication(host.node)
+    is_short = len(host.node.budget.shortage)
+    yield Metric(
+        "memory_refused", "1 while the system or the container refuses this server memory.", is_short
+    )
     if limit := host.me.max_memory_bytes:
         yield Metric("memory_limit_bytes", "The server's --max-memory.", limit)
 

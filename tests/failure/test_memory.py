@@ -1,6 +1,8 @@
+import resource
 import threading
 
 import numpy as np
+import psutil
 import pytest
 
 import psrpc
@@ -58,6 +60,23 @@ def test_small_pushes_are_joined_under_the_limit_and_each_is_refused_alone():
         ]
         assert table.pull([0, 1])[:, 0].tolist() == [1 + keys.count(0), 1 + keys.count(1)]
         assert table.size() == stored
+
+
+def test_a_push_that_the_system_refuses_ends_no_replica():
+    with psrpc.LocalCluster(2, replicas=2) as cluster, psrpc.connect(cluster.address, workers=1) as ps:
+        tables = [ps.table(mode, 64, dtype="int64", consistency=mode) for mode in ("async", "sync")]
+        for table in tables:
+            table.push(np.arange(BLOCK), ROWS)
+        for server in cluster.servers.values():
+            limit = psutil.Process(server.pid).memory_info().vms + 200 * 2**20
+            resource.prlimit(server.pid, resource.RLIMIT_AS, (limit, limit))
+        keys = np.arange(BLOCK, 2**19)
+        for table in tables:
+            with pytest.raises(psrpc.ResourceExhaustedError, match="is out of memory"):
+                table.push(keys, np.broadcast_to(ROWS[0], (len(keys), 64)))
+            table.push(np.arange(BLOCK), ROWS)
+            assert (table.pull(np.arange(BLOCK)) == 2).all()
+        assert [server.poll() for server in cluster.servers.values()] == [None, None]
 
 
 @pytest.mark.slow

@@ -107,6 +107,14 @@ def test_deleted_rows_make_room_in_their_own_table_only():
     assert rig.call(session, push(table, range(stored, 2 * stored - 1))).error is None
 
 
+def test_a_table_that_is_made_later_counts():
+    rig = Rig(max_memory_bytes=LIMIT)
+    session, table = rig.connect(SPEC)
+    rig.call(session, push(table, [0]))
+    rig.connect(*[TableSpec(f"t{at}") for at in range(LIMIT // empty_bytes(SPEC, 16))])
+    assert isinstance(rig.call(session, push(table, [1])).error, ResourceExhaustedError)
+
+
 def test_candidates_count():
     spec, rig = TableSpec("t", admit_after=3), Rig(max_memory_bytes=LIMIT)
     session, table = rig.connect(spec)

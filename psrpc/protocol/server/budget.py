@@ -7,7 +7,7 @@ refuses that, a replica says so in its acks while it still has room for what is 
 
 import math
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from psrpc.errors import ResourceExhaustedError
 from psrpc.kernels.columns import CLOCKED
@@ -18,7 +18,7 @@ from psrpc.protocol.wire import capacity, failures
 from psrpc.protocol.wire.columns import Columns
 from psrpc.protocol.wire.operation import LOAD, PUSH, Operation
 from psrpc.protocol.wire.shard_map import Duties
-from psrpc.spec import rows_bytes
+from psrpc.spec import empty_bytes, rows_bytes
 from psrpc.v1 import common_pb2, server_pb2
 
 LEAST_QUEUE_BYTES = 2**26
@@ -42,14 +42,22 @@ class Budget:
         self._me, self._replica, self._queued = me, replica, queued
         self._short_table = self._unchecked = 0
         self._new_rows = Counter[int]()
-        self.set_view(common_pb2.View(), Duties(0, 0, 0, 0, 0, {}), True)
-
-    def set_view(self, view: common_pb2.View, duties: Duties, may_have_freed: bool) -> None:
-        """Call when the tables or the chains have changed."""
-        self._view, self._duties = view, duties
         self._counted_for: int | None = None
+        self._view, self._duties = common_pb2.View(), Duties(0, 0, 0, 0, 0, {})
+        self._spent = 0
+
+    def set_view(
+        self, view: common_pb2.View, duties: Duties, changed: Iterable[int], may_have_freed: bool
+    ) -> None:
+        """Call when the chains or these tables have changed."""
+        self._view, self._duties = view, duties
         if may_have_freed:
+            self._counted_for = None
             self.warnings.clear()
+        else:
+            self._spent += sum(
+                empty_bytes(self._replica.tables[table].spec, view.shards) for table in changed
+            )
 
     def surely_fits(self, writes: Columns) -> bool:
         """Reserve for a head's batch, and charge the most that it can take. If False, `recount` and `take` decide."""
@@ -57,9 +65,9 @@ class Budget:
         if self._counted_for != self._limit():
             return False
         # Twice, since an index may be emptier than rows_bytes has it.
-        self._spent += 2 * growth + self._queue_bytes(
-            writes.flags, writes.nbytes, len(writes.keys) // 8, len(writes)
-        )
+        self._spent += 2 * growth
+        if self._duties.forwarded or writes.flags & CLOCKED:
+            self._spent += self._queue_bytes(writes.flags, writes.nbytes, len(writes.keys) // 8, len(writes))
         return self._spent <= (min(self._row_room, self._room) if growth else self.queue_room)
 
     def recount(self) -> None:

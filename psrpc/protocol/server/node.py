@@ -1,5 +1,6 @@
 """A server's decisions: order clients' batches as a head, and repeat other heads' entries as a replica."""
 
+import logging
 import math
 from collections import deque
 from collections.abc import Sequence
@@ -31,6 +32,8 @@ HELD_BUDGET_BYTES = 2**26
 
 Near --max-memory it is less, so that a worker that runs ahead waits before it is refused.
 """
+
+log = logging.getLogger(__name__)
 
 
 class Node:
@@ -78,7 +81,7 @@ class Node:
             self.duties = Duties.of(view, self._me.incarnation)
             if released := held & ~self.duties.held:
                 replica.forget(released)
-            self.budget.set_view(view, self.duties, may_have_freed)
+            self.budget.set_view(view, self.duties, tables, may_have_freed)
             self._eviction.set_duties(self.duties)
             self._admission.set_view(view, self.duties.headed, tables)
         if is_new_epoch or groups:
@@ -282,6 +285,10 @@ class Node:
             entry.columns, entry.session, entry.only_vouches = Columns.of([]), 0, True
         entry.on_commit = reply.release
         if self._stalled or not self._try_to_repeat(reply, entry, now_s):
+            if not self._stalled:
+                log.error(
+                    "out of memory, so writes to its replicas wait; drop a table, or replace this server"
+                )
             entry.columns.detach()
             self._stalled.append((reply, entry))
 
