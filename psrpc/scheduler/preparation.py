@@ -1,12 +1,12 @@
 """Servers compile for a table before it is made, so that no view, which may carry a failover, waits for that."""
 
 import asyncio
-import copy
 from collections import OrderedDict
 
 import grpc
 
 from psrpc.errors import InvalidArgumentError
+from psrpc.protocol.cluster.state import kind_of
 from psrpc.protocol.wire.shard_map import describe
 from psrpc.runtime import loop
 from psrpc.scheduler.state import State
@@ -17,8 +17,6 @@ MAX_KINDS = 256
 
 
 class _Kind:
-    """Tables that differ only in name need the same code."""
-
     def __init__(self) -> None:
         self.ready: set[int] = set()
         self.awaited: dict[int, str] = {}
@@ -45,9 +43,7 @@ class Preparations:
         return " and ".join(list(self._kind_of(spec).awaited.values())[:4]) or "servers"
 
     def _kind_of(self, spec: common_pb2.TableSpec) -> _Kind:
-        nameless = copy.copy(spec)
-        nameless.ClearField("name")
-        kind = self._kinds.setdefault(key := nameless.SerializeToString(deterministic=True), _Kind())
+        kind = self._kinds.setdefault(key := kind_of(spec), _Kind())
         self._kinds.move_to_end(key)
         if len(self._kinds) > MAX_KINDS:
             self._kinds.popitem(last=False)

@@ -12,6 +12,7 @@ from psrpc.client.driver import Driver
 from psrpc.codecs import RowCodec
 from psrpc.errors import Error
 from psrpc.kernels import jit, keys
+from psrpc.protocol.cluster.state import MAX_TABLES, kind_of
 from psrpc.protocol.server import admission
 from psrpc.protocol.server.node import Node
 from psrpc.protocol.wire.inbox import Inbox
@@ -31,18 +32,24 @@ from psrpc.v1 import common_pb2, server_pb2
 from psrpc.v1.scheduler_pb2 import ViewChange
 
 _RECHECK_S = 0.05
+_prepared: set[bytes] = set()
 
 log = logging.getLogger(__name__)
 
 
 async def prepare(definition: common_pb2.TableSpec) -> None:
-    """Compile a table's kernels off the loop."""
+    """Compile a table's kernels off the loop, once for its kind."""
+    if (kind := kind_of(definition)) in _prepared:
+        return
     spec = TableSpec.from_proto(definition)
     if spec.codec:
         await asyncio.to_thread(RowCodec, spec.codec, spec.dim, spec.dtype)
     await asyncio.to_thread(keys.prepare, spec.dtype)
     await asyncio.to_thread(limited.prepare, spec)
     await asyncio.to_thread(jit.prepare, admission.inspect, tally)
+    if len(_prepared) >= MAX_TABLES:
+        _prepared.clear()
+    _prepared.add(kind)
 
 
 def _crash() -> NoReturn:

@@ -1,7 +1,7 @@
 """A server's place in the cluster: join it, follow its views, and leave it."""
 
 import asyncio
-import copy
+import contextlib
 import logging
 import math
 
@@ -9,11 +9,11 @@ import grpc
 
 from psrpc.client.control import Control
 from psrpc.errors import DataLostError, DeadlineError, Error, InvalidArgumentError, UnavailableError
-from psrpc.protocol.cluster.changes import apply
 from psrpc.protocol.wire.failures import SessionEndedError
 from psrpc.runtime import loop, parent
 from psrpc.server.heartbeat import Heartbeat
 from psrpc.server.host import Host, prepare
+from psrpc.server.views import catch_up, in_batches
 from psrpc.transport.grpc.rpc import Listener
 from psrpc.v1 import scheduler_pb2 as pb
 
@@ -81,20 +81,17 @@ class Registration:
         request = pb.RegisterServerRequest(
             server=host.me, cluster_id=view.cluster_id, version=view.version, takes_changes=True
         )
-        async for response in stub.RegisterServer(request):
-            if self._complaint[0] or not host.node.view.version:
-                log.info("%s has joined %s", host.me.name, self._control.peer)
-            self._complaint = ("", -math.inf)
-            self._heartbeat.interval_s = response.heartbeat_interval_s
-            host.checkpoint_roots = list(response.checkpoint_roots)
-            view = (
-                copy.copy(view) if response.changes else response.view
-            )  # The node keeps the one that it has.
-            for change in response.changes:
-                apply(view, change)
-            await host.set_view(view, response.changes)
-            if await self._take_stock():
-                return True
+        async with contextlib.aclosing(in_batches(stub.RegisterServer(request))) as batches:
+            async for responses in batches:
+                if self._complaint[0] or not host.node.view.version:
+                    log.info("%s has joined %s", host.me.name, self._control.peer)
+                self._complaint = ("", -math.inf)
+                self._heartbeat.interval_s = responses[-1].heartbeat_interval_s
+                host.checkpoint_roots = list(responses[-1].checkpoint_roots)
+                view, changes = catch_up(view, responses)
+                await host.set_view(view, changes)
+                if await self._take_stock():
+                    return True
         return False
 
     async def _take_stock(self) -> bool:

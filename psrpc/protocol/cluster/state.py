@@ -1,5 +1,6 @@
 """The scheduler's decisions as a whole. All that must survive a restart is in one `View`."""
 
+import copy
 from collections.abc import Mapping
 
 from psrpc.errors import ResourceExhaustedError
@@ -105,6 +106,14 @@ class Cluster:
     def end_restore(self) -> None:
         self.view.restored, self.view.restoring = self.view.restoring, ""
         self.view.version += 1
+
+
+def kind_of(spec: pb.TableSpec) -> bytes:
+    """Equal for tables that need the same compiled code."""
+    rest = copy.copy(spec)
+    rest.ClearField("name")
+    rest.ClearField("shape")
+    return rest.SerializeToString(deterministic=True)
 
 
 def for_clients(view: pb.View) -> pb.View:
