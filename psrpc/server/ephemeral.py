@@ -35,7 +35,9 @@ async def _watch(control: Control) -> None:
     patience_s = FIRST_PATIENCE_S
     while True:
         try:
-            await control.call("GetStatus", GetStatusRequest(skip_rows=True), math.inf, patience_s)
+            await control.call(
+                "GetStatus", GetStatusRequest(skip_rows=True, brief=True), math.inf, patience_s
+            )
         except (UnavailableError, DeadlineError) as error:
             raise UnavailableError(f"giving up after {patience_s:g} s: {error}") from None
         patience_s = PATIENCE_S

@@ -101,7 +101,8 @@ def translate(error: grpc.RpcError, peer: str) -> Error:
     """The psrpc error for a failed call to `peer`, which is described as in "the scheduler at HOST:PORT"."""
     code, details = error.code().value[0], error.details() or "no details"
     kind = failures.kind_of(code)
-    if kind is UnavailableError and any(key == _ANSWERED for key, _ in error.trailing_metadata() or ()):
+    trailers: Any = error.trailing_metadata() or ()
+    if kind is UnavailableError and any(key == _ANSWERED for key, _ in trailers):
         return UnavailableError(f"{peer} answered: {details}")
     if kind is UnavailableError and ("verification" in details.lower() or "CERTIFICATE" in details):
         return PermissionDeniedError(f"TLS with {peer} failed; check the CA and the certificates ({details})")
