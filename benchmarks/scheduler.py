@@ -92,7 +92,6 @@ class Run:
             raise AssertionError("the scheduler gave up a server or a worker that was alive")
         async with self._measuring("leave"):
             await asyncio.gather(*(worker.close() for worker in workers))
-        await asyncio.to_thread(self._servers.call, "stop", count=self._live)
         await self._control.close()
 
     @contextlib.asynccontextmanager
