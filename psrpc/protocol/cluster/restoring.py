@@ -4,6 +4,7 @@ import copy
 import logging
 import math
 from collections.abc import Awaitable, Callable, Iterator
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -69,13 +70,14 @@ class Restore:
         shell, saved = self._shell, self._saved
         await self._await_servers(lambda: True)
         unmade = [common_pb2.Table(spec=table.spec) for table in saved.tables]
+        kinds = {replace(TableSpec.from_proto(table.spec), name="any"): table.spec for table in saved.tables}
         sample = next((request for _, request in self._requests(unmade, True) if request.parts), None)
         if sample:
             del sample.parts[1:]
 
         async def prepare(server: common_pb2.Member) -> None:
-            for table in saved.tables:  # Refused if the server lacks a plugin.
-                await shell.ask(server, "PrepareTable", server_pb2.PrepareTableRequest(spec=table.spec))
+            for spec in kinds.values():  # Refused if the server lacks a plugin.
+                await shell.ask(server, "PrepareTable", server_pb2.PrepareTableRequest(spec=spec))
             if sample:  # Or it cannot see the storage. It might get no other part to check, and one to load.
                 await shell.ask(server, "LoadParts", sample)
 
