@@ -30,6 +30,7 @@ class Scheduler(Process):
         self._epoch = self.view.epoch
         self._routing = None
         self._servers = {}  # Incarnations, by stream.
+        self._unsent = {}  # The changes since the last view on each of those streams.
         self._sessions = {}
         self._questions = {}
         self._mirror = pb.View.FromString(saved)
@@ -81,7 +82,7 @@ class Scheduler(Process):
         except Error:
             end.close()
             return
-        self._servers[end] = member.incarnation
+        self._servers[end], self._unsent[end] = member.incarnation, []
         end.send("view", self.saved)
         self._dismiss_if_drained(end, member.incarnation)
 
@@ -161,14 +162,15 @@ class Scheduler(Process):
     def _save_and_publish(self):
         view, rng = self.view, self.world.rng
         self.saved, self._saved_version = view.SerializeToString(deterministic=True), view.version
-        changes.apply(self._mirror, self.cluster.journal.take())
+        changes.apply(self._mirror, change := self.cluster.journal.take())
         assert self._mirror == view, "the changes do not add up to the view"
         for end, incarnation in self._servers.items():
+            self._unsent[end].append(change)
             # A slow stream skips to the newest view.
             if rng.random() < self.world.plan.view_skipping:
-                self.after(20 * self.world.latency_s(), lambda end=end: end.send("view", self.saved))
+                self.after(20 * self.world.latency_s(), self._send_view, end)
             else:
-                end.send("view", self.saved)
+                self._send_view(end)
             self._dismiss_if_drained(end, incarnation)
         for end, session in self._sessions.items():
             if view.cleared and not self.cluster.clients.is_live(session):
@@ -183,6 +185,10 @@ class Scheduler(Process):
             self.world.had_lost_shards |= bool(lost_shards(view))
             self.world.stir()
             self.world.note(f"epoch {view.epoch}: " + " ".join(map(_describe, view.chains)))
+
+    def _send_view(self, end):
+        unsent, self._unsent[end] = self._unsent[end], []
+        end.send("view", self.saved, () if self.world.plan.released_servers else unsent)
 
     def _for_clients(self):
         return for_clients(self.view).SerializeToString()

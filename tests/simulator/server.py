@@ -22,6 +22,7 @@ class Server(Process):
         self.me = common_pb2.Member(name=name, address=f"{name}:1", incarnation=f"i{len(world.servers)}")
         self.me.max_memory_bytes = memory.max_memory_bytes(world.plan)
         self._check_memory = memory.MemoryCheck(self)
+        self.me.takes_brief_states = not world.plan.released_servers
         self.node = Node(self.me, world.plan.resend)
         self.is_draining = False
         world.servers[self.me.incarnation] = self
@@ -99,9 +100,9 @@ class Server(Process):
         )
         self.node.heed_ceilings(is_answered, world.now_s)
 
-    def _hear(self, kind, view=None):
+    def _hear(self, kind, view=None, changes=()):
         if kind == "view":
-            self.node.set_view(common_pb2.View.FromString(view), self.world.now_s)
+            self.node.set_view(common_pb2.View.FromString(view), self.world.now_s, changes)
         else:
             self.world.note(f"{self.host} is drained")
             self.exit()

@@ -12,7 +12,7 @@ from psrpc.errors import DataLostError, Error, InvalidArgumentError, ResourceExh
 from psrpc.kernels.keys import mix64
 from psrpc.protocol.cluster import checkpoints, restoring
 from psrpc.protocol.cluster.membership import GONE
-from psrpc.protocol.server import eviction, migration, node, saving
+from psrpc.protocol.server import eviction, migration, node, replica, saving
 from psrpc.protocol.wire import link
 from psrpc.protocol.wire.failures import SessionEndedError
 from psrpc.protocol.wire.operation import PUSH
@@ -57,6 +57,7 @@ def simulate(seed, **overrides):
             patch.object(checkpoints.log, "disabled", True),
             patch.object(restoring.log, "disabled", True),
             memory.without_allowance(plan),
+            patch.object(replica, "STATE_BYTES", 60 if plan.piece_bytes == 500 else replica.STATE_BYTES),
             patch.object(link, "LEAST_KEPT_KEYS", 1),
             patch.object(migration, "PIECE_BYTES", plan.piece_bytes),
             patch.object(eviction, "LEAST_CANDIDATES", LEAST_CANDIDATES),

@@ -184,7 +184,8 @@ class CheckpointQueue:
             log.warning("no automatic checkpoint is saved, as a worker has failed")
             return False
         if (lost := lost_shards(self._view)) and head_routes(self._view):
-            log.warning("no automatic checkpoint is saved, as %d shards are lost", lost.bit_count())
+            level = logging.ERROR if is_last else logging.WARNING
+            log.log(level, "no automatic checkpoint is saved, as %d shards are lost", lost.bit_count())
         return not lost
 
     async def _save(self, name: str, patience_s: float) -> str:

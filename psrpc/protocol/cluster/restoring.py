@@ -4,7 +4,6 @@ import copy
 import logging
 import math
 from collections.abc import Awaitable, Callable, Iterator
-from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,7 +12,7 @@ from psrpc.checkpoint import manifest
 from psrpc.checkpoint.folder import Folder
 from psrpc.errors import DataLostError, DeadlineError, Error, ResourceExhaustedError, UnavailableError
 from psrpc.protocol.cluster.shell import SchedulerShell, reachable
-from psrpc.protocol.cluster.state import MAX_TABLES
+from psrpc.protocol.cluster.state import MAX_TABLES, kind_of
 from psrpc.protocol.shell import for_each, share_out
 from psrpc.protocol.wire.capacity import shares
 from psrpc.protocol.wire.shard_map import Duties, describe, head_routes, holders
@@ -70,7 +69,7 @@ class Restore:
         shell, saved = self._shell, self._saved
         await self._await_servers(lambda: True)
         unmade = [common_pb2.Table(spec=table.spec) for table in saved.tables]
-        kinds = {replace(TableSpec.from_proto(table.spec), name="any"): table.spec for table in saved.tables}
+        kinds = {kind_of(table.spec): table.spec for table in saved.tables}
         sample = next((request for _, request in self._requests(unmade, True) if request.parts), None)
         if sample:
             del sample.parts[1:]

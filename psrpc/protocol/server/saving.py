@@ -11,9 +11,9 @@ from psrpc.protocol.server.node import Node
 from psrpc.protocol.server.table_replica import TableReplica
 from psrpc.protocol.shell import Shell
 from psrpc.protocol.wire import clocks
-from psrpc.protocol.wire.operation import Array
+from psrpc.protocol.wire.operation import NO_KEYS, Array
 from psrpc.protocol.wire.refusals import dropped_error
-from psrpc.protocol.wire.shards import Shards, each_shard, from_bitmap, to_bitmap
+from psrpc.protocol.wire.shards import Shards, from_bitmap, to_bitmap
 from psrpc.store.table import TableStore
 from psrpc.v1 import checkpoint_pb2 as pb
 
@@ -88,8 +88,9 @@ class ShardSave:
 
     async def _save_group(self, shards: Shards) -> bool:
         """False if a round closed that must not be in the checkpoint."""
+        chosen = self._tables[self._request.table].flags(shards)
         keys = np.concatenate(
-            [b.store.shard_keys(shard) for b in self._buffers for shard in each_shard(shards)]
+            [NO_KEYS, *(run for b in self._buffers for run in b.store.key_runs(chosen, SLICE_KEYS))]
         )
         if len(self._buffers) > 1:
             keys = np.unique(keys)
