@@ -1,5 +1,6 @@
 """The memory limit of the container, or other cgroup, that a server runs in."""
 
+import ctypes
 import mmap
 from collections.abc import Iterator
 from contextlib import suppress
@@ -12,6 +13,7 @@ PROCESS_BYTES = 2**28
 """Set aside for the interpreter, its libraries and the messages in hand."""
 _UNLIMITED = 2**60  # cgroup v1 has no word for it, and gives a number near 2^63.
 _SELF = Path("/proc/self")
+_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
 
 
 def memory_limit(process: Path = _SELF) -> int:
@@ -32,8 +34,15 @@ def default_max_memory(limit: int) -> int:
 def check_room(limit: int, size: int) -> None:
     """Raise unless `size` more bytes can be had. The kernel grants a mapping past a cgroup's limit, and kills later."""
     check_headroom(size)
-    if (resident := int((_SELF / "statm").read_text().split()[1]) * mmap.PAGESIZE) > limit * 9 // 10:
-        raise ResourceExhaustedError(f"it holds {resident} bytes, and its container allows {limit}")
+    if (needed := _resident_bytes() + size) > limit * 9 // 10 and _trim:
+        _trim(0)  # glibc keeps what closed rounds and answered batches have freed.
+        needed = _resident_bytes() + size
+    if needed > limit * 9 // 10:
+        raise ResourceExhaustedError(f"it needs {needed} bytes, and its container allows {limit}")
+
+
+def _resident_bytes() -> int:
+    return int((_SELF / "statm").read_text().split()[1]) * mmap.PAGESIZE
 
 
 def _limit_files(process: Path) -> Iterator[Path]:

@@ -52,3 +52,13 @@ def test_a_process_that_nearly_fills_its_container_has_no_room():
     container.check_room(2**50, 0)
     with pytest.raises(ResourceExhaustedError, match="its container allows"):
         container.check_room(2**20, 0)
+
+
+@pytest.mark.skipif(not container._trim, reason="only glibc is trimmed")
+def test_memory_that_the_allocator_keeps_does_not_fill_a_container():
+    blocks = [b"x" * 2**15 + bytes(at % 2) for at in range(2**12)]
+    limit = container._resident_bytes()
+    kept = blocks[::64]  # So that the heap cannot shrink from its end.
+    del blocks
+    container.check_room((limit - 2**26) * 10 // 9, 0)
+    assert kept
