@@ -7,8 +7,6 @@ import sys
 from pathlib import Path
 from typing import Any
 
-import psutil
-
 from psrpc.errors import InvalidArgumentError
 
 
@@ -76,6 +74,8 @@ def own_host_towards(address: str) -> str:
 
 def outward_hosts() -> list[str]:
     """The addresses at which other machines are likeliest to reach this one, one for each interface."""
+    import psutil  # Late, since every process loads this module and few call this.
+
     up = {name for name, stats in psutil.net_if_stats().items() if stats.isup}
     for family in (socket.AF_INET, socket.AF_INET6):
         hosts = {
