@@ -18,7 +18,7 @@ from psrpc.spec import TableSpec
 from psrpc.v1 import common_pb2
 from psrpc.v1 import scheduler_pb2 as pb
 
-ENTRY_DELAY_PER_SERVER_S, MAX_ENTRY_DELAY_S = 0.003, 0.5
+ENTRY_DELAY_PER_SERVER_S, MAX_ENTRY_DELAY_S = 0.01, 1.0
 """Servers hear of ranks that enter a barrier in batches, or each entry would cost a message for each server."""
 
 
