@@ -38,7 +38,11 @@ class _Host:
         self._rig, self._session = rig, None
 
     async def client(self):
-        (self._session,) = self._rig.connect()
+        """All servers share a session, since each of a thousand would have a thousand streams."""
+        rig = self._rig
+        if not (rig.sessions and rig.cluster.clients.is_live(rig.sessions[-1].id)):
+            rig.connect()
+        self._session = rig.sessions[-1]
         return self
 
     def adopt(self, definition):

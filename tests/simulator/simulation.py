@@ -55,6 +55,7 @@ def simulate(seed, **overrides):
                 saving, SLICE_KEYS=plan.slice_keys, PART_BYTES=plan.part_bytes, CALL_BYTES=plan.call_bytes
             ),
             patch.object(checkpoints.log, "disabled", True),
+            patch.object(node.log, "disabled", True),
             patch.object(restoring.log, "disabled", True),
             memory.without_allowance(plan),
             patch.object(replica, "STATE_BYTES", 60 if plan.piece_bytes == 500 else replica.STATE_BYTES),
