@@ -74,10 +74,25 @@ async def test_a_restore_that_is_under_way_is_not_done_again(queue, runs, state,
     state.view.restoring = str(tmp_path / "a")
     retry = asyncio.create_task(queue.restore("a"))
     await asyncio.sleep(0)
-    state.view.restoring = ""
+    state.cluster.end_restore()
     assert (await retry, runs) == (str(tmp_path / "a"), [])
     await queue.restore("a")
     assert runs == ["a"]
+
+
+async def test_a_restore_that_is_asked_for_again_before_it_drops_anything_is_done_once(
+    queue, state, monkeypatch
+):
+    restored = []
+
+    async def restore(self):
+        restored.append(self._folder.name)
+        state.cluster.clear(self._folder.url, 0)
+        state.cluster.end_restore()
+
+    monkeypatch.setattr(checkpoints.Restore, "run", restore)
+    await asyncio.gather(*map(queue.restore, "aaba"))
+    assert restored == ["a", "b", "a"]
 
 
 async def test_saving_needs_a_folder(state):
@@ -109,7 +124,8 @@ async def test_a_last_save_that_fails_says_so_to_every_caller(queue, state, monk
 async def test_an_empty_checkpoint_takes_the_place_of_no_good_one(queue, runs, state, tmp_path):
     write_checkpoint(tmp_path / "good", {TableSpec("t"): []})
     state.cluster.drop_table("t", 0)
-    for name in ("good", "new"):  # With no session, the caller may be from before a restart.
+    open_session(state.cluster, restorer=True)  # Every server has one.
+    for name in ("good", "new"):  # With no client, the caller may be from before a restart.
         with pytest.raises(InvalidArgumentError, match="has no tables"):
             await queue.save(name)
     open_session(state.cluster)

@@ -123,12 +123,12 @@ class CheckpointQueue:
 
     async def restore(self, path: str) -> str:
         view = self._view
-        under_way = view.restoring
+        under_way, cleared = view.restoring, view.cleared
 
         async def restore() -> str:
             if (folder := await self._shell.blocking(self._locate, path)) is None:
                 raise InvalidArgumentError(f"there is no checkpoint in {self.roots[0]}")
-            if folder.url == under_way and view.tables and not view.restoring:
+            if folder.url == view.restored and (under_way or view.cleared != cleared):
                 return folder.url  # A retry must not end the sessions that waited for the first attempt.
             return await self._restore(folder)
 
@@ -212,7 +212,7 @@ class CheckpointQueue:
 
     async def _check_empty_save(self, directory: Folder, folder: Folder) -> None:
         """A client of the first release repeats its call to a scheduler that has restarted with nothing."""
-        is_stray = not self._view.sessions
+        is_stray = not self._shell.cluster.clients.client_count
         rivals = [folder, await self._shell.blocking(catalog.latest, directory) if is_stray else None]
         if (is_stray and not self._view.epoch) or await self._shell.blocking(any, map(_has_tables, rivals)):
             raise InvalidArgumentError(
