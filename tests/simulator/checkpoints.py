@@ -11,6 +11,8 @@ from psrpc.errors import Error, UnavailableError
 from psrpc.kernels.keys import mix64
 from psrpc.protocol.cluster.checkpoints import CheckpointQueue
 from psrpc.protocol.cluster.membership import LIVE
+from psrpc.protocol.server import eviction
+from psrpc.protocol.wire.shard_map import head_routes
 from psrpc.protocol.wire.shards import from_bitmap, to_flags
 from psrpc.spec import TableSpec
 from psrpc.store.layout import IDLE
@@ -118,8 +120,13 @@ class Queue(CheckpointQueue):
         saved = manifest.read(Folder.at(url)).tables
         assert [table.spec for table in view.tables] == [table.spec for table in saved]
         world.restored.update({ids[table.spec.name]: table.lr for table in saved})
+        room = min(
+            (eviction.share(eviction.LEAST_CANDIDATES, s, view.shards) for s in head_routes(view).values()),
+            default=0,
+        )
         for name, spec, candidates, columns in _read(url):
-            if spec.max_rows or spec.expire_after_s:  # They may have been removed since.
+            is_crowded = candidates and len(columns[parts.KEYS]) > room
+            if spec.max_rows or spec.expire_after_s or is_crowded:  # Some may have been removed since.
                 continue
             for chain in view.chains:
                 is_here = to_flags(from_bitmap(chain.shards), view.shards)[

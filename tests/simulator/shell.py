@@ -34,7 +34,7 @@ class VirtualShell:
             (self._started.pop() if self._started else self._tasks.popitem()[0]).close()
 
     def advance(self):
-        while self._process.is_alive:
+        while (self._tasks or self._started) and self._process.is_alive:
             ready = self._started.popleft() if self._started else None
             if not (
                 ready := ready or next((task for task, is_ready in self._tasks.items() if is_ready()), None)
