@@ -11,7 +11,7 @@ from typing import Any
 import grpc
 
 from psrpc.client.control import Control, scheduler_address
-from psrpc.errors import UnavailableError
+from psrpc.errors import ResourceExhaustedError, UnavailableError
 from psrpc.kernels.memory import HEADROOM_BYTES, check_headroom
 from psrpc.observe import logs, metrics
 from psrpc.runtime import handlers, loop
@@ -116,8 +116,10 @@ class Servicer:
         )
 
     async def _prepare_table(self, request: pb.PrepareTableRequest) -> pb.PrepareTableResponse:
-        # Now it can be refused. Once it is in the view, every server must map its first pages.
-        check_headroom(0, HEADROOM_BYTES // 2)
+        try:  # Now it can be refused. Once it is in the view, every server must map its first page.
+            check_headroom(0, HEADROOM_BYTES // 2)
+        except ResourceExhaustedError as error:
+            raise ResourceExhaustedError(f"it is out of memory ({error}); drop a table first") from None
         await prepare(request.spec)
         return pb.PrepareTableResponse()
 

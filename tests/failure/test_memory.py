@@ -62,7 +62,7 @@ def test_small_pushes_are_joined_under_the_limit_and_each_is_refused_alone():
         assert table.size() == stored
 
 
-def test_a_push_that_the_system_refuses_ends_no_replica():
+def test_no_push_or_new_table_ends_a_replica_when_the_system_refuses_memory():
     with psrpc.LocalCluster(2, replicas=2) as cluster, psrpc.connect(cluster.address, workers=1) as ps:
         tables = [ps.table(mode, 64, dtype="int64", consistency=mode) for mode in ("async", "sync")]
         for table in tables:
@@ -75,6 +75,10 @@ def test_a_push_that_the_system_refuses_ends_no_replica():
             with pytest.raises(psrpc.ResourceExhaustedError, match="is out of memory"):
                 table.push(keys, np.broadcast_to(ROWS[0], (len(keys), 64)))
             table.push(np.arange(BLOCK), ROWS)
+            assert (table.pull(np.arange(BLOCK)) == 2).all()
+        for number in range(100):
+            ps.table(f"empty-{number}", 64, dtype="int64")
+        for table in tables:
             assert (table.pull(np.arange(BLOCK)) == 2).all()
         assert [server.poll() for server in cluster.servers.values()] == [None, None]
 

@@ -7,10 +7,12 @@ import sys
 from collections import Counter
 from unittest.mock import Mock
 
+import grpc
 import pytest
 
+from psrpc.errors import ResourceExhaustedError
 from psrpc.protocol.cluster.changes import apply
-from psrpc.scheduler import clients, feeds, pace, state
+from psrpc.scheduler import clients, feeds, pace, preparation, state
 from psrpc.v1 import scheduler_pb2 as pb
 from tests.protocol.rig import make_cluster, member
 from tests.scheduler.desk import Desk, settle
@@ -186,6 +188,27 @@ async def test_a_server_compiles_once_for_a_kind_of_table(make_desk):
     assert desk.counts["preparations"] == 4
     await desk.open_table("wider", dim=2)
     assert desk.counts["preparations"] == 8
+
+
+async def test_a_server_that_runs_out_of_memory_soon_refuses_tables_of_every_kind(make_desk):
+    async def refuse(request, timeout):
+        raise grpc.aio.AioRpcError(grpc.StatusCode.RESOURCE_EXHAUSTED, None, None, "it is out of memory")
+
+    desk = make_desk(1)
+    for dim in (1, 2):
+        await desk.open_table(f"first-{dim}", dim=dim)
+    desk.PrepareTable = refuse
+    with pytest.raises(
+        ResourceExhaustedError, match=r"server s0 .* cannot hold table .*: it is out of memory"
+    ):
+        for number in range(preparation.TABLES_PER_CHECK):
+            await desk.open_table(f"t{number}", dim=1)
+    for dim in (1, 2, 3):
+        with pytest.raises(ResourceExhaustedError):
+            await desk.open_table("late", dim=dim)
+    await desk.open_table("first-1")
+    del desk.PrepareTable
+    await desk.open_table("late", dim=1)
 
 
 async def test_an_older_server_gets_whole_views_and_so_does_one_far_behind(make_desk, monkeypatch):

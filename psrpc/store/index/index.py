@@ -38,8 +38,7 @@ class Index:
         self.abandoned = np.zeros(shards, np.bool_)
         self._next_to_pack: int | None = None  # A page's number, while records are being packed.
         self._pages, self._records = pool.Pool(PAGE_BYTES), pool.Pool(self._record_bytes)
-        self._pages.reserve(1)
-        self._pages.state[[pool.LIVE, pool.TOUCHED]] = 1  # New memory is all zeros, which is an empty page.
+        self._pages.take_first()  # An empty page, and no more: a server cannot refuse a table in its view.
         self._set_directory(
             directory.Directory(
                 entries=np.zeros(shards, np.uint32),
@@ -137,7 +136,7 @@ class Index:
         return self._next_to_pack is not None or bool(self.abandoned.any())
 
     def _add_pages(self, headroom: int = 0) -> None:
-        fills = np.zeros(2 * self._pages.capacity, np.int32)
+        fills = np.zeros(self._pages.next_capacity, np.int32)
         fills[: self._pages.live] = self.directory.fills[: self._pages.live]
         self._set_directory(self.directory._replace(fills=fills))
         self._pages.reserve(self._pages.capacity - self._pages.live + 1, headroom)

@@ -1,8 +1,8 @@
 """Numbered items of one size, in memory that grows without moving or copying them.
 
-Each mapping doubles the capacity, so the bit length of an item's number names its mapping. Only touched
-memory is resident. A bitmap marks the holes that freed items leave. The lowest is filled first, so the
-pool can be packed a little at a time, while items come and go.
+Each mapping ends at a power of two, so the bit length of an item's number names its mapping. Only
+touched memory is resident. A bitmap marks the holes that freed items leave. The lowest is filled first,
+so the pool can be packed a little at a time, while items come and go.
 """
 
 from typing import Any
@@ -36,10 +36,15 @@ class Pool:
         self._holes = np.zeros(0, np.int64)
         self.state[ITEM_BYTES] = self.item_bytes = item_bytes
         self._mappings: list[tuple[int, Mapping]] = []  # Each with the number of its first item.
+        self._least = 1 << max((_FIRST_BYTES // item_bytes).bit_length() - 1, 0)
 
     @property
     def capacity(self) -> int:
         return int(self.state[CAPACITY])
+
+    @property
+    def next_capacity(self) -> int:
+        return max(2 * self.capacity, self._least)
 
     @property
     def live(self) -> int:
@@ -53,20 +58,13 @@ class Pool:
         """Make sure that `count` more items can be taken, unless that leaves the system less than `headroom`."""
         if self.live + count > MAX_ITEMS:
             raise ResourceExhaustedError(f"a server holds at most {MAX_ITEMS} rows of a table; add servers")
-        while self.live + count > (first := self.capacity):
-            end = 2 * first or 1 << max((_FIRST_BYTES // self.item_bytes).bit_length() - 1, 0)
-            size = (end - first) * self.item_bytes
-            if headroom:
-                check_headroom(size + end // 8, headroom)
-            # A small table would not fill a huge page, so the first mapping has none.
-            mapping = Mapping(size, alignment=2**16, huge=first > 0)
-            self._mappings.append((first, mapping))
-            self.state[first.bit_length() : end.bit_length()] = mapping.address - first * self.item_bytes
-            holes = np.zeros(-(-end // 64), np.int64)
-            if self.touched > self.live:  # Otherwise it stays untouched, and takes no memory.
-                holes[: -(-first // 64)] = self._holes[: -(-first // 64)]
-            self._holes = holes
-            self.state[[CAPACITY, HOLES]] = end, holes.ctypes.data
+        while self.live + count > self.capacity:
+            self._extend(self.next_capacity, headroom)
+
+    def take_first(self) -> None:
+        """Map item 0 alone, and take it. It is all zeros."""
+        self._extend(1, 0)
+        self.state[[LIVE, TOUCHED]] = 1
 
     def truncate(self, most: int = MAX_ITEMS) -> bool:
         """Give back the memory of at most this many holes past the last live item. True if more may follow."""
@@ -77,6 +75,21 @@ class Pool:
             first, mapping = self._mappings[-1]
             mapping.release_after((self.touched - first) * self.item_bytes)
         return dropped == most
+
+    def _extend(self, end: int, headroom: int) -> None:
+        first = self.capacity
+        size = (end - first) * self.item_bytes
+        if headroom:
+            check_headroom(size + end // 8, headroom)
+        # A small table would not fill a huge page.
+        mapping = Mapping(size, alignment=2**14, huge=first >= self._least)
+        self._mappings.append((first, mapping))
+        self.state[first.bit_length() : end.bit_length()] = mapping.address - first * self.item_bytes
+        holes = np.zeros(-(-end // 64), np.int64)
+        if self.touched > self.live:  # Otherwise it stays untouched, and takes no memory.
+            holes[: -(-first // 64)] = self._holes[: -(-first // 64)]
+        self._holes = holes
+        self.state[[CAPACITY, HOLES]] = end, holes.ctypes.data
 
 
 @helper
