@@ -7,11 +7,13 @@ import pytest
 from psrpc.errors import DataLostError, Error, InvalidArgumentError, ResourceExhaustedError
 from psrpc.protocol.cluster import checkpoints
 from psrpc.scheduler.checkpoints import Checkpoints, CheckpointSettings
+from psrpc.scheduler.shell import StateShell
 from psrpc.scheduler.state import State
 from psrpc.spec import TableSpec
 from psrpc.transport.security import Security
 from tests.checkpoint.files import write_checkpoint
-from tests.protocol.rig import make_cluster, open_session
+from tests.protocol.rig import make_cluster, member, open_session
+from tests.scheduler.desk import settle
 
 
 @pytest.fixture
@@ -133,3 +135,36 @@ async def test_an_empty_checkpoint_takes_the_place_of_no_good_one(queue, runs, s
         await queue.save("good")
     await queue.save("new")
     assert runs == ["new"]
+
+
+@pytest.mark.parametrize("needed", [2, 4])
+async def test_a_restore_that_was_cut_short_waits_for_the_first_servers_if_fewer_have_no_room(
+    needed, tmp_path, monkeypatch
+):
+    async def restore(self):
+        tries.append(len(cluster.servers.eligible()))
+        if tries[-1] < needed:
+            raise ResourceExhaustedError("it does not fit")
+        cluster.end_restore()
+
+    async def at_once(_, function, *arguments):
+        return function(*arguments)
+
+    monkeypatch.setattr(checkpoints.Restore, "run", restore)
+    monkeypatch.setattr(StateShell, "blocking", at_once)
+    write_checkpoint(tmp_path / "a", {TableSpec("t"): []})
+    tries, cluster = [], make_cluster("")
+    cluster.servers.first_servers = 3
+    cluster.clear(str(tmp_path / "a"), 0)
+    state = State(cluster, None, Security())
+    running = asyncio.create_task((queue := Checkpoints(state, CheckpointSettings())).run())
+    for name in "abc":
+        assert not running.done()
+        cluster.servers.attach(member(name), 0)
+        state.publish()
+        await settle()
+    if needed == 2:
+        assert tries == [1, 2] and not queue.is_restoring
+        running.cancel()
+    else:
+        assert tries == [1, 2, 3] and isinstance(running.exception(), ResourceExhaustedError)

@@ -245,6 +245,7 @@ class CheckpointQueue:
     async def _restore_first(self, path: str) -> None:
         """Restore, unless a server turns out to have rows of the stored tables."""
         shell, view, servers = self._shell, self._view, self._shell.cluster.servers
+        least = 1  # Servers for a restore that was cut short, since the cluster may have shrunk before it.
 
         def holders() -> set[int]:
             chains = view.chains if view.tables and not view.restoring else []
@@ -253,24 +254,34 @@ class CheckpointQueue:
         def has_live_shards() -> bool:
             return bool(holders() & reachable(shell.cluster).keys())
 
+        def newcomers() -> int:
+            return len(reachable(shell.cluster).keys() & servers.eligible())
+
         def is_replaced() -> bool:
             may_return = holders() & {member.id for member in view.servers if member.state == LIVE}
-            newcomers = reachable(shell.cluster).keys() & servers.eligible()
-            return not may_return and len(newcomers) >= (1 if view.restoring else servers.first_servers)
+            return not may_return and newcomers() >= (least if view.restoring else servers.first_servers)
 
         if not holders():  # Refuse a bad path at once, and do not keep clients waiting for nothing.
             if (folder := await shell.blocking(self._locate, path)) is None:
                 log.info("there is no checkpoint in %s yet, so the cluster starts empty", self.roots[0])
                 return
             await shell.blocking(manifest.read_complete, folder)
-        while await shell.until(lambda: self._jobs or has_live_shards() or is_replaced()) and self._jobs:
-            await self._do(self._jobs.popleft())
-        if has_live_shards():
-            log.info("--restore is not needed, as servers still hold the tables")
-        elif folder := await shell.blocking(self._locate, path):
-            await self._restore(folder)
-        else:
-            log.error("the tables are lost, and there is no checkpoint in %s", self.roots[0])
+        while await shell.until(lambda: self._jobs or has_live_shards() or is_replaced()):
+            if self._jobs:
+                await self._do(self._jobs.popleft())
+                continue
+            try:
+                if has_live_shards():
+                    log.info("--restore is not needed, as servers still hold the tables")
+                elif folder := await shell.blocking(self._locate, path):
+                    await self._restore(folder)
+                else:
+                    log.error("the tables are lost, and there is no checkpoint in %s", self.roots[0])
+                return
+            except ResourceExhaustedError as error:
+                if (least := newcomers() + 1) > servers.first_servers:
+                    raise
+                log.warning("waiting for more servers: %s", error)
 
 
 def _has_tables(folder: Folder | None) -> bool:
