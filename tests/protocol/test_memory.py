@@ -9,6 +9,7 @@ from psrpc.protocol.client.steps import Write
 from psrpc.protocol.server import budget
 from psrpc.protocol.wire import capacity
 from psrpc.protocol.wire.operation import ASSIGN, DELETE, LOAD
+from psrpc.protocol.wire.shards import to_bitmap
 from psrpc.spec import TableSpec, empty_bytes, rows_bytes
 from psrpc.store.layout import record_dtype
 from tests.protocol.rig import Rig, push
@@ -226,3 +227,21 @@ def test_a_copy_waits_for_a_server_that_is_out_of_memory_and_writes_go_on(monkey
     rig.refuses = {}
     rig.wait(1)
     assert rig.nodes["a"].finished_moves() and rig.sizes(table)[1] == 22_000
+
+
+def test_rows_pushed_to_the_limit_can_be_loaded_where_the_shards_are_grouped_otherwise():
+    def make(halves):
+        rig = Rig("ab", max_memory_bytes=8 * LIMIT)
+        for chain, shards in zip(rig.cluster.view.chains, halves, strict=True):
+            chain.shards = to_bitmap(shards)
+        return rig, *rig.connect(SPEC)
+
+    rig, session, table = make([0x00FF, 0xFF00])
+    for start, step in enumerate((1000, 100, 100, 10, 10, 10, 10)):
+        fill(rig, session, table, step, start=start * 10**6)
+    stores = [node.replica.tables[table.id].store for node in rig.nodes.values()]
+    keys = np.concatenate([store.shard_keys(shard) for store in stores for shard in range(16)])
+    for halves in ([0x0F0F, 0xF0F0], [0x5555, 0xAAAA]):
+        rig, session, table = make(halves)
+        for some in np.array_split(keys, 20):
+            assert rig.call(session, load(table, some)).error is None

@@ -23,6 +23,8 @@ from psrpc.v1 import common_pb2, server_pb2
 
 LEAST_QUEUE_BYTES = 2**26
 """Writes to stored rows may wait in this much memory, however full the share is."""
+RESTORE_MARGIN = 0.02
+"""Of a share, for loads alone: another cluster groups the shards otherwise, and not quite as evenly."""
 CHECK_BYTES = 2**24
 """After this much has arrived, the system is asked again whether it has memory left."""
 
@@ -89,7 +91,8 @@ class Budget:
         unacknowledged, unanswered = self._queued()
         self._row_room = share - rows
         left = self._row_room - spare * duties.headed.bit_count() / duties.held.bit_count()
-        self._room = left - held - max(unacknowledged, unanswered)
+        margin = share * RESTORE_MARGIN if share < math.inf else 0
+        self._room = left - margin - held - max(unacknowledged, unanswered)
         self.queue_room = max(left, LEAST_QUEUE_BYTES) - held - unacknowledged
 
     def take(self, write: Operation) -> Operation:
