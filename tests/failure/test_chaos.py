@@ -119,6 +119,7 @@ def test_a_short_run_passes(run_psrpc, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_a_restore_goes_on_from_its_checkpoint_and_a_wrong_one_is_noticed(tmp_path):
     with (
         psrpc.LocalCluster(1, scheduler_args=[f"--checkpoint-dir={tmp_path}"]) as cluster,
