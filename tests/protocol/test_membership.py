@@ -116,3 +116,12 @@ def test_a_server_can_be_drained_after_the_source_of_its_copy_has_gone():
         cluster.servers.detach(name, 0)
         cluster.servers.found_gone(name, 0)
     assert not cluster.servers.holds_shards(cluster.servers.drain("c", True, 0).id)
+
+
+def test_a_server_that_restarts_during_a_move_never_makes_replicated_shards_seem_lost():
+    cluster = with_table("abc", replicas=2)
+    cluster.servers.attach(member("d"), 0)
+    assert any(chain.since for chain in cluster.view.chains)
+    cluster.servers.detach("a", 0)
+    cluster.servers.attach(member("a", "a again"), 0)
+    assert sum(head_routes(cluster.view).values()) == 2**16 - 1

@@ -6,6 +6,7 @@ from functools import partial
 from psrpc.checkpoint import catalog
 from psrpc.errors import Error
 from psrpc.protocol.cluster import changes
+from psrpc.protocol.cluster.membership import GONE
 from psrpc.protocol.cluster.saving import lost_shards
 from psrpc.protocol.cluster.sessions import AWAITED
 from psrpc.protocol.cluster.state import Cluster, for_clients
@@ -164,6 +165,11 @@ class Scheduler(Process):
         self.saved, self._saved_version = view.SerializeToString(deterministic=True), view.version
         changes.apply(self._mirror, change := self.cluster.journal.take())
         assert self._mirror == view, "the changes do not add up to the view"
+        gone = {member.id for member in view.servers if member.state == GONE}
+        for chain in view.chains:
+            assert chain.servers[0] not in gone or gone.issuperset(chain.servers), (
+                "shards with a replica seem lost"
+            )
         for end, incarnation in self._servers.items():
             self._unsent[end].append(change)
             # A slow stream skips to the newest view.

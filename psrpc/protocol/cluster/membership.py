@@ -76,7 +76,6 @@ class Membership:
             if member.state == SILENT and all(other.state != LIVE for other in self.view.servers):
                 self._reunion_ends_s = now_s + RESTART_GRACE_S
             self._set_state(member, LIVE)
-            self._latest_settle_s = now_s
         for chain in finished:
             if move := self._moves.get(name := (member.id, chain.since, from_bitmap(chain.shards))):
                 self._finished.add(move)
@@ -217,6 +216,7 @@ class Membership:
         if member.state != state:
             is_loss = GONE in (member.state, state) and any(c.servers[0] == member.id for c in self._layout)
             member.state = state
+            self._latest_settle_s = -math.inf  # Or a view would show shards as lost that have a replica.
             self.view.version += 1
             if is_loss:  # Routes leave out what is lost, so they have changed.
                 self._new_epoch()
