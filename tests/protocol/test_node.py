@@ -8,6 +8,7 @@ from psrpc.kernels.columns import ENCODED
 from psrpc.protocol.client.session import Limits
 from psrpc.protocol.client.steps import Step
 from psrpc.protocol.wire import clocks
+from psrpc.protocol.wire.failures import SessionEndedError
 from psrpc.protocol.wire.operation import COUNT, SCAN
 from psrpc.spec import TableSpec
 from psrpc.v1 import server_pb2 as pb
@@ -152,3 +153,13 @@ def test_the_limit_on_a_batch_counts_decoded_bytes(monkeypatch):
     encode_as_fp16(table)
     rig.call(session, push(table, [7]))
     assert "over 300 bytes" in str(next(iter(rig.nodes["a"].inboxes)).broken)
+
+
+def test_a_pull_that_waits_for_a_round_hears_that_a_restore_ended_its_session():
+    rig = Rig()
+    session, table = rig.connect(TableSpec("t", consistency="sync"), workers=2)
+    rig.call(session, push(table, [1]))
+    waiting = rig.call(session, pull(table, [1]))
+    rig.cluster.clear("", 0)
+    rig.publish()
+    assert isinstance(waiting.error, SessionEndedError)

@@ -157,14 +157,12 @@ class Simulation:
             assert not (is_outsiders and record.succeeded), "an outsider pushed to a group's table"
             if record.error is not None:
                 has_doomed = any(table.name == DOOMED for table in self.plan.tables)
-                # A pull that waits for a round hears first that a restore has dropped its table.
-                is_dropped = has_doomed or (self.plan.checkpoint_dir and not record.client.was_never_expelled)
                 has_cause = {
                     DataLostError: self.world.had_lost_shards or (has_doomed and len(self.plan.tables) == 1),
                     ResourceExhaustedError: memory.may_refuse(self.plan),
                     SessionEndedError: not record.client.was_never_expelled,
-                    InvalidArgumentError: is_outsiders or is_dropped,
-                    Error: is_dropped,
+                    InvalidArgumentError: is_outsiders or has_doomed,
+                    Error: has_doomed,
                 }
                 assert has_cause.get(type(record.error)), f"nothing explains {record.error!r}"
                 self.counts[type(record.error).__name__] += 1

@@ -62,7 +62,10 @@ class Reads:
                 continue
             self._observer.release(wait.session)
             if wait.reply.stream.is_open:
-                if wait.reads:
+                if wait.reads and wait.session not in self._replica.sessions:  # As after a restore.
+                    ended = failures.session_ended(wait.session)
+                    wait.reply.results = [failures.refusal(at, ended) for at in range(len(wait.reads))]
+                elif wait.reads:
                     self.answer(wait.reply, wait.reads, wait.shards)
                 wait.reply.release()
 
