@@ -176,7 +176,7 @@ def test_a_checkpoint_too_large_for_the_servers_is_refused_first(start, director
         ("--restore=latest", "needs --checkpoint-dir"),
         ("--checkpoint-every=5", "needs --checkpoint-dir"),
         ("--checkpoint-dir=nosuch://a", "cannot open nosuch://a"),
-        ("--checkpoint-dir=file/a", "cannot create"),
+        ("--checkpoint-dir=file/a", "checkpoints cannot be saved in"),
     ],
 )
 def test_a_scheduler_refuses_bad_settings_in_one_line(run_psrpc, tmp_path, flag, message):

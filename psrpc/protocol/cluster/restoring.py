@@ -124,15 +124,16 @@ class Restore:
     async def _load(self) -> None:
         shell, chains = self._shell, self._view.chains
 
-        def is_at_rest() -> bool:
-            live = reachable(shell.cluster)
-            return all(
-                c.servers == c.target and not c.since and set(holders(c)) <= live.keys() for c in chains
-            )
+        def are_holders_reachable() -> bool:
+            return {server for chain in chains for server in holders(chain)} <= reachable(
+                shell.cluster
+            ).keys()
 
         # Each attempt has new table ids, so a late write from an earlier one finds no table.
         clear(shell, restoring=self._folder.url)
-        await self._await_servers(is_at_rest)
+        # Shards at rest have the most room. Slow moves are no reason to fail, with the tables already gone.
+        await shell.until(lambda: all(c.servers == c.target and not c.since for c in chains), WAIT_S)
+        await self._await_servers(are_holders_reachable)
         tables = [shell.cluster.open_table(table.spec) for table in self._saved.tables]
         shell.cluster.clients.close_all()  # Any newer session knows the new tables.
         shell.publish()
