@@ -141,6 +141,7 @@ class Simulation:
             self.operator.is_work_done
             and not view.sessions
             and not view.groups
+            and not any(table.HasField("ceiling") for table in view.tables)
             and len(nodes) == len(eligible)
             and all(node.view.version == view.version and not node.outbox.requests for node in nodes)
             and all(node.duties.member in eligible for node in nodes)
