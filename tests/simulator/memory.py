@@ -9,7 +9,7 @@ from unittest.mock import patch
 from psrpc.errors import ResourceExhaustedError
 from psrpc.protocol.server import budget
 from psrpc.protocol.server.rounds import Rounds
-from psrpc.protocol.wire.operation import NO_KEYS
+from psrpc.protocol.wire.operation import LOAD, NO_KEYS
 from psrpc.spec import empty_bytes
 
 
@@ -88,9 +88,15 @@ def _stored_bytes(node):
 
 
 def _queued_bytes(node):
-    """An entry that is sent again on a new stream counts once."""
+    """An entry that is sent again on a new stream counts once. A restore's parts on their way do not count."""
     entries = [*node.outbox.requests, *(entry for _, entry in node._stalled)]
+    entries = [entry for entry in entries if not _is_restored_part(entry)]
     return sum({(entry.stamp, entry.shards): entry.columns.values.nbytes for entry in entries}.values())
+
+
+def _is_restored_part(entry):
+    """A move's pieces are loads too, but of no session."""
+    return entry.session and any(header[1] == LOAD for header in entry.columns.each_header())
 
 
 ROUNDS_NOT_COUNTED = patch.object(Rounds, "measure", lambda *_: (0, NO_KEYS))

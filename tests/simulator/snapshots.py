@@ -60,7 +60,9 @@ def _check_ledger(spec, writes, rows, saved, is_due, cut, where):
     for write in writes:
         must |= (write.succeeded and is_due(write)) << write.column
         is_in_cut = cut is None or write.clock is None or write.clock <= cut
-        may |= (write.started_s <= saved.finished_s and not write.was_refused and is_in_cut) << write.column
+        # A head may apply a write, save it and die. The resend can then be refused, as when its table is dropped.
+        was_refused = write.was_refused and write.finished_s <= saved.finished_s
+        may |= (write.started_s <= saved.finished_s and not was_refused and is_in_cut) << write.column
     keys = sorted({key for write in writes for key in write.keys})
     values = np.array([rows.get(key, np.zeros(LEDGER_COLUMNS, np.int32)) for key in keys])
     if keys:
