@@ -24,7 +24,7 @@ class AsyncioShell:
             async with asyncio.timeout(None if timeout_s == math.inf else timeout_s):
                 await self._wait(condition)
         except TimeoutError:
-            return False
+            return bool(condition())  # It may have come true just as the time ran out.
         return True
 
     async def sleep(self, delay_s: float) -> None:

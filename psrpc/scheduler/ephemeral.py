@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Callable
 
 import grpc
 
@@ -12,6 +11,7 @@ from psrpc.protocol.cluster.membership import GONE
 from psrpc.protocol.cluster.sessions import AWAITED, FAILED
 from psrpc.runtime import parent
 from psrpc.scheduler.checkpoints import Checkpoints
+from psrpc.scheduler.shell import StateShell
 from psrpc.scheduler.state import State
 from psrpc.v1 import command_pb2, common_pb2, scheduler_pb2
 
@@ -66,7 +66,7 @@ class TrackedJob:
 
             if earlier:  # Some may not be retried, and the others must not wait for them.
                 self._unfinished.update({rank: earlier[rank] for rank in awaited() if rank in earlier})
-                await _comes_true(state, lambda: not awaited(), deadline_s - time.monotonic())
+                await StateShell(state).until(lambda: not awaited(), deadline_s - time.monotonic())
                 for rank in awaited():
                     sessions.excuse(self._name, rank, workers)
                 state.publish()
@@ -76,7 +76,7 @@ class TrackedJob:
                 break
             for rank in set(range(workers)) - earlier.keys():
                 sessions.excuse(self._name, rank, workers)
-            await _comes_true(state, self._group, RETRY_S)
+            await StateShell(state).until(self._group, RETRY_S)
         await state.until(
             lambda: state.view.epoch
         )  # A server that had not joined would never hear of the end.
@@ -98,12 +98,5 @@ async def _dismiss_servers(state: State, failure: str) -> None:
 
 async def _until_idle(state: State) -> None:
     sessions = state.cluster.clients
-    while await _comes_true(state, lambda: sessions.client_count, IDLE_S):
+    while await StateShell(state).until(lambda: sessions.client_count, IDLE_S):
         await state.until(lambda: not sessions.client_count)
-
-
-async def _comes_true(state: State, condition: Callable[[], object], patience_s: float) -> bool:
-    with contextlib.suppress(TimeoutError):
-        async with asyncio.timeout(patience_s):
-            await state.until(condition)
-    return bool(condition())
