@@ -43,12 +43,16 @@ class Caller:
 
 
 def checked(
-    cluster: Cluster, method: Callable[[Any, Caller], Awaitable[Any]], *, outlives_restores: bool = False
+    cluster: Cluster,
+    method: Callable[[Any, Caller], Any],
+    *,
+    outlives_restores: bool = False,
+    kind: Callable[..., Any] = unary,
 ) -> Callable[[Any, Context], Awaitable[Any]]:
-    """Like `unary`, for a method that takes its caller too."""
+    """Like `unary` or `streaming`, for a method that takes its caller too."""
 
     async def handle(request: Any, context: Context) -> Any:
-        return await unary(lambda _: method(request, Caller(cluster, context, outlives_restores)))(
+        return await kind(lambda _: method(request, Caller(cluster, context, outlives_restores)))(
             request, context
         )
 

@@ -9,12 +9,12 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
-from psrpc.checkpoint.catalog import LATEST
 from psrpc.errors import InvalidArgumentError
 from psrpc.observe import logs
 from psrpc.protocol.cluster.state import Cluster
 from psrpc.runtime import loop, parent
 from psrpc.scheduler.caller import Caller, checked
+from psrpc.scheduler.checkpoint_calls import CheckpointCalls
 from psrpc.scheduler.checkpoints import Checkpoints, CheckpointSettings
 from psrpc.scheduler.clients import Clients
 from psrpc.scheduler.commands import Commands
@@ -29,7 +29,7 @@ from psrpc.scheduler.status import Statuses, describe_briefly, describe_cluster
 from psrpc.transport.grpc.rpc import listen, streaming, unary
 from psrpc.transport.security import Security
 from psrpc.transport.settings import number
-from psrpc.v1 import checkpoint_pb2, command_pb2, common_pb2
+from psrpc.v1 import command_pb2, common_pb2
 from psrpc.v1 import scheduler_pb2 as pb
 from psrpc.v1.scheduler_pb2_grpc import add_SchedulerServicer_to_server
 
@@ -65,9 +65,12 @@ class Servicer:
         self.OpenSession, self.RenewSession = call(clients.open_session), call(clients.renew_session)
         self.OpenTable, self.DropTable = call(clients.open_table), call(clients.drop_table)
         self.Barrier, self.GetStatus = call(self._barrier), call(self._get_status)
-        self.SendCommand, self.SaveCheckpoint = call(self._send_command), call(self._save)
+        self.SendCommand = call(self._send_command)
         self.Drain = call(servers.drain, outlives_restores=True)
-        self.RestoreCheckpoint = call(self._restore, outlives_restores=True)
+        saves = CheckpointCalls(state, self.checkpoints)
+        self.SaveCheckpoint, self.Save = call(saves.save_checkpoint), call(saves.save)
+        self.RestoreCheckpoint = call(saves.restore_checkpoint, outlives_restores=True)
+        self.Restore = call(saves.restore, outlives_restores=True, kind=streaming)
         # These name their cluster or their incarnation in the request.
         self.WatchSession, self.CloseSession = streaming(clients.watch_session), unary(clients.close_session)
         self.RegisterServer, self.Heartbeat = streaming(servers.register), unary(servers.heartbeat)
@@ -92,27 +95,6 @@ class Servicer:
         self, request: command_pb2.SendCommandRequest, _: Caller
     ) -> command_pb2.SendCommandResponse:
         return await self.commands.send(request)
-
-    async def _save(
-        self, request: checkpoint_pb2.SaveCheckpointRequest, caller: Caller
-    ) -> checkpoint_pb2.SaveCheckpointResponse:
-        async with caller.waiting_for(
-            lambda: f"the servers to save checkpoint {request.name}, which goes on"
-        ):
-            return checkpoint_pb2.SaveCheckpointResponse(path=await self.checkpoints.save(request.name))
-
-    async def _restore(
-        self, request: checkpoint_pb2.RestoreCheckpointRequest, caller: Caller
-    ) -> checkpoint_pb2.RestoreCheckpointResponse:
-        view, path = self._state.view, request.path
-        if caller.origin.predates(view.cleared):  # To do it again would drop what has been pushed since.
-            begun = view.restoring or view.restored
-            if not (begun and (path == LATEST or f"/{begun}".endswith("/" + path.strip("/")))):
-                self._state.cluster.check(caller.origin)
-            if view.restored:
-                return checkpoint_pb2.RestoreCheckpointResponse(path=view.restored)
-        async with caller.waiting_for(lambda: f"the servers to restore {path}, which goes on"):
-            return checkpoint_pb2.RestoreCheckpointResponse(path=await self.checkpoints.restore(path))
 
     def _excuse(self, group: str, rank: int, workers: int) -> None:
         self._state.cluster.clients.excuse(group, rank, workers)

@@ -47,6 +47,9 @@ class Checkpoints:
             await driver.perform(Call([table], [load]))
         return pb.LoadPartsResponse()
 
+    async def load_shards(self, request: pb.LoadShardsRequest) -> pb.LoadShardsResponse:
+        raise NotImplementedError
+
     async def _open(self, request: pb.SavePartsRequest | pb.LoadPartsRequest) -> Folder:
         await self._await_view(request.version)  # The roots come with a view.
         return await self._shell.blocking(Folder.within, self._host.checkpoint_roots, request.path)

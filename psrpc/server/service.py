@@ -14,6 +14,7 @@ from psrpc.client.control import Control, scheduler_address
 from psrpc.errors import ResourceExhaustedError, UnavailableError
 from psrpc.kernels.memory import HEADROOM_BYTES, check_headroom
 from psrpc.observe import logs, metrics
+from psrpc.protocol.wire import features
 from psrpc.runtime import handlers, loop
 from psrpc.server import container
 from psrpc.server.checkpoints import Checkpoints
@@ -62,6 +63,7 @@ class Servicer:
         self.RunCommand = unary(self._run_command)
         self.GetRounds = unary(checkpoints.get_rounds)
         self.SaveParts, self.LoadParts = unary(checkpoints.save_parts), unary(checkpoints.load_parts)
+        self.LoadShards = unary(checkpoints.load_shards)
 
     def add_to(self, _: object, server: Any) -> None:
         server_pb2_grpc.add_ServerServicer_to_server(self, server)
@@ -141,6 +143,7 @@ async def _serve_one_cluster(stop: asyncio.Event, settings: ServerSettings) -> N
     ceiling = 0 if given == 0 else container.memory_limit()
     limit = container.default_max_memory(ceiling) if given is None else given
     me = common_pb2.Member(incarnation=secrets.token_hex(16), max_memory_bytes=limit, takes_brief_states=True)
+    me.features.extend(features.ALL)
     host = Host(me, scheduler, security, Settings.from_environment())
     if ceiling:
         host.node.budget.check_system = partial(container.check_room, ceiling)

@@ -126,7 +126,7 @@ class Clock(_message.Message):
     def __init__(self, generation: _Optional[int] = ..., step: _Optional[int] = ...) -> None: ...
 
 class View(_message.Message):
-    __slots__ = ("cluster_id", "version", "epoch", "shards", "replicas", "servers", "chains", "tables", "sessions", "groups", "restoring", "cleared", "restored")
+    __slots__ = ("cluster_id", "version", "epoch", "shards", "replicas", "servers", "chains", "tables", "sessions", "groups", "restoring", "cleared", "restored", "following", "reloaded")
     CLUSTER_ID_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     EPOCH_FIELD_NUMBER: _ClassVar[int]
@@ -140,6 +140,8 @@ class View(_message.Message):
     RESTORING_FIELD_NUMBER: _ClassVar[int]
     CLEARED_FIELD_NUMBER: _ClassVar[int]
     RESTORED_FIELD_NUMBER: _ClassVar[int]
+    FOLLOWING_FIELD_NUMBER: _ClassVar[int]
+    RELOADED_FIELD_NUMBER: _ClassVar[int]
     cluster_id: str
     version: int
     epoch: int
@@ -153,10 +155,12 @@ class View(_message.Message):
     restoring: str
     cleared: int
     restored: str
-    def __init__(self, cluster_id: _Optional[str] = ..., version: _Optional[int] = ..., epoch: _Optional[int] = ..., shards: _Optional[int] = ..., replicas: _Optional[int] = ..., servers: _Optional[_Iterable[_Union[Member, _Mapping]]] = ..., chains: _Optional[_Iterable[_Union[Chain, _Mapping]]] = ..., tables: _Optional[_Iterable[_Union[Table, _Mapping]]] = ..., sessions: _Optional[_Iterable[_Union[Session, _Mapping]]] = ..., groups: _Optional[_Iterable[_Union[Group, _Mapping]]] = ..., restoring: _Optional[str] = ..., cleared: _Optional[int] = ..., restored: _Optional[str] = ...) -> None: ...
+    following: str
+    reloaded: int
+    def __init__(self, cluster_id: _Optional[str] = ..., version: _Optional[int] = ..., epoch: _Optional[int] = ..., shards: _Optional[int] = ..., replicas: _Optional[int] = ..., servers: _Optional[_Iterable[_Union[Member, _Mapping]]] = ..., chains: _Optional[_Iterable[_Union[Chain, _Mapping]]] = ..., tables: _Optional[_Iterable[_Union[Table, _Mapping]]] = ..., sessions: _Optional[_Iterable[_Union[Session, _Mapping]]] = ..., groups: _Optional[_Iterable[_Union[Group, _Mapping]]] = ..., restoring: _Optional[str] = ..., cleared: _Optional[int] = ..., restored: _Optional[str] = ..., following: _Optional[str] = ..., reloaded: _Optional[int] = ...) -> None: ...
 
 class Member(_message.Message):
-    __slots__ = ("id", "name", "address", "incarnation", "state", "draining", "max_memory_bytes", "takes_brief_states")
+    __slots__ = ("id", "name", "address", "incarnation", "state", "draining", "max_memory_bytes", "takes_brief_states", "features")
     ID_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
@@ -165,6 +169,7 @@ class Member(_message.Message):
     DRAINING_FIELD_NUMBER: _ClassVar[int]
     MAX_MEMORY_BYTES_FIELD_NUMBER: _ClassVar[int]
     TAKES_BRIEF_STATES_FIELD_NUMBER: _ClassVar[int]
+    FEATURES_FIELD_NUMBER: _ClassVar[int]
     id: int
     name: str
     address: str
@@ -173,7 +178,8 @@ class Member(_message.Message):
     draining: bool
     max_memory_bytes: int
     takes_brief_states: bool
-    def __init__(self, id: _Optional[int] = ..., name: _Optional[str] = ..., address: _Optional[str] = ..., incarnation: _Optional[str] = ..., state: _Optional[_Union[MemberState, str]] = ..., draining: _Optional[bool] = ..., max_memory_bytes: _Optional[int] = ..., takes_brief_states: _Optional[bool] = ...) -> None: ...
+    features: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, id: _Optional[int] = ..., name: _Optional[str] = ..., address: _Optional[str] = ..., incarnation: _Optional[str] = ..., state: _Optional[_Union[MemberState, str]] = ..., draining: _Optional[bool] = ..., max_memory_bytes: _Optional[int] = ..., takes_brief_states: _Optional[bool] = ..., features: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Chain(_message.Message):
     __slots__ = ("shards", "servers", "joining", "paused", "since", "target")
@@ -192,21 +198,25 @@ class Chain(_message.Message):
     def __init__(self, shards: _Optional[bytes] = ..., servers: _Optional[_Iterable[int]] = ..., joining: _Optional[int] = ..., paused: _Optional[bool] = ..., since: _Optional[int] = ..., target: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Table(_message.Message):
-    __slots__ = ("id", "spec", "group", "ceiling", "claimed")
+    __slots__ = ("id", "spec", "group", "ceiling", "claimed", "restoring", "source")
     ID_FIELD_NUMBER: _ClassVar[int]
     SPEC_FIELD_NUMBER: _ClassVar[int]
     GROUP_FIELD_NUMBER: _ClassVar[int]
     CEILING_FIELD_NUMBER: _ClassVar[int]
     CLAIMED_FIELD_NUMBER: _ClassVar[int]
+    RESTORING_FIELD_NUMBER: _ClassVar[int]
+    SOURCE_FIELD_NUMBER: _ClassVar[int]
     id: int
     spec: TableSpec
     group: int
     ceiling: Clock
     claimed: int
-    def __init__(self, id: _Optional[int] = ..., spec: _Optional[_Union[TableSpec, _Mapping]] = ..., group: _Optional[int] = ..., ceiling: _Optional[_Union[Clock, _Mapping]] = ..., claimed: _Optional[int] = ...) -> None: ...
+    restoring: int
+    source: str
+    def __init__(self, id: _Optional[int] = ..., spec: _Optional[_Union[TableSpec, _Mapping]] = ..., group: _Optional[int] = ..., ceiling: _Optional[_Union[Clock, _Mapping]] = ..., claimed: _Optional[int] = ..., restoring: _Optional[int] = ..., source: _Optional[str] = ...) -> None: ...
 
 class Session(_message.Message):
-    __slots__ = ("id", "group", "rank", "lease_s", "nonce", "returning", "of_server")
+    __slots__ = ("id", "group", "rank", "lease_s", "nonce", "returning", "of_server", "read_only")
     ID_FIELD_NUMBER: _ClassVar[int]
     GROUP_FIELD_NUMBER: _ClassVar[int]
     RANK_FIELD_NUMBER: _ClassVar[int]
@@ -214,6 +224,7 @@ class Session(_message.Message):
     NONCE_FIELD_NUMBER: _ClassVar[int]
     RETURNING_FIELD_NUMBER: _ClassVar[int]
     OF_SERVER_FIELD_NUMBER: _ClassVar[int]
+    READ_ONLY_FIELD_NUMBER: _ClassVar[int]
     id: int
     group: int
     rank: int
@@ -221,7 +232,8 @@ class Session(_message.Message):
     nonce: int
     returning: bool
     of_server: bool
-    def __init__(self, id: _Optional[int] = ..., group: _Optional[int] = ..., rank: _Optional[int] = ..., lease_s: _Optional[float] = ..., nonce: _Optional[int] = ..., returning: _Optional[bool] = ..., of_server: _Optional[bool] = ...) -> None: ...
+    read_only: bool
+    def __init__(self, id: _Optional[int] = ..., group: _Optional[int] = ..., rank: _Optional[int] = ..., lease_s: _Optional[float] = ..., nonce: _Optional[int] = ..., returning: _Optional[bool] = ..., of_server: _Optional[bool] = ..., read_only: _Optional[bool] = ...) -> None: ...
 
 class Group(_message.Message):
     __slots__ = ("id", "name", "generation", "ranks")

@@ -150,7 +150,7 @@ class GetStatusRequest(_message.Message):
     def __init__(self, skip_rows: _Optional[bool] = ..., brief: _Optional[bool] = ...) -> None: ...
 
 class GetStatusResponse(_message.Message):
-    __slots__ = ("healthy", "problems", "view", "servers", "workers", "table_rows", "ranks")
+    __slots__ = ("healthy", "problems", "view", "servers", "workers", "table_rows", "ranks", "follower")
     class TableRowsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -165,6 +165,7 @@ class GetStatusResponse(_message.Message):
     WORKERS_FIELD_NUMBER: _ClassVar[int]
     TABLE_ROWS_FIELD_NUMBER: _ClassVar[int]
     RANKS_FIELD_NUMBER: _ClassVar[int]
+    FOLLOWER_FIELD_NUMBER: _ClassVar[int]
     healthy: bool
     problems: _containers.RepeatedScalarFieldContainer[str]
     view: _common_pb2.View
@@ -172,7 +173,18 @@ class GetStatusResponse(_message.Message):
     workers: _containers.RepeatedCompositeFieldContainer[_job_pb2.WorkerStatus]
     table_rows: _containers.ScalarMap[str, int]
     ranks: _containers.RepeatedCompositeFieldContainer[_load_pb2.RankLoad]
-    def __init__(self, healthy: _Optional[bool] = ..., problems: _Optional[_Iterable[str]] = ..., view: _Optional[_Union[_common_pb2.View, _Mapping]] = ..., servers: _Optional[_Iterable[_Union[ServerStatus, _Mapping]]] = ..., workers: _Optional[_Iterable[_Union[_job_pb2.WorkerStatus, _Mapping]]] = ..., table_rows: _Optional[_Mapping[str, int]] = ..., ranks: _Optional[_Iterable[_Union[_load_pb2.RankLoad, _Mapping]]] = ...) -> None: ...
+    follower: FollowerStatus
+    def __init__(self, healthy: _Optional[bool] = ..., problems: _Optional[_Iterable[str]] = ..., view: _Optional[_Union[_common_pb2.View, _Mapping]] = ..., servers: _Optional[_Iterable[_Union[ServerStatus, _Mapping]]] = ..., workers: _Optional[_Iterable[_Union[_job_pb2.WorkerStatus, _Mapping]]] = ..., table_rows: _Optional[_Mapping[str, int]] = ..., ranks: _Optional[_Iterable[_Union[_load_pb2.RankLoad, _Mapping]]] = ..., follower: _Optional[_Union[FollowerStatus, _Mapping]] = ...) -> None: ...
+
+class FollowerStatus(_message.Message):
+    __slots__ = ("checkpoint", "age_s", "problem")
+    CHECKPOINT_FIELD_NUMBER: _ClassVar[int]
+    AGE_S_FIELD_NUMBER: _ClassVar[int]
+    PROBLEM_FIELD_NUMBER: _ClassVar[int]
+    checkpoint: str
+    age_s: float
+    problem: str
+    def __init__(self, checkpoint: _Optional[str] = ..., age_s: _Optional[float] = ..., problem: _Optional[str] = ...) -> None: ...
 
 class ServerStatus(_message.Message):
     __slots__ = ("name", "address", "rows", "memory_bytes", "shards", "draining", "load", "lanes")

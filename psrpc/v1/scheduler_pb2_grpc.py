@@ -100,6 +100,16 @@ class SchedulerStub:
                 request_serializer=psrpc_dot_v1_dot_checkpoint__pb2.RestoreCheckpointRequest.SerializeToString,
                 response_deserializer=psrpc_dot_v1_dot_checkpoint__pb2.RestoreCheckpointResponse.FromString,
                 _registered_method=True)
+        self.Save = channel.stream_unary(
+                '/psrpc.v1.Scheduler/Save',
+                request_serializer=psrpc_dot_v1_dot_checkpoint__pb2.SaveRequest.SerializeToString,
+                response_deserializer=psrpc_dot_v1_dot_checkpoint__pb2.SaveResponse.FromString,
+                _registered_method=True)
+        self.Restore = channel.unary_stream(
+                '/psrpc.v1.Scheduler/Restore',
+                request_serializer=psrpc_dot_v1_dot_checkpoint__pb2.RestoreRequest.SerializeToString,
+                response_deserializer=psrpc_dot_v1_dot_checkpoint__pb2.RestoreResponse.FromString,
+                _registered_method=True)
         self.RegisterServer = channel.unary_stream(
                 '/psrpc.v1.Scheduler/RegisterServer',
                 request_serializer=psrpc_dot_v1_dot_scheduler__pb2.RegisterServerRequest.SerializeToString,
@@ -218,6 +228,20 @@ class SchedulerServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Save(self, request_iterator, context):
+        """SaveCheckpoint with options, and with the caller's files.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Restore(self, request, context):
+        """RestoreCheckpoint with options. It answers once it has succeeded, with the checkpoint's files.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def RegisterServer(self, request, context):
         """For servers: joins the cluster, then receives every view. A server is live only while this is open.
         """
@@ -315,6 +339,16 @@ def add_SchedulerServicer_to_server(servicer, server):
                     servicer.RestoreCheckpoint,
                     request_deserializer=psrpc_dot_v1_dot_checkpoint__pb2.RestoreCheckpointRequest.FromString,
                     response_serializer=psrpc_dot_v1_dot_checkpoint__pb2.RestoreCheckpointResponse.SerializeToString,
+            ),
+            'Save': grpc.stream_unary_rpc_method_handler(
+                    servicer.Save,
+                    request_deserializer=psrpc_dot_v1_dot_checkpoint__pb2.SaveRequest.FromString,
+                    response_serializer=psrpc_dot_v1_dot_checkpoint__pb2.SaveResponse.SerializeToString,
+            ),
+            'Restore': grpc.unary_stream_rpc_method_handler(
+                    servicer.Restore,
+                    request_deserializer=psrpc_dot_v1_dot_checkpoint__pb2.RestoreRequest.FromString,
+                    response_serializer=psrpc_dot_v1_dot_checkpoint__pb2.RestoreResponse.SerializeToString,
             ),
             'RegisterServer': grpc.unary_stream_rpc_method_handler(
                     servicer.RegisterServer,
@@ -669,6 +703,60 @@ class Scheduler:
             '/psrpc.v1.Scheduler/RestoreCheckpoint',
             psrpc_dot_v1_dot_checkpoint__pb2.RestoreCheckpointRequest.SerializeToString,
             psrpc_dot_v1_dot_checkpoint__pb2.RestoreCheckpointResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Save(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_unary(
+            request_iterator,
+            target,
+            '/psrpc.v1.Scheduler/Save',
+            psrpc_dot_v1_dot_checkpoint__pb2.SaveRequest.SerializeToString,
+            psrpc_dot_v1_dot_checkpoint__pb2.SaveResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Restore(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/psrpc.v1.Scheduler/Restore',
+            psrpc_dot_v1_dot_checkpoint__pb2.RestoreRequest.SerializeToString,
+            psrpc_dot_v1_dot_checkpoint__pb2.RestoreResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -26,6 +26,7 @@ class OperationKind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     OPERATION_KIND_REFUSE: _ClassVar[OperationKind]
     OPERATION_KIND_CLOSE: _ClassVar[OperationKind]
     OPERATION_KIND_INSTALL: _ClassVar[OperationKind]
+    OPERATION_KIND_RESET: _ClassVar[OperationKind]
 OPERATION_KIND_UNSPECIFIED: OperationKind
 OPERATION_KIND_PUSH: OperationKind
 OPERATION_KIND_PULL: OperationKind
@@ -39,6 +40,7 @@ OPERATION_KIND_LOAD: OperationKind
 OPERATION_KIND_REFUSE: OperationKind
 OPERATION_KIND_CLOSE: OperationKind
 OPERATION_KIND_INSTALL: OperationKind
+OPERATION_KIND_RESET: OperationKind
 
 class ExchangeRequest(_message.Message):
     __slots__ = ("epoch", "batch", "probe", "padding", "payload")
@@ -165,12 +167,14 @@ class ExchangeResponse(_message.Message):
     def __init__(self, epoch: _Optional[int] = ..., number: _Optional[int] = ..., ack: _Optional[_Union[Ack, _Mapping]] = ..., report: _Optional[_Union[Report, _Mapping]] = ..., stale: _Optional[_Union[Stale, _Mapping]] = ..., takes_columns: _Optional[bool] = ..., padding: _Optional[bytes] = ..., payload: _Optional[bytes] = ...) -> None: ...
 
 class Ack(_message.Message):
-    __slots__ = ("index", "results")
+    __slots__ = ("index", "results", "reloaded")
     INDEX_FIELD_NUMBER: _ClassVar[int]
     RESULTS_FIELD_NUMBER: _ClassVar[int]
+    RELOADED_FIELD_NUMBER: _ClassVar[int]
     index: int
     results: _containers.RepeatedCompositeFieldContainer[Result]
-    def __init__(self, index: _Optional[int] = ..., results: _Optional[_Iterable[_Union[Result, _Mapping]]] = ...) -> None: ...
+    reloaded: int
+    def __init__(self, index: _Optional[int] = ..., results: _Optional[_Iterable[_Union[Result, _Mapping]]] = ..., reloaded: _Optional[int] = ...) -> None: ...
 
 class Result(_message.Message):
     __slots__ = ("operation", "failure", "value_bytes", "count", "clock")

@@ -87,6 +87,11 @@ class ServerStub:
                 request_serializer=psrpc_dot_v1_dot_checkpoint__pb2.LoadPartsRequest.SerializeToString,
                 response_deserializer=psrpc_dot_v1_dot_checkpoint__pb2.LoadPartsResponse.FromString,
                 _registered_method=True)
+        self.LoadShards = channel.unary_unary(
+                '/psrpc.v1.Server/LoadShards',
+                request_serializer=psrpc_dot_v1_dot_checkpoint__pb2.LoadShardsRequest.SerializeToString,
+                response_deserializer=psrpc_dot_v1_dot_checkpoint__pb2.LoadShardsResponse.FromString,
+                _registered_method=True)
 
 
 class ServerServicer:
@@ -167,6 +172,13 @@ class ServerServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def LoadShards(self, request, context):
+        """For the scheduler: checks some shards of a chain of checkpoints, or loads those that this server heads.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_ServerServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -219,6 +231,11 @@ def add_ServerServicer_to_server(servicer, server):
                     servicer.LoadParts,
                     request_deserializer=psrpc_dot_v1_dot_checkpoint__pb2.LoadPartsRequest.FromString,
                     response_serializer=psrpc_dot_v1_dot_checkpoint__pb2.LoadPartsResponse.SerializeToString,
+            ),
+            'LoadShards': grpc.unary_unary_rpc_method_handler(
+                    servicer.LoadShards,
+                    request_deserializer=psrpc_dot_v1_dot_checkpoint__pb2.LoadShardsRequest.FromString,
+                    response_serializer=psrpc_dot_v1_dot_checkpoint__pb2.LoadShardsResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -492,6 +509,33 @@ class Server:
             '/psrpc.v1.Server/LoadParts',
             psrpc_dot_v1_dot_checkpoint__pb2.LoadPartsRequest.SerializeToString,
             psrpc_dot_v1_dot_checkpoint__pb2.LoadPartsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def LoadShards(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/psrpc.v1.Server/LoadShards',
+            psrpc_dot_v1_dot_checkpoint__pb2.LoadShardsRequest.SerializeToString,
+            psrpc_dot_v1_dot_checkpoint__pb2.LoadShardsResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -77,7 +77,7 @@ async def test_a_restore_that_is_under_way_is_not_done_again(queue, runs, state,
     retry = asyncio.create_task(queue.restore("a"))
     await asyncio.sleep(0)
     state.cluster.end_restore()
-    assert (await retry, runs) == (str(tmp_path / "a"), [])
+    assert ((await retry).path, runs) == (str(tmp_path / "a"), [])
     await queue.restore("a")
     assert runs == ["a"]
 

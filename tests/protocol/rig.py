@@ -9,6 +9,7 @@ from psrpc.protocol.client.session import Limits, Session
 from psrpc.protocol.client.steps import Pull, Write
 from psrpc.protocol.cluster.state import Cluster
 from psrpc.protocol.server.node import Node
+from psrpc.protocol.wire import features
 from psrpc.protocol.wire.batch import encode_list
 from psrpc.protocol.wire.columns import PADDING, Columns
 from psrpc.protocol.wire.operation import PUSH
@@ -22,7 +23,11 @@ FORMS = ["list", "columns"]
 
 def member(name, incarnation=None):
     return common_pb2.Member(
-        name=name, address=f"{name}:1", incarnation=incarnation or name, takes_brief_states=True
+        name=name,
+        address=f"{name}:1",
+        incarnation=incarnation or name,
+        takes_brief_states=True,
+        features=features.ALL,
     )
 
 

@@ -18,8 +18,8 @@ from psrpc.errors import (
     UnavailableError,
 )
 from psrpc.protocol.cluster.membership import LIVE
-from psrpc.protocol.cluster.restoring import Restore, clear
-from psrpc.protocol.cluster.saving import Save, lost_shards
+from psrpc.protocol.cluster.restoring import Restore, Restored, clear
+from psrpc.protocol.cluster.saving import EVERYTHING, Save, Wanted, lost_shards
 from psrpc.protocol.cluster.shell import SchedulerShell, reachable
 from psrpc.protocol.wire.shard_map import head_routes
 
@@ -92,7 +92,7 @@ class CheckpointQueue:
             if shell.now_s() >= self._due_s and self._last not in self._jobs:
                 await self._do(_Job(lambda: self._save_automatic(is_last=False)))
 
-    async def save(self, name: str) -> str:
+    async def save(self, name: str, wanted: Wanted = EVERYTHING) -> str:
         catalog.check_name(name)
         self._need_directory("save a checkpoint")
         cleared = self._view.cleared
@@ -121,7 +121,14 @@ class CheckpointQueue:
         except Error as error:
             raise DataLostError(f"all since the previous checkpoint is lost: {error}") from None
 
-    async def restore(self, path: str) -> str:
+    async def restore(
+        self,
+        path: str,
+        tables: tuple[str, ...] | None = None,
+        *,
+        missing_ok: bool = False,
+        with_files: bool = False,
+    ) -> Restored:
         view = self._view
         under_way, cleared = view.restoring, view.cleared
 
@@ -132,7 +139,7 @@ class CheckpointQueue:
                 return folder.url  # A retry must not end the sessions that waited for the first attempt.
             return await self._restore(folder)
 
-        return await self._outcome(self._submit(_Job(restore)))
+        return Restored(await self._outcome(self._submit(_Job(restore))), cleared=True)
 
     def _submit(self, job: _Job, limit: float = MAX_WAITING) -> _Job:
         if len(self._jobs) >= limit:

@@ -4,6 +4,7 @@ import copy
 import logging
 import math
 from collections.abc import Awaitable, Callable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +16,7 @@ from psrpc.protocol.cluster.shell import SchedulerShell, reachable
 from psrpc.protocol.cluster.state import MAX_TABLES, kind_of
 from psrpc.protocol.shell import for_each, share_out
 from psrpc.protocol.wire.capacity import shares
+from psrpc.protocol.wire.files import Files
 from psrpc.protocol.wire.shard_map import Duties, describe, head_routes, holders
 from psrpc.protocol.wire.shards import to_flags
 from psrpc.spec import TableSpec, empty_bytes, rows_bytes
@@ -25,6 +27,13 @@ ATTEMPTS = 3
 PARTS_PER_CALL = 8
 WAIT_S = 30.0
 log = logging.getLogger(__name__)
+
+
+class Restored(NamedTuple):
+    path: str
+    files: Files = {}  # noqa: RUF012
+    cleared: bool = False
+    """Every table was replaced, and every session has ended."""
 
 
 def clear(shell: SchedulerShell, restoring: str = "") -> None:

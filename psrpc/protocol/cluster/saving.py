@@ -5,6 +5,7 @@ import math
 import string
 from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
+from typing import NamedTuple
 
 from psrpc.checkpoint import manifest
 from psrpc.checkpoint.folder import Folder
@@ -13,6 +14,7 @@ from psrpc.protocol.cluster.shell import SchedulerShell, reachable
 from psrpc.protocol.shell import for_each, share_out
 from psrpc.protocol.wire import clocks
 from psrpc.protocol.wire.clocks import Clock
+from psrpc.protocol.wire.files import Files
 from psrpc.protocol.wire.shard_map import head_routes, last_holders
 from psrpc.protocol.wire.shards import Shards, every_shard, from_bitmap, to_bitmap
 from psrpc.spec import segment_name
@@ -27,6 +29,17 @@ MAX_MOVES = 20
 Unit = list[common_pb2.Table]
 """Tables whose rows are saved at the same instants: one table, or a ragged table's lengths and segments."""
 Ask = Callable[[common_pb2.Member, Shards], Awaitable[Shards]]
+
+
+class Wanted(NamedTuple):
+    """What a save is to hold."""
+
+    incremental: bool = False
+    tables: tuple[str, ...] | None = None
+    files: Files = {}  # noqa: RUF012
+
+
+EVERYTHING = Wanted()
 
 
 class _OutdatedError(Error):
