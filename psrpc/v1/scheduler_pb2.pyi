@@ -22,36 +22,42 @@ ENDING_UNCLOSED: Ending
 ENDING_FAILED: Ending
 
 class OpenSessionRequest(_message.Message):
-    __slots__ = ("group", "workers", "rank", "lease_s", "nonce", "restorer")
+    __slots__ = ("group", "workers", "rank", "lease_s", "nonce", "restorer", "read_only")
     GROUP_FIELD_NUMBER: _ClassVar[int]
     WORKERS_FIELD_NUMBER: _ClassVar[int]
     RANK_FIELD_NUMBER: _ClassVar[int]
     LEASE_S_FIELD_NUMBER: _ClassVar[int]
     NONCE_FIELD_NUMBER: _ClassVar[int]
     RESTORER_FIELD_NUMBER: _ClassVar[int]
+    READ_ONLY_FIELD_NUMBER: _ClassVar[int]
     group: str
     workers: int
     rank: int
     lease_s: float
     nonce: str
     restorer: bool
-    def __init__(self, group: _Optional[str] = ..., workers: _Optional[int] = ..., rank: _Optional[int] = ..., lease_s: _Optional[float] = ..., nonce: _Optional[str] = ..., restorer: _Optional[bool] = ...) -> None: ...
+    read_only: bool
+    def __init__(self, group: _Optional[str] = ..., workers: _Optional[int] = ..., rank: _Optional[int] = ..., lease_s: _Optional[float] = ..., nonce: _Optional[str] = ..., restorer: _Optional[bool] = ..., read_only: _Optional[bool] = ...) -> None: ...
 
 class OpenSessionResponse(_message.Message):
-    __slots__ = ("session", "rank", "group", "generation", "returning", "view")
+    __slots__ = ("session", "rank", "group", "generation", "returning", "view", "read_only", "follower")
     SESSION_FIELD_NUMBER: _ClassVar[int]
     RANK_FIELD_NUMBER: _ClassVar[int]
     GROUP_FIELD_NUMBER: _ClassVar[int]
     GENERATION_FIELD_NUMBER: _ClassVar[int]
     RETURNING_FIELD_NUMBER: _ClassVar[int]
     VIEW_FIELD_NUMBER: _ClassVar[int]
+    READ_ONLY_FIELD_NUMBER: _ClassVar[int]
+    FOLLOWER_FIELD_NUMBER: _ClassVar[int]
     session: int
     rank: int
     group: int
     generation: int
     returning: bool
     view: _common_pb2.View
-    def __init__(self, session: _Optional[int] = ..., rank: _Optional[int] = ..., group: _Optional[int] = ..., generation: _Optional[int] = ..., returning: _Optional[bool] = ..., view: _Optional[_Union[_common_pb2.View, _Mapping]] = ...) -> None: ...
+    read_only: bool
+    follower: bool
+    def __init__(self, session: _Optional[int] = ..., rank: _Optional[int] = ..., group: _Optional[int] = ..., generation: _Optional[int] = ..., returning: _Optional[bool] = ..., view: _Optional[_Union[_common_pb2.View, _Mapping]] = ..., read_only: _Optional[bool] = ..., follower: _Optional[bool] = ...) -> None: ...
 
 class WatchSessionRequest(_message.Message):
     __slots__ = ("session", "cluster_id")
@@ -110,6 +116,26 @@ class OpenTableResponse(_message.Message):
     table: _common_pb2.Table
     view: _common_pb2.View
     def __init__(self, table: _Optional[_Union[_common_pb2.Table, _Mapping]] = ..., view: _Optional[_Union[_common_pb2.View, _Mapping]] = ...) -> None: ...
+
+class FindTablesRequest(_message.Message):
+    __slots__ = ("names", "session", "known_version", "missing_ok")
+    NAMES_FIELD_NUMBER: _ClassVar[int]
+    SESSION_FIELD_NUMBER: _ClassVar[int]
+    KNOWN_VERSION_FIELD_NUMBER: _ClassVar[int]
+    MISSING_OK_FIELD_NUMBER: _ClassVar[int]
+    names: _containers.RepeatedScalarFieldContainer[str]
+    session: int
+    known_version: int
+    missing_ok: bool
+    def __init__(self, names: _Optional[_Iterable[str]] = ..., session: _Optional[int] = ..., known_version: _Optional[int] = ..., missing_ok: _Optional[bool] = ...) -> None: ...
+
+class FindTablesResponse(_message.Message):
+    __slots__ = ("tables", "view")
+    TABLES_FIELD_NUMBER: _ClassVar[int]
+    VIEW_FIELD_NUMBER: _ClassVar[int]
+    tables: _containers.RepeatedCompositeFieldContainer[_common_pb2.Table]
+    view: _common_pb2.View
+    def __init__(self, tables: _Optional[_Iterable[_Union[_common_pb2.Table, _Mapping]]] = ..., view: _Optional[_Union[_common_pb2.View, _Mapping]] = ...) -> None: ...
 
 class DropTableRequest(_message.Message):
     __slots__ = ("name",)

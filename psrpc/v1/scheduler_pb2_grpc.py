@@ -31,7 +31,8 @@ if _version_not_supported:
 class SchedulerStub:
     """A call that names a session which has ended fails with ABORTED. With a token set, each call needs the
     metadata "authorization: Bearer TOKEN". A call that may be repeated should name its cluster and session in
-    metadata too: see "Repeating a call" in docs/protocol.md.
+    metadata too: see "Repeating a call" in docs/protocol.md. A change that is asked with the read token, by a
+    read-only session or of a follower fails with PERMISSION_DENIED.
     """
 
     def __init__(self, channel):
@@ -64,6 +65,11 @@ class SchedulerStub:
                 '/psrpc.v1.Scheduler/OpenTable',
                 request_serializer=psrpc_dot_v1_dot_scheduler__pb2.OpenTableRequest.SerializeToString,
                 response_deserializer=psrpc_dot_v1_dot_scheduler__pb2.OpenTableResponse.FromString,
+                _registered_method=True)
+        self.FindTables = channel.unary_unary(
+                '/psrpc.v1.Scheduler/FindTables',
+                request_serializer=psrpc_dot_v1_dot_scheduler__pb2.FindTablesRequest.SerializeToString,
+                response_deserializer=psrpc_dot_v1_dot_scheduler__pb2.FindTablesResponse.FromString,
                 _registered_method=True)
         self.DropTable = channel.unary_unary(
                 '/psrpc.v1.Scheduler/DropTable',
@@ -140,7 +146,8 @@ class SchedulerStub:
 class SchedulerServicer:
     """A call that names a session which has ended fails with ABORTED. With a token set, each call needs the
     metadata "authorization: Bearer TOKEN". A call that may be repeated should name its cluster and session in
-    metadata too: see "Repeating a call" in docs/protocol.md.
+    metadata too: see "Repeating a call" in docs/protocol.md. A change that is asked with the read token, by a
+    read-only session or of a follower fails with PERMISSION_DENIED.
     """
 
     def OpenSession(self, request, context):
@@ -173,6 +180,13 @@ class SchedulerServicer:
 
     def OpenTable(self, request, context):
         """Creates or opens a table, once enough servers have joined. Safe to repeat.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def FindTables(self, request, context):
+        """Opens tables that exist, whatever their options, and never makes one. Safe to repeat.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -305,6 +319,11 @@ def add_SchedulerServicer_to_server(servicer, server):
                     request_deserializer=psrpc_dot_v1_dot_scheduler__pb2.OpenTableRequest.FromString,
                     response_serializer=psrpc_dot_v1_dot_scheduler__pb2.OpenTableResponse.SerializeToString,
             ),
+            'FindTables': grpc.unary_unary_rpc_method_handler(
+                    servicer.FindTables,
+                    request_deserializer=psrpc_dot_v1_dot_scheduler__pb2.FindTablesRequest.FromString,
+                    response_serializer=psrpc_dot_v1_dot_scheduler__pb2.FindTablesResponse.SerializeToString,
+            ),
             'DropTable': grpc.unary_unary_rpc_method_handler(
                     servicer.DropTable,
                     request_deserializer=psrpc_dot_v1_dot_scheduler__pb2.DropTableRequest.FromString,
@@ -386,7 +405,8 @@ def add_SchedulerServicer_to_server(servicer, server):
 class Scheduler:
     """A call that names a session which has ended fails with ABORTED. With a token set, each call needs the
     metadata "authorization: Bearer TOKEN". A call that may be repeated should name its cluster and session in
-    metadata too: see "Repeating a call" in docs/protocol.md.
+    metadata too: see "Repeating a call" in docs/protocol.md. A change that is asked with the read token, by a
+    read-only session or of a follower fails with PERMISSION_DENIED.
     """
 
     @staticmethod
@@ -514,6 +534,33 @@ class Scheduler:
             '/psrpc.v1.Scheduler/OpenTable',
             psrpc_dot_v1_dot_scheduler__pb2.OpenTableRequest.SerializeToString,
             psrpc_dot_v1_dot_scheduler__pb2.OpenTableResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def FindTables(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/psrpc.v1.Scheduler/FindTables',
+            psrpc_dot_v1_dot_scheduler__pb2.FindTablesRequest.SerializeToString,
+            psrpc_dot_v1_dot_scheduler__pb2.FindTablesResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -1,11 +1,12 @@
 """The scheduler's decisions about clients: sessions, their leases, groups and barriers."""
 
 import hashlib
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Iterable
 
-from psrpc.errors import InvalidArgumentError, ResourceExhaustedError
+from psrpc.errors import InvalidArgumentError, PermissionDeniedError, ResourceExhaustedError
 from psrpc.protocol.cluster.changes import Journal, find
+from psrpc.protocol.wire import features
 from psrpc.protocol.wire.failures import session_ended
 from psrpc.spec import check_count, check_name
 from psrpc.v1 import common_pb2 as pb
@@ -15,16 +16,26 @@ AWAITED, ACTIVE = pb.RANK_STATE_AWAITED, pb.RANK_STATE_ACTIVE
 IN_BARRIER, LEFT = pb.RANK_STATE_IN_BARRIER, pb.RANK_STATE_LEFT
 FINISHED, FAILED = scheduler_pb2.ENDING_UNSPECIFIED, scheduler_pb2.ENDING_FAILED
 MAX_SESSIONS = 2**16
+"""For writers, and again for readers, who must not crowd them out."""
 MAX_SERVER_SESSIONS = 2**13
 """Counted apart, so that clients cannot crowd out a restore. Those of dead servers stay for a lease."""
 MAX_GROUPS = 2**12
 LEASE_S = 60.0
 MAX_LEASE_S = 3600.0
+_WRITER, _READER, _SERVER = range(3)
 
 
 def late_ranks(group: pb.Group) -> list[int]:
     """Those that a barrier waits for."""
     return [rank for rank, state in enumerate(group.ranks) if state in (AWAITED, ACTIVE)]
+
+
+def is_reader(session: pb.Session) -> bool:
+    return _role(session.of_server, session.read_only) == _READER
+
+
+def _role(of_server: bool, read_only: bool) -> int:
+    return _SERVER if of_server else _READER if read_only else _WRITER
 
 
 class _Group:
@@ -59,7 +70,8 @@ class Sessions:
 
     @property
     def client_count(self) -> int:
-        return len(self._sessions) - self._of_servers
+        """Readers are left out, since no cluster stays up for them."""
+        return self._counts[_WRITER]
 
     def session(self, session_id: int) -> pb.Session:
         if session_id not in self._sessions:
@@ -85,7 +97,10 @@ class Sessions:
     def open(
         self, request: scheduler_pb2.OpenSessionRequest, now_s: float
     ) -> scheduler_pb2.OpenSessionResponse:
-        nonce = int.from_bytes(hashlib.sha256(request.nonce.encode()).digest()[:8]) if request.nonce else 0
+        text = (
+            b"\xff" * request.read_only + request.nonce.encode()
+        )  # A reader's never finds a writer's session.
+        nonce = int.from_bytes(hashlib.sha256(text).digest()[:8]) if request.nonce else 0
         session = self._by_nonce.get(nonce) or self._add(request, nonce, now_s)
         group = self.group(session.group)
         return scheduler_pb2.OpenSessionResponse(
@@ -94,6 +109,8 @@ class Sessions:
             group=session.group,
             generation=group.generation if group else 0,
             returning=session.returning,
+            read_only=session.read_only,
+            follower=bool(self.view.following),
         )
 
     def renew(self, session_id: int, now_s: float) -> None:
@@ -184,7 +201,7 @@ class Sessions:
         self._sessions: dict[int, pb.Session] = {}
         self._by_nonce: dict[int, pb.Session] = {}
         self._deadlines_s = {}
-        self._of_servers = 0
+        self._counts: Counter[int] = Counter()  # By role.
         for session in self.view.sessions:
             self._remember(session, now_s)
         for table in self.view.tables:
@@ -192,16 +209,17 @@ class Sessions:
                 self._groups[table.group].tables.add(table.id)
 
     def _add(self, request: scheduler_pb2.OpenSessionRequest, nonce: int, now_s: float) -> pb.Session:
-        count, most = (
-            (self._of_servers, MAX_SERVER_SESSIONS) if request.restorer else (self.client_count, MAX_SESSIONS)
-        )
-        if count >= most:
+        read_only = request.read_only or bool(self.view.following)
+        wants_rank = (request.workers or request.HasField("rank")) and not self.view.following
+        if request.read_only and (wants_rank or request.restorer):
+            raise PermissionDeniedError("a read-only client takes no rank; leave out rank and workers")
+        if (role := _role(request.restorer, read_only)) == _READER:
+            features.require(self.view, features.READERS, "read-only clients")
+        if self._counts[role] >= (most := MAX_SERVER_SESSIONS if role == _SERVER else MAX_SESSIONS):
             raise ResourceExhaustedError(f"a cluster has at most {most} sessions; close some")
         if not 0 <= request.lease_s <= MAX_LEASE_S:
             raise InvalidArgumentError(f"lease_s must be from 0 to {MAX_LEASE_S:g}, not {request.lease_s}")
-        group, rank, is_returning = (
-            self._join(request) if request.workers or request.HasField("rank") else (0, 0, False)
-        )
+        group, rank, is_returning = self._join(request) if wants_rank else (0, 0, False)
         session: pb.Session = self._journal.add(
             "sessions",
             group=group,
@@ -210,6 +228,7 @@ class Sessions:
             lease_s=request.lease_s or LEASE_S,
             nonce=nonce,
             of_server=request.restorer,
+            read_only=read_only,
         )
         self._remember(session, now_s)
         return session
@@ -274,7 +293,7 @@ class Sessions:
     def _remember(self, session: pb.Session, now_s: float) -> None:
         self._sessions[session.id] = session
         self._deadlines_s[session.id] = now_s + session.lease_s
-        self._of_servers += session.of_server
+        self._counts[_role(session.of_server, session.read_only)] += 1
         if session.nonce:
             self._by_nonce[session.nonce] = session
         if session.group:
@@ -283,7 +302,7 @@ class Sessions:
     def _forget(self, session_id: int) -> None:
         session = self._sessions.pop(session_id)
         self._deadlines_s.pop(session_id, None)
-        self._of_servers -= session.of_server
+        self._counts[_role(session.of_server, session.read_only)] -= 1
         self._by_nonce.pop(session.nonce, None)
         if group := self._groups.get(session.group):
             del group.members[session.rank]

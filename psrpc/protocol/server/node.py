@@ -5,6 +5,7 @@ import math
 from collections import deque
 from collections.abc import Sequence
 
+from psrpc.errors import Error
 from psrpc.kernels.columns import CLOCKED, PARTIAL
 from psrpc.protocol.server.admission import ANY_READ, ANY_WRITE, DOUBTFUL, DROPPED, Admission
 from psrpc.protocol.server.budget import Budget
@@ -13,7 +14,7 @@ from psrpc.protocol.server.migration import RETRY_S, Migration
 from psrpc.protocol.server.observer import Observer
 from psrpc.protocol.server.reads import Reads, Rounds, Wait
 from psrpc.protocol.server.replica import Entry, Replica
-from psrpc.protocol.wire import clocks, failures
+from psrpc.protocol.wire import clocks, failures, refusals
 from psrpc.protocol.wire.columns import Columns
 from psrpc.protocol.wire.failures import ProtocolError
 from psrpc.protocol.wire.inbox import Inbox, Reply, Reserve, Stream
@@ -27,6 +28,7 @@ from psrpc.v1 import server_pb2 as pb
 from psrpc.v1.scheduler_pb2 import ViewChange
 
 _NEEDS_RESULT = DROPPED | ANY_READ & ~(1 << PULL)
+_NOT_FOR_READERS = ANY_WRITE | 1 << ENTER
 HELD_BUDGET_BYTES = 2**26
 """Past this much held in a table, a push is acknowledged only once the round before its own has closed.
 
@@ -49,6 +51,7 @@ class Node:
         self._observer = observer or Observer()
         self._reads = Reads(self.replica, self._observer)
         self._version = 0
+        self._is_follower = False
         self.ceilings = self.replica.ceilings
         self._heeds_ceilings = True
         self.moves: dict[tuple[int, bytes], Migration] = {}
@@ -59,8 +62,8 @@ class Node:
         self._eviction = Eviction(self.replica, self._order)
         self._admission = Admission(self.replica, me)
 
-    def open_inbox(self, send: Send, reserve: Reserve | None = None) -> Inbox:
-        inbox = Inbox(self, send, reserve)
+    def open_inbox(self, send: Send, reserve: Reserve | None = None, read_only: bool = False) -> Inbox:
+        inbox = Inbox(self, send, reserve, read_only)
         self.inboxes[inbox] = None
         return inbox
 
@@ -75,6 +78,7 @@ class Node:
             return
         held, replica, is_new_epoch = self.duties.held, self.replica, view.epoch != self.epoch
         self.view, self.epoch, self._version = view, view.epoch, view.version
+        self._is_follower = bool(view.following)
         tables, groups = replica.set_view(view, changes)
         may_have_freed = is_new_epoch or not tables <= replica.tables.keys()
         if is_new_epoch or tables or not held:
@@ -140,6 +144,8 @@ class Node:
 
     def handle(self, reply: Reply, batch: pb.Batch, columns: Columns, now_s: float) -> None:
         if batch.HasField("stamp"):
+            if reply.stream.read_only:
+                raise ProtocolError("the read token does not admit a batch with a stamp")
             self._repeat(reply, batch, columns, now_s)
             return
         if not batch.sequence:
@@ -148,9 +154,12 @@ class Node:
         columns, shards, found, held_bytes, asked_bytes = self._admission.admit(batch, columns, session)
         reply.nbytes = held_bytes + asked_bytes
         if session is None:
-            ended = failures.session_ended(session_id)
-            reply.results = [failures.refusal(position, ended) for position in range(len(columns))]
-            reply.release()
+            _refuse(reply, columns, failures.session_ended(session_id))
+            return
+        if (session.read_only or reply.stream.read_only or self._is_follower) and (
+            found & _NOT_FOR_READERS or columns.flags & CLOCKED
+        ):
+            _refuse(reply, columns, refusals.read_only_error(self._is_follower))
             return
         rounds, ticked = self._read_clocks(columns) if columns.flags & CLOCKED else (None, None)
         if found & ANY_WRITE:
@@ -331,6 +340,11 @@ class Node:
                     chain, self.replica, self._order, is_brief, now_s
                 )
         self.moves = moves
+
+
+def _refuse(reply: Reply, columns: Columns, error: Error) -> None:
+    reply.results = [failures.refusal(position, error) for position in range(len(columns))]
+    reply.release()
 
 
 def _voucher(shards: Shards) -> Entry:

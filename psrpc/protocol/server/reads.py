@@ -87,6 +87,7 @@ class Reads:
         reserve = reply.stream.reserve if reply.holds == 1 and not reply.payload else None
         rows = (reserve and reserve(size)) or np.empty(size, np.uint8)
         self._replica.stores.read(columns, rows)
+        reply.reloaded = self._replica.reloaded
         reply.payload, reply.payload_bytes = [rows, *reply.payload], size + reply.payload_bytes
 
     def answer(self, reply: Reply, columns: Columns, shards: Shards) -> None:

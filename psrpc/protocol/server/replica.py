@@ -43,6 +43,7 @@ class Entry(Request):
 class Session(NamedTuple):
     group: int
     rank: int
+    read_only: bool
 
 
 class Replica:
@@ -53,6 +54,7 @@ class Replica:
         self.sessions: dict[int, Session] = {}
         self.groups: dict[int, Group] = {}
         self.ceilings: dict[int, clocks.Clock] = {}
+        self.reloaded = 0
         self._stamps: ShardValues[tuple[int, int]] = ShardValues((0, 0))
         self._shard_count = 0
 
@@ -62,13 +64,14 @@ class Replica:
         A view comes for every session and barrier. So if `changes` led to it, only they are read.
         """
         self._shard_count, groups, changed = view.shards, self.groups, set[int]()
+        self.reloaded = view.reloaded
         listed: Sequence[ViewChange | common_pb2.View] = changes or [view]
         removed = {item for change in changes for item in change.removed}
         if not changes:
             removed = self.tables.keys() - {table.id for table in view.tables}
             removed |= self.sessions.keys() - {session.id for session in view.sessions}
         for session in (session for change in listed for session in change.sessions):
-            self.sessions[session.id] = Session(session.group, session.rank)
+            self.sessions[session.id] = Session(session.group, session.rank, session.read_only)
         for item in removed:
             self.sessions.pop(item, None)
             self.ceilings.pop(item, None)

@@ -36,6 +36,7 @@ class Reply:
     results: Sequence[pb.Result] = ()
     payload: Sequence[Buffer] = ()
     payload_bytes = 0
+    reloaded = 0
 
     def __init__(self, stream: "Stream", index: int) -> None:
         self.stream = stream
@@ -48,8 +49,12 @@ class Reply:
             return
         message = stream.bare_ack
         if self.results:
-            message = stream.response(ack=pb.Ack(index=self.index, results=self.results))
+            message = stream.response(
+                ack=pb.Ack(index=self.index, results=self.results, reloaded=self.reloaded)
+            )
         else:
+            if self.reloaded != stream.reloaded:
+                stream.ack.reloaded = stream.reloaded = self.reloaded
             stream.ack.index = self.index
             message.number = stream.number = stream.number + 1
         stream.send(message.SerializeToString(), self.payload, self.payload_bytes)  # type: ignore[arg-type]
@@ -61,8 +66,10 @@ class Reply:
 class Stream:
     """What an inbox knows in one epoch."""
 
-    def __init__(self, epoch: int, send: Send, reserve: Reserve | None) -> None:
+    def __init__(self, epoch: int, send: Send, reserve: Reserve | None, read_only: bool) -> None:
         self.epoch, self.send, self.reserve = epoch, send, reserve
+        self.read_only = read_only
+        """It was opened with the read token."""
         self.is_open = True
         self.next_index, self.highest_index, self.number = 1, 0, 0
         self.early: dict[int, tuple[pb.Batch, Columns]] = {}
@@ -71,7 +78,7 @@ class Stream:
         self.unanswered: dict[int, Reply] = {}
         self.nbytes = 0
         self.bare_ack = pb.ExchangeResponse(epoch=epoch, takes_columns=True)
-        self.ack = self.bare_ack.ack
+        self.ack, self.reloaded = self.bare_ack.ack, 0
 
     def response(self, **kind: Any) -> pb.ExchangeResponse:
         self.number += 1
@@ -82,11 +89,13 @@ class Stream:
 
 
 class Inbox:
-    def __init__(self, handler: Handler, send: Send, reserve: Reserve | None = None) -> None:
+    def __init__(
+        self, handler: Handler, send: Send, reserve: Reserve | None = None, read_only: bool = False
+    ) -> None:
         self.broken: ProtocolError | None = None
         """Set when the stream must end. The cause may be a batch that had been kept for later."""
         self._handler = handler
-        self._stream = Stream(handler.epoch, send, reserve)
+        self._stream = Stream(handler.epoch, send, reserve, read_only)
 
     @property
     def nbytes(self) -> int:
@@ -143,7 +152,7 @@ class Inbox:
         self._stream.is_open = False
         self._stream.unanswered.clear()
         self._stream.early.clear()
-        self._stream = Stream(epoch, self._stream.send, self._stream.reserve)
+        self._stream = Stream(epoch, self._stream.send, self._stream.reserve, self._stream.read_only)
 
     def _take_batch(self, index: int, batch: pb.Batch, columns: Columns, now_s: float) -> None:
         stream = self._stream

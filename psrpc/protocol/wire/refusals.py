@@ -2,7 +2,7 @@
 
 import math
 
-from psrpc.errors import InvalidArgumentError
+from psrpc.errors import InvalidArgumentError, PermissionDeniedError
 
 
 def not_finite_error(name: str) -> InvalidArgumentError:
@@ -23,6 +23,14 @@ def outsider_error(name: str, consistency: str) -> InvalidArgumentError:
     return InvalidArgumentError(
         f"table {name!r} is {consistency}, so only workers of the group that opened it may change it; "
         "connect with that group's rank and workers, and open it from there"
+    )
+
+
+def read_only_error(is_follower: bool) -> PermissionDeniedError:
+    return PermissionDeniedError(
+        "this cluster is a follower (--follow), so it only serves reads; make changes in the trainers' cluster"
+        if is_follower
+        else "this client is read-only; to make changes, connect without read_only, and not with the read token"
     )
 
 
