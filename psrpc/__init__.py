@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from psrpc.checkpoint.reader import read_checkpoint
     from psrpc.cli.start import start
     from psrpc.client.blocking import Client, RaggedTable, Table, Tensor, connect
+    from psrpc.client.hash_keys import hash_keys
     from psrpc.launch.local import LocalCluster
     from psrpc.launch.training import train
     from psrpc.training.model import Model, load_model
@@ -44,6 +45,7 @@ __all__ = [
     "codecs",
     "commands",
     "connect",
+    "hash_keys",
     "init",
     "load_model",
     "optim",
@@ -63,6 +65,7 @@ _HOMES = {
     "Table": "client.blocking",
     "Tensor": "client.blocking",
     "connect": "client.blocking",
+    "hash_keys": "client.hash_keys",
     "load_model": "training.model",
     "read_checkpoint": "checkpoint.reader",
     "start": "cli.start",

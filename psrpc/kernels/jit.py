@@ -42,7 +42,7 @@ class Kernel:
         function.__qualname__ = "_".join(filter(None, (function.__name__, variant)))
         self._function = function
         self._arguments = arguments
-        self._options = _OPTIONS | options
+        self._options = _OPTIONS | {"nogil": True} | options
         self._dispatcher: Any = None
 
     @cached_property
@@ -65,7 +65,7 @@ class Kernel:
         if self._dispatcher is not None:
             return
         entry = Entry(Path(self._function.__code__.co_filename), self._function.__qualname__)
-        dispatcher = numba.njit(nogil=True, **self._options)(self._function)
+        dispatcher = numba.njit(**self._options)(self._function)
         if (compiled := entry.load()) is None:
             with entry.turn(wait) as mine:
                 if not mine:
@@ -86,9 +86,9 @@ def prepare(*kernels: Kernel) -> None:
             each.prepare(wait)
 
 
-def kernel(*arguments: Any, variant: str = "") -> Callable[[Callable[..., Any]], Kernel]:
+def kernel(*arguments: Any, variant: str = "", nogil: bool = True) -> Callable[[Callable[..., Any]], Kernel]:
     """Declare a kernel. A closure names what it closes over in `variant`. Spans cannot be mixed with arrays."""
-    return lambda function: Kernel(function, arguments, variant)
+    return lambda function: Kernel(function, arguments, variant, nogil=nogil)
 
 
 def callback(variant: str) -> Callable[[Callable[..., None]], Kernel]:
