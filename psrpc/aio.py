@@ -175,11 +175,13 @@ class Client(_Async, handles.ClientHandle[asyncio.Future[dict[Any, Array]], asyn
     table = _opening(Table, blocking.Client.table)
     tensor = _opening(Tensor, blocking.Client.tensor)
     ragged_table = _opening(RaggedTable, blocking.Client.ragged_table)
+    open_table = _opening(handles.by_kind(Table, Tensor, RaggedTable), blocking.Client.open_table)
     pull_many = _awaited(blocking.Client.pull_many)
     push_many = _awaited(blocking.Client.push_many)
     flush = _awaited(blocking.Client.flush)
     barrier = _awaited(blocking.Client.barrier)
     checkpoint = _awaited(blocking.Client.checkpoint)
+    restore = _awaited(blocking.Client.restore)
     drop_table = _awaited(blocking.Client.drop_table)
 
     async def close(self) -> None:
@@ -230,11 +232,12 @@ def connect(
     transport: str = "auto",
     timeout_s: float = 60,
     token: str | None = None,
+    read_only: bool = False,
 ) -> _Connecting:
     """See `psrpc.connect`. Await it, or use it with `async with`."""
 
     async def open_client() -> Client:
-        options = Options(address, rank, workers, group, transport, timeout_s)
+        options = Options(address, rank, workers, group, transport, timeout_s, read_only)
         connection = Connection(options, Security.from_environment(token))
         await _on_shared_loop(connection.open())
         return Client(connection)

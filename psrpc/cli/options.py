@@ -15,6 +15,7 @@ Command = TypeVar("Command", bound=Callable[..., Any])
 
 _SECURITY = {
     "token-file": "A file with the cluster's token. PSRPC_TOKEN may hold the token itself.",
+    "read-token-file": "A file with a second token, which only reads. PSRPC_READ_TOKEN may hold it.",
     "tls-ca": "Use TLS, and trust certificates signed by this PEM file.",
     "tls-cert": "This process's certificate chain, in PEM.",
     "tls-key": "That certificate's key, in PEM.",
@@ -31,6 +32,10 @@ def setting(flag: str, *names: str, **options: Any) -> Callable[[Command], Comma
 
 def scheduler_option(command: Command) -> Command:
     return setting("scheduler", required=True, metavar="HOST:PORT", help="The scheduler's address.")(command)
+
+
+def table_option(text: str) -> Callable[[Command], Command]:
+    return setting("table", "tables", multiple=True, metavar="NAME", help=f"{text} It may be repeated.")
 
 
 def listen_options(command: Command) -> Command:
@@ -120,5 +125,5 @@ def _variable(flag: str) -> str:
 def _export(context: click.Context, parameter: click.Parameter, value: str | bool | None) -> None:
     if value and context.get_parameter_source(parameter.name or "") is click.core.ParameterSource.COMMANDLINE:
         os.environ[str(parameter.envvar)] = "1" if value is True else value
-        if parameter.name == "token_file":
-            os.environ.pop("PSRPC_TOKEN", None)
+        if parameter.name in ("token_file", "read_token_file"):
+            os.environ.pop(str(parameter.envvar).removesuffix("_FILE"), None)

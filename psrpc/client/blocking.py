@@ -2,7 +2,8 @@
 # mypy: disable-error-code="no-any-return"
 
 import concurrent.futures
-from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
+import os
+from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from functools import partial
 from operator import attrgetter
@@ -101,7 +102,7 @@ class Table(_Blocking, handles.TableHandle[Future[Array], Future[None]]):
         return self._run(Call([self._table], [Write(self._table.id, DELETE, keys, None, self._dtype)]))
 
     def set_lr(self, lr: float) -> None:
-        return self._run(handles.set_lr([self._table], lr))
+        return self._run(handles.set_lr(self._driver, [self._table], lr))
 
     def size(self) -> int:
         """The number of rows stored."""
@@ -128,7 +129,7 @@ class Tensor(_Blocking, handles.TensorHandle[Future[Array], Future[None]]):
         return self._run(self._assign(values))
 
     def set_lr(self, lr: float) -> None:
-        return self._run(handles.set_lr([self._table], lr))
+        return self._run(handles.set_lr(self._driver, [self._table], lr))
 
 
 class RaggedTable(_Blocking, ragged.RaggedHandle):
@@ -150,7 +151,7 @@ class RaggedTable(_Blocking, ragged.RaggedHandle):
         return self._run(self._delete(keys))
 
     def set_lr(self, lr: float) -> None:
-        return self._run(handles.set_lr(self._segments, lr))
+        return self._run(handles.set_lr(self._driver, self._segments, lr))
 
     def size(self) -> int:
         return self._run(handles.size(self._lengths))
@@ -215,6 +216,10 @@ class Client(_Blocking, handles.ClientHandle[Future[dict[Any, Array]], Future[No
         definitions = ragged.definitions(handles.table_options(locals()))
         return self._open(RaggedTable, self._connection.open_tables(definitions))
 
+    def open_table(self, name: str) -> Any:
+        """An existing `Table`, `Tensor` or `RaggedTable`, whatever its options. It never creates one."""
+        return self._open(handles.by_kind(Table, Tensor, RaggedTable), self._connection.find_table(name))
+
     def pull_many(self, pulls: Mapping[Any, Any]) -> dict[Any, Array]:
         """`{table: keys, tensor: None}` gives `{table: rows, tensor: values}`, in one round trip."""
         return self._run(self._pull_many(pulls))
@@ -231,9 +236,32 @@ class Client(_Blocking, handles.ClientHandle[Future[dict[Any, Array]], Future[No
         """Flush, then wait for every worker of the group. Later pulls see all their earlier pushes."""
         return self._on_loop(self._connection.barrier())
 
-    def checkpoint(self, name: str) -> str:
-        """Flush, then save every table under the scheduler's --checkpoint-dir. Returns the path."""
-        return self._on_loop(self._connection.checkpoint(name))
+    def checkpoint(
+        self,
+        name: str,
+        *,
+        incremental: bool = False,
+        tables: Iterable[str] | None = None,
+        files: Mapping[str, bytes] | None = None,
+    ) -> str:
+        """Flush, then save under the scheduler's --checkpoint-dir. Returns the path.
+
+        Args:
+            incremental: Write only what has changed since each table's last save or restore.
+            tables: Only the tables with these names. Such a checkpoint is never "latest".
+            files: Your own, by name, committed with the tables. `restore` returns them.
+        """
+        return self._on_loop(self._connection.checkpoint(name, incremental, tables, files))
+
+    def restore(
+        self, name: str | os.PathLike[str], *, tables: Iterable[str] | None = None
+    ) -> dict[str, bytes]:
+        """Flush, then put back a checkpoint, given by name, by path or as "latest". Returns its `files`.
+
+        With `tables`, or if it holds only chosen tables, other tables and every session go on. Otherwise it
+        replaces every table and ends every session; this client and read-only ones go on in new sessions.
+        """
+        return self._on_loop(self._connection.restore(name, tables))  # type: ignore[arg-type]
 
     def drop_table(self, name: str) -> None:
         """Remove a table or tensor and its rows, if it exists."""
@@ -263,6 +291,7 @@ def connect(
     transport: str = "auto",
     timeout_s: float = 60,
     token: str | None = None,
+    read_only: bool = False,
 ) -> Client:
     """Open a session with the scheduler at HOST:PORT, by default PSRPC_SCHEDULER.
 
@@ -272,9 +301,11 @@ def connect(
         transport: "auto", "grpc", "tcp" or "shm". A lane asked for by name is used or fails.
             "auto" stands for PSRPC_TRANSPORT, if that is set.
         timeout_s: How long any call may go without progress.
-        token: By default PSRPC_TOKEN, or the content of PSRPC_TOKEN_FILE.
+        token: By default PSRPC_TOKEN, or the content of PSRPC_TOKEN_FILE; else the same for PSRPC_READ_TOKEN.
+        read_only: Create and change nothing, take no rank, and go on through restores and restarts.
+            The read token implies it, and so does a follower.
     """
-    options = Options(address, rank, workers, group, transport, timeout_s)
+    options = Options(address, rank, workers, group, transport, timeout_s, read_only)
     connection = Connection(options, Security.from_environment(token))
     loop.run(connection.open())
     return Client(connection)

@@ -3,45 +3,45 @@
 import asyncio
 import atexit
 import contextlib
-import copy
 import logging
 import math
+import os
 import secrets
 import time
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
-import grpc
-
-from psrpc.client import ranks
-from psrpc.client.control import RETRY_PAUSE_S, Control, check_timeout, scheduler_address
+from psrpc.client import checkpoints, ragged, ranks
+from psrpc.client.control import Control, check_timeout, scheduler_address
 from psrpc.client.driver import Driver
 from psrpc.client.encoder import Encoder
+from psrpc.client.lease import FAREWELL_S, Lease, open_session
 from psrpc.client.meter import waiting
 from psrpc.client.outcome import Outcome
+from psrpc.client.reconnection import ReaderLease
 from psrpc.codecs import check_known
-from psrpc.errors import DeadlineError, Error, InvalidArgumentError, UnavailableError
+from psrpc.errors import DeadlineError, Error, InvalidArgumentError, PermissionDeniedError, UnavailableError
 from psrpc.kernels import keys
 from psrpc.observe import logs
 from psrpc.protocol.client.call import Call, OpenTable
 from psrpc.protocol.client.session import tick_call
 from psrpc.protocol.client.steps import Step
-from psrpc.protocol.cluster.origin import Origin
 from psrpc.protocol.cluster.sessions import MAX_SESSIONS, late_ranks
 from psrpc.protocol.wire import clocks
 from psrpc.protocol.wire.clocks import describe_ranks
-from psrpc.protocol.wire.failures import SessionEndedError
+from psrpc.protocol.wire.failures import session_ended
+from psrpc.protocol.wire.files import check as check_files
 from psrpc.protocol.wire.operation import ENTER
+from psrpc.protocol.wire.refusals import read_only_error
 from psrpc.runtime import exits, loop
 from psrpc.spec import check_count, check_name, options_to_proto
 from psrpc.transport import registry
-from psrpc.transport.grpc.rpc import translate
 from psrpc.transport.security import Security
 from psrpc.transport.settings import Settings
-from psrpc.v1 import checkpoint_pb2, common_pb2
+from psrpc.v1 import common_pb2
 from psrpc.v1 import scheduler_pb2 as pb
 
-FAREWELL_S = 2.0
 MAX_TIMEOUT_S = 10**8
 
 log = logging.getLogger(__name__)
@@ -55,6 +55,7 @@ class Options:
     group: str = "default"
     transport: str = "auto"
     timeout_s: float = 60
+    read_only: bool = False
 
 
 class Connection:
@@ -63,109 +64,135 @@ class Connection:
     _open: ClassVar[set["Connection"]] = set()
 
     driver: Driver
+    read_only: bool
 
     def __init__(self, options: Options, security: Security) -> None:
         self._choice = registry.choose(options.transport, security)
         check_name(options.group, "group")
         check_timeout(options.timeout_s)
+        if not isinstance(options.read_only, bool):
+            raise InvalidArgumentError(f"read_only must be True or False, not {options.read_only!r:.80}")
         self.address = scheduler_address(options.address)
         self.rank: int | None = None
         self.workers: int | None = None
-        self._options = replace(options, address=None)  # A LocalCluster lasts as long as its address.
+        self._options = options
         self._timeout_s = min(float(options.timeout_s), MAX_TIMEOUT_S)
         self._security = security
         logs.configure()
         self._settings = Settings.from_environment()
-        self._opened = pb.OpenSessionResponse()
-        self._opening_tables = asyncio.Lock()
+        self._opening_tables, self._restoring = asyncio.Lock(), asyncio.Lock()
         self._barrier: Outcome | None = None
         self._tasks: set[asyncio.Task[None]] = set()
-        self._is_watched = asyncio.Event()
         self._is_closed = False
 
     async def open(self) -> None:
-        options = self._options
         self._control = Control(self.address, self._security)
         try:
-            request = self._request()
-            opened = self._opened = await self._control.call("OpenSession", request, self._timeout_s)
+            request, opened = await self._open_session()
         except BaseException:
             self._release_rank()
             await self._control.close()
             raise
-        self._control.origin = Origin(opened.view.cluster_id, opened.session)
         if opened.group:
             self.rank, self.workers = opened.rank, request.workers
+            request.rank = opened.rank  # For a later session.
             logs.set_rank(self.rank)
-        log.info(
-            "opened session %d with %s%s",
-            opened.session,
-            self._control.peer,
-            f" as rank {self.rank}" * bool(opened.group),
-        )
+        self.read_only = opened.read_only
+        if self.read_only:
+            self._release_rank()
+        else:  # A LocalCluster lasts as long as its address, or a writer.
+            self._options = replace(self._options, address=None)
+        refusal = read_only_error(opened.follower) if self.read_only else None
         self.driver = Driver(
-            opened.session, options.transport, self._timeout_s, self._security, self._settings
+            opened.session, self._options.transport, self._timeout_s, self._security, self._settings, refusal
         )
-        self.driver.set_view(opened.view)
-        self._spawn(self._watch())
+        self._lease = (ReaderLease if self.read_only else Lease)(self._control, self.driver, request, opened)
         self._open.add(self)
         atexit.unregister(self._close_at_exit)
         atexit.register(self._close_at_exit)  # Again, to come before any LocalCluster's.
         try:
-            if opened.group:  # Until it is watched, the scheduler cannot tell that this worker has died.
-                with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(self._is_watched.wait(), min(self._timeout_s, 5))
+            await self._until_watched()
             if self._choice.may_be_refused:
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(self.driver.dialer.first_attempts(), min(self._timeout_s, 5))
-                self._check_open()
+                self._lease.check_open()
         except BaseException:
             await self.close_quietly(FAREWELL_S)
             raise
 
     async def open_table(self, options: dict[str, Any]) -> OpenTable:
-        request = pb.OpenTableRequest(
-            spec=options_to_proto(options),
-            session=self._opened.session,
-            known_version=self.driver.session.view.version,
-        )
-        if request.spec.codec:  # Before the table is made.
+        request = pb.OpenTableRequest(spec=options_to_proto(options))
+        if request.spec.codec and not self.read_only:  # Before the table is made.
             check_known(request.spec.codec)
-        response = await self._call("OpenTable", request)
-        definition = response.table
-        self._set_view(response.view)
-        table = self.driver.adopt(definition)
-        await asyncio.to_thread(keys.prepare, table.spec.dtype)  # Or the first call would, under the lock.
-        async with self._opening_tables:
-            if table.spec.codec and table.encoder is None:
-                table.encoder = await asyncio.to_thread(Encoder, table.spec)
-            if table.clock is None and definition.group and definition.group == self._opened.group:
-                await self._start_clock(table, definition.claimed)
+        definition = (await self._lease.ask_for_tables("OpenTable", request, self._timeout_s)).table
+        await self._prepare(table := self.driver.adopt(definition), definition)
         return table
 
     async def open_tables(self, definitions: list[dict[str, Any]]) -> list[OpenTable]:
         return [await self.open_table(options) for options in definitions]
 
+    async def find_table(self, name: str) -> list[OpenTable]:
+        """With its segments, if it is ragged."""
+        check_name(name)
+        tables = await self._find([name])
+        if max_length := tables[0].spec.max_length:
+            tables += await self._find(list(ragged.segments(name, max_length)))
+        return tables
+
     async def drop_table(self, name: str) -> None:
+        self.driver.check_writable()
         check_name(name)
         with contextlib.suppress(Error):  # The drop would make them fail.
             await self.driver.wait_for_writes()
-        self.driver.set_view((await self._call("DropTable", pb.DropTableRequest(name=name))).view)
+        self._lease.check_open()
+        dropped = await self._control.call("DropTable", pb.DropTableRequest(name=name), self._timeout_s)
+        self.driver.set_view(dropped.view)
 
-    async def checkpoint(self, name: str) -> str:
-        if not isinstance(name, str):  # The scheduler checks the rest.
-            raise InvalidArgumentError(f"a checkpoint's name is text, not {name!r}")
+    async def checkpoint(
+        self,
+        name: str,
+        incremental: bool = False,
+        tables: Iterable[str] | None = None,
+        files: Mapping[str, bytes] | None = None,
+    ) -> str:
+        self.driver.check_writable()
+        request = checkpoints.save_request(name, incremental, tables)
+        check_files(files := {} if files is None else files)
+        files = dict(files)
         await self.driver.flush()
-        self._check_open()
-        request = checkpoint_pb2.SaveCheckpointRequest(name=name)
-        return str((await self._control.call("SaveCheckpoint", request, math.inf, self._timeout_s)).path)
+        self._lease.check_open()
+        return await checkpoints.save(self._control, request, files, self._timeout_s)
+
+    async def restore(
+        self,
+        name: str | os.PathLike[str],
+        tables: Iterable[str] | None = None,
+        *,
+        missing_ok: bool = False,
+        skip_files: bool = False,
+    ) -> dict[str, bytes] | None:
+        """The checkpoint's files or, with `missing_ok`, None if there is no such checkpoint."""
+        self.driver.check_writable()
+        request = checkpoints.restore_request(name, tables)
+        request.missing_ok, request.skip_files = missing_ok, skip_files
+        async with self._restoring:
+            await self.driver.flush()
+            self._lease.check_open()
+            restored = await checkpoints.restore(self._control, request, self._timeout_s)
+            if restored.cleared:
+                await self._join_again()
+            elif restored.path:
+                self.driver.set_view(restored.view)
+                await self._forget_residuals(request.tables.names)
+        return restored.files if restored.path else None
 
     async def barrier(self) -> None:
+        self.driver.check_writable()
         if not self._opened.group:
             raise InvalidArgumentError("a barrier needs a group; connect with rank and workers")
         while self._barrier is None or self._barrier.done():
             await self.driver.flush()
-            self._check_open()
+            self._lease.check_open()
             with self.driver as session:
                 # Another thread may have pushed meanwhile, and its round must not close without it.
                 if any(call.writes and any(t.clock for t in call.tables) for call in session.calls):
@@ -199,12 +226,7 @@ class Connection:
             self._release_rank()
             self.driver.end(UnavailableError("this client is closed; connect again"))
             await loop.cancel(*self._tasks)
-            request = pb.CloseSessionRequest(
-                session=self._opened.session, cluster_id=self._opened.view.cluster_id, ending=ending
-            )
-            # Long enough to reconnect to a scheduler that has just restarted. Otherwise the lease ends it.
-            with contextlib.suppress(Error):
-                await self._control.call("CloseSession", request, FAREWELL_S, FAREWELL_S / 2)
+            await self._lease.close(ending)
             await self.driver.dialer.close()
             await self._control.close()
 
@@ -231,9 +253,23 @@ class Connection:
         if cls._open and not loop.is_forked:
             loop.run(close_all())
 
-    def _request(self) -> pb.OpenSessionRequest:
+    @property
+    def _opened(self) -> pb.OpenSessionResponse:
+        return self._lease.opened
+
+    async def _open_session(self) -> tuple[pb.OpenSessionRequest, pb.OpenSessionResponse]:
+        request = self._request(self._options.read_only)
+        try:
+            return request, await open_session(self._control, request, self._timeout_s)
+        except PermissionDeniedError:
+            if Connection._launched is not self or not request.workers:
+                raise
+        request = self._request(True)  # The rank was a launcher's, and the token may be the read token.
+        return request, await open_session(self._control, request, self._timeout_s)
+
+    def _request(self, read_only: bool) -> pb.OpenSessionRequest:
         rank, workers = self._options.rank, self._options.workers
-        if rank is None and workers is None and Connection._launched is None:
+        if rank is None and workers is None and Connection._launched is None and not read_only:
             rank, workers = ranks.from_environment()
             Connection._launched = self
         if workers is not None:
@@ -247,46 +283,63 @@ class Connection:
             workers=workers,
             rank=rank,
             nonce=secrets.token_hex(16),
+            read_only=read_only,
         )
 
     def _release_rank(self) -> None:
         if Connection._launched is self:
             Connection._launched = None
 
-    def _check_open(self) -> None:
-        if ended := self.driver.session.ended:
-            raise type(ended)(*ended.args)
-
-    async def _call(self, method: str, request: Any) -> Any:
-        self._check_open()
-        return await self._control.call(method, request, self._timeout_s)
-
-    def _set_view(self, view: common_pb2.View) -> None:
-        if not view.shards:  # The routes that this client has still hold.
-            version, view = view.version, copy.copy(self.driver.session.view)
-            view.version = version
-        self.driver.set_view(view)
-
     def _spawn(self, work: Any) -> None:
         task = asyncio.create_task(work)
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
 
-    async def _watch(self) -> None:
-        request = pb.WatchSessionRequest(
-            session=self._opened.session, cluster_id=self._opened.view.cluster_id
+    async def _until_watched(self) -> None:
+        if self._opened.group:  # Until it is watched, the scheduler cannot tell that this worker has died.
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._lease.is_watched.wait(), min(self._timeout_s, 5))
+
+    async def _join_again(self) -> None:
+        """After this client's own restore, go on as if it had connected again, with its rank, and opened its tables."""
+        self.driver.end(session_ended(self._opened.session))
+        await loop.cancel(*self._tasks)
+        await self._forget_residuals([table.spec.name for table in self.driver.session.tables.values()])
+        found = await self._lease.reopen(self._timeout_s, self._opened.view.cluster_id)
+        for definition in found.values():
+            if table := self.driver.session.tables.get(definition.id):
+                await self._prepare(table, definition, needs_codec=False)
+        await self._until_watched()
+
+    async def _forget_residuals(self, names: Iterable[str]) -> None:
+        """What a codec left out of pushes that a restore has undone."""
+        wanted = set(names)
+        for table in list(self.driver.session.tables.values()):
+            if table.encoder and table.spec.name in wanted:
+                table.encoder = await asyncio.to_thread(Encoder, table.spec)
+
+    async def _find(self, names: list[str]) -> list[OpenTable]:
+        found = await self._lease.ask_for_tables(
+            "FindTables", pb.FindTablesRequest(names=names), self._timeout_s
         )
-        while not self.driver.session.ended:
-            try:
-                async for response in self._control.stub.WatchSession(request):
-                    self._is_watched.set()
-                    self.driver.set_view(response.view)
-            except grpc.RpcError as failure:
-                error = translate(failure, self._control.peer)
-                if isinstance(error, SessionEndedError):
-                    self.driver.end(error)
-                log.debug("%s", error)
-            await asyncio.sleep(4 * RETRY_PAUSE_S)
+        tables = [self.driver.adopt(definition) for definition in found.tables]
+        for table, definition in zip(tables, found.tables, strict=True):
+            await self._prepare(table, definition, needs_codec=False)
+        return tables
+
+    async def _prepare(
+        self, table: OpenTable, definition: common_pb2.Table, needs_codec: bool = True
+    ) -> None:
+        await asyncio.to_thread(keys.prepare, table.spec.dtype)  # Or the first call would, under the lock.
+        async with self._opening_tables:
+            if table.spec.codec and table.encoder is None and not self.read_only:
+                try:
+                    table.encoder = await asyncio.to_thread(Encoder, table.spec)
+                except InvalidArgumentError:  # Without its plugin, pushes go plain.
+                    if needs_codec:
+                        raise
+            if table.clock is None and definition.group and definition.group == self._opened.group:
+                await self._start_clock(table, definition.claimed)
 
     async def _start_clock(self, table: OpenTable, claimed: int) -> None:
         clock = max(self._opened.generation, claimed), 0
@@ -316,7 +369,7 @@ class Connection:
             raise
         else:
             self._opened.generation = response.generation
-            self._set_view(response.view)
+            self._lease.set_view(response.view)
             with self.driver as session:
                 session.leave_barrier(response.generation, time.monotonic())
             passing.set_result(None)

@@ -4,6 +4,7 @@ import asyncio
 import math
 import os
 import time
+from collections.abc import Awaitable, Callable
 from numbers import Real
 from typing import Any
 
@@ -15,7 +16,7 @@ from psrpc.protocol.wire.failures import SessionEndedError
 from psrpc.runtime import loop
 from psrpc.transport import addresses
 from psrpc.transport.grpc.refusals import diagnose
-from psrpc.transport.grpc.rpc import open_channel
+from psrpc.transport.grpc.rpc import TooOldError, open_channel
 from psrpc.transport.security import Security
 from psrpc.transport.settings import flag
 from psrpc.v1.scheduler_pb2 import GetStatusRequest
@@ -24,8 +25,14 @@ from psrpc.v1.scheduler_pb2_grpc import SchedulerStub
 RETRY_PAUSE_S = 0.05
 REACH_S = 5.0
 """How long a command looks for the scheduler."""
-_BY_NAME = {"DropTable", "Drain", "SaveCheckpoint", "RestoreCheckpoint"}
+_BY_NAME = {"DropTable", "Drain", "SaveCheckpoint", "RestoreCheckpoint", "Save", "Restore"}
 """These destroy what has a name when they arrive, which may not be what had it when they were called."""
+_FEATURES = {
+    "Save": "a checkpoint that is incremental, of chosen tables or with files",
+    "Restore": "restore() and for restoring chosen tables",
+    "FindTables": "open_table()",
+}
+"""What needs the methods that the first release lacks."""
 
 
 def scheduler_address(given: str | None) -> str:
@@ -52,14 +59,26 @@ class Control:
         self.stub: Any = SchedulerStub(self._channel)
         self.origin = Origin()
 
-    async def call(self, method: str, request: Any, timeout_s: float, reach_s: float | None = None) -> Any:
-        """Wait `timeout_s`, which may be infinite, for the answer, and at most `reach_s` for a connection."""
+    async def call(
+        self,
+        method: str,
+        request: Any,
+        timeout_s: float,
+        reach_s: float | None = None,
+        *,
+        origin: Origin | None = None,
+    ) -> Any:
+        """Wait `timeout_s`, which may be infinite, for the answer, and at most `reach_s` for a connection.
+
+        For a stream of requests, `request` is a function that starts it. A stream of responses comes as a list.
+        """
         deadline_s = time.monotonic() + timeout_s
-        reach_s, origin = timeout_s if reach_s is None else reach_s, self.origin
+        reach_s, origin = timeout_s if reach_s is None else reach_s, origin or self.origin
         if method in _BY_NAME:
             brief = GetStatusRequest(skip_rows=True, brief=True)
             view = (await self._repeat("GetStatus", brief, origin, deadline_s, reach_s)).view
-            origin = Origin(origin.cluster_id or view.cluster_id, origin.session, view.version)
+            session = 0 if method == "Restore" else origin.session  # It may end the session, and be repeated.
+            origin = Origin(origin.cluster_id or view.cluster_id, session, view.version)
         return await self._repeat(method, request, origin, deadline_s, reach_s)
 
     async def _repeat(
@@ -71,9 +90,13 @@ class Control:
             started_s = time.monotonic()
             try:
                 left_s = None if deadline_s == math.inf else max(deadline_s - started_s, 0.2)
-                return await getattr(self.stub, method)(request, timeout=left_s, metadata=metadata)
+                given = request() if callable(request) else request
+                call = getattr(self.stub, method)(given, timeout=left_s, metadata=metadata)
+                return await call if isinstance(call, Awaitable) else [each async for each in call]
             except grpc.RpcError as failure:
                 error = await self.explain(failure)
+            if isinstance(error, TooOldError) and method in _FEATURES:
+                raise InvalidArgumentError(f"{self.peer} is too old for {_FEATURES[method]}; upgrade it")
             if not isinstance(error, UnavailableError) or isinstance(error, SessionEndedError):
                 raise error
             now_s = time.monotonic()
@@ -100,11 +123,19 @@ def ask(
     once: bool = False,
 ) -> Any:
     """Make one call, from any thread but the loop's. None waits for as long as the scheduler works on it."""
+    reach_s = 0 if once else REACH_S
+    return with_control(
+        address, lambda control: control.call(method, request, timeout_s or math.inf, reach_s), token
+    )
 
+
+def with_control(
+    address: str | None, work: Callable[[Control], Awaitable[Any]], token: str | None = None
+) -> Any:
     async def call() -> Any:
         control = Control(scheduler_address(address), Security.from_environment(token))
         try:
-            return await control.call(method, request, timeout_s or math.inf, 0 if once else REACH_S)
+            return await work(control)
         finally:
             await control.close()
 

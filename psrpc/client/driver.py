@@ -16,6 +16,7 @@ from psrpc.errors import Error, UnavailableError
 from psrpc.observe import metrics, trace
 from psrpc.protocol.client.call import Call, OpenTable
 from psrpc.protocol.client.coalesce import FULL_BYTES, FULL_COUNT, SmallPush, is_small_push, take_calls
+from psrpc.protocol.client.reader import ReaderSession
 from psrpc.protocol.client.session import Limits, Session
 from psrpc.protocol.wire.operation import Send
 from psrpc.runtime import loop, signals
@@ -34,10 +35,18 @@ _ROOM_POLL_S = 0.001  # A full queue takes much longer to run dry.
 
 class Driver:
     def __init__(
-        self, session_id: int, transport: str, timeout_s: float, security: Security, settings: Settings
+        self,
+        session_id: int,
+        transport: str,
+        timeout_s: float,
+        security: Security,
+        settings: Settings,
+        refusal: Error | None = None,
     ) -> None:
+        """With a `refusal` it is read-only, and raises that for a write."""
         limits = Limits(timeout_s=timeout_s, window_requests=settings.window_requests)
-        self.session = Session(session_id, limits, settings.resend)
+        self.session = (ReaderSession if refusal else Session)(session_id, limits, settings.resend)
+        self._refusal = refusal
         self.dialer = Dialer(self, transport, security, settings.drop_percent, callers_read=True)
         self.timeout_s = timeout_s
         self._readers = self.dialer.readers
@@ -74,13 +83,17 @@ class Driver:
     def adopt(self, table: common_pb2.Table) -> OpenTable:
         spec = TableSpec.from_proto(table.spec)
         with self as session:
-            return session.tables.setdefault(table.id, OpenTable(table.id, spec))
+            return session.adopt(table.id, spec)
+
+    def check_writable(self) -> None:
+        if self._refusal:
+            raise type(self._refusal)(*self._refusal.args)
 
     def set_view(self, view: common_pb2.View) -> None:
         """For the loop's thread only."""
         with self as session:
             session.set_view(view, time.monotonic())
-            links = () if session.ended else session.outbox.links
+            links = () if session.ended or not session.id else session.outbox.links
             peers = [member for member in session.view.servers if member.id in links]
         self.dialer.set_peers(peers)
 
@@ -210,6 +223,8 @@ class Driver:
 
     def _submit(self, call: Call, will_read: bool) -> Outcome:
         """The request leaves first, and the rest is done while the servers work."""
+        if self._refusal and call.writes:
+            self.check_writable()
         self.__enter__()
         try:
             self.session.submit(call, time.monotonic())

@@ -117,11 +117,12 @@ class TableHandle(Handle[_Pulled, _Pushed]):
 
     def _items(self) -> Iterator[Call | tuple[Array, Array]]:
         """Calls to make one by one, and between them the blocks of keys and rows."""
-        scans = [(shard, 0) for shard in range(self._driver.session.view.shards)]
+        shard_count = self._driver.session.view.shards
+        scans = [(shard, 0) for shard in range(shard_count)]
         while scans:
             shard, first_key = scans.pop()
             call = Call([self._table], [scan := Step(self._table.id, SCAN, first_key=first_key)])
-            call.shards = 1 << shard
+            call.shards, call.shard_count = 1 << shard, shard_count
             yield call
             ((result, data),) = scan.results
             keys = np.frombuffer(data, np.uint64)
@@ -212,7 +213,20 @@ class ClientHandle(_Face[_Pulled, _Pushed]):
         return tables
 
 
-def set_lr(tables: list[OpenTable], lr: float) -> Call:
+def by_kind(*kinds: Callable[[Driver, Any], Any]) -> Callable[[Driver, list[OpenTable]], Any]:
+    """Given the classes for a table, a tensor and a ragged table, it makes a handle of the one that fits."""
+
+    def make(driver: Driver, tables: list[OpenTable]) -> Any:
+        spec = tables[0].spec
+        return (
+            kinds[2](driver, tables) if spec.max_length else kinds[spec.shape is not None](driver, tables[0])
+        )
+
+    return make
+
+
+def set_lr(driver: Driver, tables: list[OpenTable], lr: float) -> Call:
+    driver.check_writable()
     if isinstance(lr, bool) or not isinstance(lr, Real):
         raise InvalidArgumentError(f"lr must be a number, not {lr!r}")
     refusals.check_lr(float(lr), tables[0].spec.name, tables[0].spec.optimizer is not None)
@@ -245,6 +259,7 @@ def pushing(driver: Driver, tables: list[OpenTable], make_call: Callable[[], Cal
     try:
         for table in tables:
             if table.clock is None and table.spec.clocked:
+                driver.check_writable()
                 raise refusals.outsider_error(table.spec.name, table.spec.consistency)
         return make_call()
     except InvalidArgumentError:

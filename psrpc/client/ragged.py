@@ -28,6 +28,15 @@ CHUNK_BYTES = 2**21
 _FIRST_WIDTH = 8
 
 
+def segments(name: str, max_length: int) -> dict[str, int]:
+    """The names and widths of the tables that hold the numbers."""
+    found, start = {}, 0
+    while start < max_length:
+        found[segment_name(name, start)] = width = min(max(start, _FIRST_WIDTH), max_length - start)
+        start += width
+    return found
+
+
 def definitions(options: dict[str, Any]) -> list[dict[str, Any]]:
     """The tables to open: first that of the lengths."""
     shared = dict(options)
@@ -35,11 +44,7 @@ def definitions(options: dict[str, Any]) -> list[dict[str, Any]]:
     check_count("max_length", longest, 1, MAX_DIM)
     clocking = {option: shared[option] for option in ("consistency", "max_staleness")}
     found = [{"name": name, "dtype": "int32", "max_length": longest, **clocking}]
-    start = 0
-    while start < longest:
-        width = min(max(start, _FIRST_WIDTH), longest - start)
-        found.append({"name": segment_name(name, start), "dim": width, **shared})
-        start += width
+    found += [{"name": segment, "dim": width, **shared} for segment, width in segments(name, longest).items()]
     for definition in found:  # Before any is made.
         options_to_proto(definition)
     return found
@@ -74,11 +79,11 @@ class RaggedHandle:
         """Calls to make one by one, and then the values with their lengths.
 
         A value must come in the same request as its length. So a key that is longer than the segments asked for is
-        asked for again, each time with more of them.
+        asked for again, each time with more of them. If a restore came between two calls, all are asked for again.
         """
         keys = arrays.as_keys(keys)
         lengths = np.zeros(len(keys), np.int64) if given is None else self._as_lengths(given, len(keys))
-        entries, fetched = np.arange(len(keys)), []
+        entries, fetched, states = np.arange(len(keys)), [], []
         while len(entries):
             asked, chunks = self._reach(lengths[entries]), []
             for run in np.split(entries, self._bounds(lengths[entries])):
@@ -86,10 +91,14 @@ class RaggedHandle:
                 for table, start, some in self._reached(run, lengths):
                     chunk.append(pull := Pull(table.id, table.spec, keys[some]))
                     fetched.append((start, some, pull))
-            yield self._call(chunks)
+            yield (call := self._call(chunks))
+            states.append((self._driver.session.id, chunks[0][0].table, call.reloaded))
             if given is None:
                 lengths[entries] = np.concatenate([chunk[0].finish()[:, 0] for chunk in chunks])
-            entries = entries[self._reach(lengths[entries]) > asked]
+            if len(entries) < len(keys) and states[-1] != states[-2]:
+                entries = np.arange(len(keys))
+            else:
+                entries = entries[self._reach(lengths[entries]) > asked]
         values, ends = np.empty(lengths.sum(), self._segments[0].spec.number), np.cumsum(lengths)
         for start, some, pull in fetched:  # A key's last answer overwrites its earlier ones.
             used, places = _cells(start, pull.spec.dim, lengths[some], ends[some])

@@ -55,24 +55,30 @@ class Servicer:
     ) -> None:
         self._state = state
         self.checkpoints = Checkpoints(state, settings.checkpoints)
-        self.jobs = Jobs(security, self._excuse, partial(Caller, state.cluster))
+        identify = partial(Caller, state.cluster, security)
+        self.jobs = Jobs(security, self._excuse, partial(identify, writes=True))
         self.meter = Meter(state.view)
         self._statuses = Statuses(self._describe)
         state.listeners.append(self.meter.notice)
         self._clients = clients = Clients(state, self.checkpoints)
         self.commands = Commands(state, self.jobs, security)
-        servers, call = Servers(state, self.checkpoints, interval_s), partial(checked, state.cluster)
+        servers, call = Servers(state, self.checkpoints, interval_s), partial(checked, identify)
         self.OpenSession, self.RenewSession = call(clients.open_session), call(clients.renew_session)
-        self.OpenTable, self.DropTable = call(clients.open_table), call(clients.drop_table)
+        self.OpenTable, self.DropTable = call(clients.open_table), call(clients.drop_table, writes=True)
+        self.FindTables = call(clients.find_tables)
         self.Barrier, self.GetStatus = call(self._barrier), call(self._get_status)
         self.SendCommand = call(self._send_command)
         self.Drain = call(servers.drain, outlives_restores=True)
         saves = CheckpointCalls(state, self.checkpoints)
-        self.SaveCheckpoint, self.Save = call(saves.save_checkpoint), call(saves.save)
-        self.RestoreCheckpoint = call(saves.restore_checkpoint, outlives_restores=True)
-        self.Restore = call(saves.restore, outlives_restores=True, kind=streaming)
+        self.SaveCheckpoint, self.Save = (
+            call(saves.save_checkpoint, writes=True),
+            call(saves.save, writes=True),
+        )
+        self.RestoreCheckpoint = call(saves.restore_checkpoint, writes=True, outlives_restores=True)
+        self.Restore = call(saves.restore, writes=True, outlives_restores=True, kind=streaming)
         # These name their cluster or their incarnation in the request.
-        self.WatchSession, self.CloseSession = streaming(clients.watch_session), unary(clients.close_session)
+        self.WatchSession = call(clients.watch_session, checks_origin=False, kind=streaming)
+        self.CloseSession = call(clients.close_session, checks_origin=False)
         self.RegisterServer, self.Heartbeat = streaming(servers.register), unary(servers.heartbeat)
         self.Heartbeats = streaming(servers.heartbeats)
         self.RegisterWorker, self.Train = self.jobs.register_worker, self.jobs.train

@@ -30,6 +30,8 @@ class Gateway:
         self._host = host
 
     async def push(self, request: pb.PushRequest) -> pb.PushResponse:
+        if self._host.node.view.following:  # Also for a table that it has yet to load.
+            raise refusals.read_only_error(is_follower=True)
         if bool(request.session) != bool(request.sequence):
             raise InvalidArgumentError("give both a session and a sequence from 1, or neither")
         driver, table, clock = await self._open(request)
@@ -45,8 +47,10 @@ class Gateway:
         await _perform(driver, call, identity, clock)
         return pb.PushResponse()
 
-    async def pull(self, request: pb.PullRequest) -> pb.PullResponse:
+    async def pull(self, has_read_token: bool, request: pb.PullRequest) -> pb.PullResponse:
         driver, table, clock = await self._open(request)
+        if clock and has_read_token:  # It would wait in a writer's name.
+            raise refusals.read_only_error(is_follower=False)
         spec = table.spec
         _check_size(len(request.keys), table)
         call = Call([table], [Pull(table.id, spec, np.array(request.keys, np.uint64))])

@@ -91,6 +91,10 @@ class Host:
             if inbox.broken:
                 lane.close(inbox.broken)
         self._report_moves()
+        self.wake()
+
+    def wake(self) -> None:
+        """The node was changed, or has committed something, outside a request."""
         self._tick()
         self._views.notify()
 
@@ -105,7 +109,7 @@ class Host:
 
     async def serve(self, lane: Lane, peer: str) -> None:
         """Serve one stream to its end. It raises the Error that ended it, if any."""
-        inbox = self.node.open_inbox(lane.send, lane.reserve)
+        inbox = self.node.open_inbox(lane.send, lane.reserve, lane.read_only)
         self._lanes[inbox], outbox, alarm = lane, self.node.outbox, self._alarm
 
         def receive(request: server_pb2.ExchangeRequest, payload: memoryview) -> None:

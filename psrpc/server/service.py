@@ -56,9 +56,9 @@ class Servicer:
         self.direct = DirectListener(addresses.split(settings.listen)[0], ports, security, self._serve)
         self._host = host
         self._streams: Counter[str] = Counter()
-        self._settings = settings
-        gateway, checkpoints = Gateway(host), Checkpoints(host)
-        self.Push, self.Pull = unary(gateway.push), unary(gateway.pull)
+        self._settings, self._security = settings, security
+        self._gateway, checkpoints = Gateway(host), Checkpoints(host)
+        self.Push = unary(self._gateway.push)
         self.GetStats, self.PrepareTable = unary(self._get_stats), unary(self._prepare_table)
         self.RunCommand = unary(self._run_command)
         self.GetRounds = unary(checkpoints.get_rounds)
@@ -74,16 +74,24 @@ class Servicer:
     async def Exchange(self, _: object, context: Context) -> None:
         async def exchange(_: object) -> None:
             self._check_incarnation(context)
-            await self._serve(await grpc_lane.accept(context, self.direct.offered), context.peer())
+            lane = await grpc_lane.accept(context, self.direct.offered)
+            lane.read_only = self._is_reader(context)
+            await self._serve(lane, context.peer())
 
         await unary(exchange)(None, context)
 
     async def OpenLane(self, request: pb.OpenLaneRequest, context: Context) -> Any:
         async def offer(_: object) -> pb.OpenLaneResponse:
             self._check_incarnation(context)
-            return self.direct.offer(request.lane)
+            return self.direct.offer(request.lane, self._is_reader(context))
 
         return await unary(offer)(None, context)
+
+    async def Pull(self, request: pb.PullRequest, context: Context) -> Any:
+        return await unary(partial(self._gateway.pull, self._is_reader(context)))(request, context)
+
+    def _is_reader(self, context: Context) -> bool:
+        return self._security.is_read_token(context.invocation_metadata())
 
     async def _serve(self, lane: Lane, peer: str) -> None:
         self._streams[lane.name] += 1

@@ -30,6 +30,8 @@ log = logging.getLogger(__name__)
 class Lane(Protocol):
     name: str
     """Its entry in the registry."""
+    read_only: bool
+    """At a server: it was opened with the read token."""
 
     def send(self, header: bytes, payload: list[Buffer], size: int) -> None:
         """Never blocks or fails. Any thread may call it, one at a time. It may keep the arrays."""

@@ -7,6 +7,7 @@ import secrets
 import socket
 import time
 from collections.abc import Awaitable, Callable, Mapping
+from typing import NamedTuple
 
 from psrpc.errors import Error, InvalidArgumentError, ResourceExhaustedError
 from psrpc.runtime import loop
@@ -17,10 +18,16 @@ from psrpc.transport.socket.connections import readable
 from psrpc.v1 import server_pb2 as pb
 
 MAX_TICKETS = 4096
+"""For writers, and again for readers."""
 MAX_GREETINGS = 256
 """Connections that have shown no ticket yet. Strangers must not use up the descriptors."""
 
 log = logging.getLogger(__name__)
+
+
+class _Ticket(NamedTuple):
+    end_s: float
+    read_only: bool
 
 
 class DirectListener:
@@ -39,7 +46,7 @@ class DirectListener:
         self._security = security
         self._serve = serve
         self._sockets: dict[LaneKind, socket.socket] = {}
-        self._tickets: dict[bytes, float] = {}
+        self._tickets: dict[bytes, _Ticket] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._greetings = 0
 
@@ -52,19 +59,19 @@ class DirectListener:
             except Error as error:  # Several servers of one host may be given the same flags.
                 log.error("the %s lane is not offered: %s", kind.name, error)
 
-    def offer(self, lane: str) -> pb.OpenLaneResponse:
+    def offer(self, lane: str, read_only: bool = False) -> pb.OpenLaneResponse:
         if (kind := LANES.get(lane)) is None or not kind.is_direct:
             names = " and ".join(name for name, other in LANES.items() if other.is_direct)
             raise InvalidArgumentError(f"the direct lanes are {names}, not {lane!r:.40}")
         if obstacle := kind.obstacle(self._security):
             raise InvalidArgumentError(obstacle)
         now_s = time.monotonic()
-        self._tickets = {ticket: end_s for ticket, end_s in self._tickets.items() if end_s > now_s}
-        if len(self._tickets) >= MAX_TICKETS:
+        self._tickets = {key: ticket for key, ticket in self._tickets.items() if ticket.end_s > now_s}
+        if sum(ticket.read_only == read_only for ticket in self._tickets.values()) >= MAX_TICKETS:
             raise ResourceExhaustedError(f"{MAX_TICKETS} lanes are being opened; try again")
         offer = kind.setup().locate(self._listening(kind))
         offer.ticket = secrets.token_bytes(TICKET_BYTES)
-        self._tickets[offer.ticket] = now_s + TICKET_S
+        self._tickets[offer.ticket] = _Ticket(now_s + TICKET_S, read_only)
         return offer
 
     async def close(self) -> None:
@@ -101,20 +108,25 @@ class DirectListener:
                 )
 
     async def _admit(self, kind: LaneKind, connection: socket.socket, peer: str) -> None:
+        read_only = True
+
+        def redeem(shown: bytes) -> None:
+            nonlocal read_only
+            if (ticket := self._tickets.pop(shown, None)) is None or ticket.end_s < time.monotonic():
+                raise LaneRefusedError("its ticket is not valid")
+            read_only = ticket.read_only
+
         with connection:
             self._greetings += 1
             try:
                 connection.setblocking(False)
                 async with asyncio.timeout(TICKET_S):
-                    lane = await kind.setup().accept(connection, self._security, self._redeem)
+                    lane = await kind.setup().accept(connection, self._security, redeem)
             except (OSError, Error) as error:
                 log.info("refused a %s lane from %s: %s", kind.name, peer, str(error) or "no ticket came")
                 return
             finally:
                 self._greetings -= 1
+            lane.read_only = read_only
             with contextlib.suppress(Error):
                 await self._serve(lane, peer)
-
-    def _redeem(self, ticket: bytes) -> None:
-        if self._tickets.pop(ticket, 0) < time.monotonic():
-            raise LaneRefusedError("its ticket is not valid")

@@ -1,12 +1,14 @@
-"""The token and the TLS settings, which hold for every service and lane."""
+"""The tokens and the TLS settings, which hold for every service and lane."""
 
 import codecs
 import hmac
 import os
 import ssl
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import grpc
 
@@ -30,16 +32,14 @@ class Security:
     identity_files: tuple[str, str] | None = None
     """The paths of `certificate` and `key`."""
     ca_file: str | None = None
+    read_token: str | None = field(default=None, repr=False)
+    """A service admits readers with it. A client presents it if it has no other."""
 
     @classmethod
     def from_environment(cls, token: str | None = None) -> "Security":
-        token = token or os.environ.get("PSRPC_TOKEN")
-        token = token or (_read("PSRPC_TOKEN_FILE") or b"").decode("latin-1")
-        if token and not (isinstance(token, str) and _is_token(token := token.strip())):
-            raise InvalidArgumentError("the token must be 1 to 1024 printable ASCII characters")
         certificate, key = os.environ.get("PSRPC_TLS_CERT"), os.environ.get("PSRPC_TLS_KEY")
         security = cls(
-            token or None,
+            _token("PSRPC_TOKEN", "token", token),
             _read("PSRPC_TLS_CA"),
             _read("PSRPC_TLS_CERT"),
             _read("PSRPC_TLS_KEY"),
@@ -48,6 +48,7 @@ class Security:
             flag("PSRPC_INSECURE"),
             (certificate, key) if certificate and key else None,
             os.environ.get("PSRPC_TLS_CA") or None,
+            _token("PSRPC_READ_TOKEN", "read token"),
         )
         if bool(security.certificate) != bool(security.key):
             raise InvalidArgumentError("--tls-cert and --tls-key (PSRPC_TLS_CERT, PSRPC_TLS_KEY) go together")
@@ -69,10 +70,22 @@ class Security:
 
     @property
     def metadata(self) -> Metadata:
-        return (("authorization", f"Bearer {self.token}"),) if self.token else ()
+        token = self.token or self.read_token
+        return (("authorization", f"Bearer {token}"),) if token else ()
 
-    def admits(self, authorization: str) -> bool:
-        return not self.token or hmac.compare_digest(authorization.encode(), f"Bearer {self.token}".encode())
+    def admits(self, metadata: Iterable[Any]) -> bool:
+        """Whether a call may do anything."""
+        return not self.token or _presents(metadata, self.token)
+
+    def is_read_token(self, metadata: Iterable[Any] | None) -> bool:
+        return self.read_token is not None and _presents(metadata or (), self.read_token)
+
+    def check_for_service(self) -> None:
+        if self.read_token and self.token in (None, self.read_token):
+            raise InvalidArgumentError(
+                "the read token (PSRPC_READ_TOKEN or --read-token-file) would let its holders write; "
+                "set a different one as the cluster's token too (PSRPC_TOKEN or --token-file)"
+            )
 
     def channel_credentials(self) -> grpc.ChannelCredentials:
         return grpc.ssl_channel_credentials(self.ca, self.key, self.certificate)
@@ -109,6 +122,17 @@ class Security:
         if self.identity_files:
             context.load_cert_chain(*self.identity_files, password=b"")
         return context
+
+
+def _presents(metadata: Iterable[Any], token: str) -> bool:
+    return hmac.compare_digest(dict(metadata).get("authorization", "").encode(), f"Bearer {token}".encode())
+
+
+def _token(variable: str, what: str, given: str | None = None) -> str | None:
+    token = given or os.environ.get(variable) or (_read(f"{variable}_FILE") or b"").decode("latin-1")
+    if token and not (isinstance(token, str) and _is_token(token := token.strip())):
+        raise InvalidArgumentError(f"the {what} must be 1 to 1024 printable ASCII characters")
+    return token or None
 
 
 def _is_token(text: str) -> bool:

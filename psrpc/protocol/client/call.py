@@ -17,11 +17,17 @@ Chunk = Sequence[Operation]
 """What one request carries."""
 
 
+class TableId(int):
+    """It knows its table, which may have another id by the time that a step is sent."""
+
+    table: "OpenTable"
+
+
 class OpenTable:
     """A session's state in one table."""
 
     def __init__(self, table_id: int, spec: TableSpec) -> None:
-        self.id = table_id
+        self.bind(table_id)
         self.spec = spec
         self.clock: Clock | None = None
         """None unless the table is sync or bounded and belongs to this session's group."""
@@ -33,6 +39,11 @@ class OpenTable:
         """If set, it is called on each chunk of a write."""
         self.key_plan = KeyPlan(b"", b"")
         """Of the last request that began with this table."""
+
+    def bind(self, table_id: int) -> None:
+        bound = TableId(table_id)
+        bound.table = self
+        self.id = bound
 
     def urgency(self) -> int:
         return max(self.priorities, default=0)
@@ -73,6 +84,8 @@ class Call(Fate):
 
     shards: Shards = 0
     """If set, only these shards are asked."""
+    shard_count = 0
+    """If set, the number of shards that `shards` was chosen from."""
     identity: tuple[int, int] | None = None
     """Another session and its sequence, for a call that is sent on its behalf."""
     is_one_request = False
@@ -87,6 +100,11 @@ class Call(Fate):
     next_chunk: Chunk | None = None
     is_issued = was_sent = False
     is_lent = True
+    reloaded = -1
+    """The highest Ack.reloaded of its reads."""
+    is_torn = False
+    """Its reads have come from before a restore and from after it."""
+    rereads = 0
     waiters: Sequence[Any] = ()
     pending: Any = None
     """A waiter with no deadline."""

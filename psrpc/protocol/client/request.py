@@ -7,6 +7,7 @@ import numpy as np
 
 from psrpc.errors import DataLostError, Error
 from psrpc.kernels.columns import (
+    HAS_PULL,
     HAS_QUERY,
     HAS_WRITE,
     IS_ALIKE,
@@ -29,6 +30,7 @@ from psrpc.protocol.wire.shard_map import last_holders
 from psrpc.protocol.wire.shards import Shards, to_flags
 from psrpc.v1 import common_pb2, server_pb2
 
+HAS_READ = HAS_PULL | HAS_QUERY
 _NO_ROWS = np.empty(0, np.uint8)
 
 
@@ -87,6 +89,8 @@ class SessionRequest(Request):
         if self.traits & HAS_QUERY or ack.results:
             refused, payload = self._take_results(ack, payload)
         self._answers.append((part.selection, refused))
+        if self.traits & HAS_READ and (reloaded := ack.reloaded) != (call := self.call).reloaded:
+            call.is_torn, call.reloaded = call.reloaded >= 0, max(call.reloaded, reloaded)
         if self._answer_bytes and not refused:
             # A read that was left unanswered would return memory that nothing has written.
             size = put_answer.run(self.columns.headers, part.selection, payload, self._rows)

@@ -3,26 +3,28 @@
 import copy
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from psrpc.errors import Error
-from psrpc.kernels.columns import HAS_PULL, HAS_QUERY
+from psrpc.errors import Error, UnavailableError
 from psrpc.protocol.client.call import Call, Chunk, OpenTable
 from psrpc.protocol.client.chunks import cut
 from psrpc.protocol.client.delays import explain_wait
-from psrpc.protocol.client.request import SessionRequest
+from psrpc.protocol.client.request import HAS_READ, SessionRequest
 from psrpc.protocol.client.steps import Step
 from psrpc.protocol.client.window import Window
-from psrpc.protocol.wire.operation import MAX_OPERATIONS, MAX_UNSETTLED, PUSH, WRITES
+from psrpc.protocol.wire import features
+from psrpc.protocol.wire.operation import MAX_OPERATIONS, MAX_UNSETTLED, PULL, PUSH, READS, WRITES
 from psrpc.protocol.wire.outbox import Outbox
+from psrpc.protocol.wire.refusals import NO_TABLE
 from psrpc.protocol.wire.resend import ResendPolicy
 from psrpc.protocol.wire.shard_map import head_routes
 from psrpc.protocol.wire.shards import every_shard
+from psrpc.spec import TableSpec
 from psrpc.v1 import common_pb2
 
+MAX_REREADS = 8
 _MAX_CHUNK_SERVERS = 4
-_HAS_READ = HAS_PULL | HAS_QUERY
 _NO_MORE: Iterator[Chunk] = iter(())
 
 
@@ -59,14 +61,33 @@ class Session:
         self._sequence = 0
         self._write_number = 0
         self._busy_tables: dict[OpenTable, None] = {}
-        self._is_issuing = False
-        self._in_barrier = False
+        self._torn: list[Call] = []
+        self._is_issuing = self._in_barrier = self._has_rebound = False
         self.deadline_s = math.inf
         """No call is overdue before this."""
 
     @property
     def unanswered_bytes(self) -> int:
         return self.queued_bytes + self.pushes.nbytes + self._pulls.nbytes
+
+    def adopt(self, table_id: int, spec: TableSpec) -> OpenTable:
+        return self.tables.setdefault(table_id, OpenTable(table_id, spec))
+
+    def reopen(
+        self, session_id: int, view: common_pb2.View, found: Mapping[str, common_pb2.Table], now_s: float
+    ) -> None:
+        """Go on as a new session, once the old one has ended. `found` has the tables that still exist."""
+        self.id, self.ended, self.view, self._in_barrier = session_id, None, common_pb2.View(), False
+        self.outbox.reroute(0, {}, 0, now_s)
+        tables, self.tables = dict.fromkeys(self.tables.values()), {}
+        for table in sorted(
+            tables, key=lambda table: (table.id >= NO_TABLE, -table.id)
+        ):  # Of namesakes, the last.
+            now = found.get(table.spec.name)
+            is_there = now and now.id not in self.tables and self._fits(table, now)
+            self._rebind(table, now.id if now and is_there else NO_TABLE + len(self.tables))
+            table.clock = None
+        self.set_view(view, now_s)
 
     def set_view(self, view: common_pb2.View, now_s: float) -> None:
         if view.version <= self.view.version or self.ended:
@@ -87,16 +108,9 @@ class Session:
         while not (self._busy_tables and call.tables) and self._advance(call, now_s) and call.next_chunk:
             pass
         self.start_waiting(call, now_s)
-        if call.is_issued:
-            return
-        call.queued_bytes = call.nbytes
-        self.queued_bytes += call.queued_bytes
-        for table in call.tables:
-            table.queue.append(call)
-            if call.priority:
-                table.priorities[call.priority] += 1
-            self._busy_tables[table] = None
-        self._issue(now_s)
+        if not call.is_issued:
+            self._enqueue(call, is_first=False)
+            self._issue(now_s)
 
     def enter_barrier(self) -> None:
         """Rounds now close without this worker, so it must not push to them."""
@@ -137,12 +151,10 @@ class Session:
         if self.ended:
             return
         self.ended = error
-        self.outbox.clear()
+        self._forget_requests()
         for call in self.calls:
             self._fail(call, error)
         self.calls.clear()
-        self._busy_tables.clear()
-        self.queued_bytes, self.pushes, self._pulls = 0, Window(), Window()
 
     def retire(self, request: SessionRequest, now_s: float) -> None:
         call, window = request.call, request.window
@@ -150,20 +162,63 @@ class Session:
             window.measure(request, self.outbox.round_trip_s(), now_s)
         del window.requests[request]
         window.nbytes -= request.nbytes
-        if request.traits & _HAS_READ:
+        if request.traits & HAS_READ:
             for table in call.tables:
                 table.reads_in_flight -= 1
         call.requests_in_flight -= 1
         self.retired += 1
         if call.is_issued and not call.requests_in_flight:
-            self._finish(call)
-        elif call.deadline_s != math.inf:
+            self._finish(call, now_s)
+        elif call.deadline_s != math.inf and (call.writes or not call.error):
             call.deadline_s = now_s + self._limits.timeout_s
         if self._busy_tables:
             self._issue(now_s)
 
     def explain_wait(self, call: Call) -> Error:
         return explain_wait(call, self.outbox, self.view, self._limits.timeout_s)
+
+    def _fits(self, table: OpenTable, definition: common_pb2.Table) -> bool:
+        """Whether a handle may go on with a table that has taken its name."""
+        return table.spec == TableSpec.from_proto(definition.spec)
+
+    def _rebind(self, table: OpenTable, table_id: int) -> None:
+        """Its old id stays known, for the calls that have begun."""
+        table.bind(table_id)
+        self.tables[table_id], self._has_rebound = table, True
+
+    def _forget_requests(self) -> None:
+        self.outbox.clear()
+        for table in self.tables.values():
+            table.queue.clear()
+            table.priorities.clear()
+            table.reads_in_flight = 0
+        self._busy_tables.clear()
+        self._torn.clear()
+        self.queued_bytes, self.pushes, self._pulls = 0, Window(), Window()
+
+    def _enqueue(self, call: Call, is_first: bool) -> None:
+        call.queued_bytes = call.nbytes
+        self.queued_bytes += call.queued_bytes
+        for table in call.tables:
+            (table.queue.appendleft if is_first else table.queue.append)(call)
+            if call.priority:
+                table.priorities[call.priority] += 1
+            self._busy_tables[table] = None
+
+    def _read_again(self, call: Call) -> None:
+        """Queue a call's reads as they were, ahead of later calls, whose pushes may close the next round."""
+        self._readdress(call)
+        reads = [step for step in call.steps if step.kind in READS]
+        for query in (step for step in reads if step.kind != PULL):
+            query.results.clear()
+        call.error, call.reloaded, call.requests_in_flight = None, -1, 0
+        call.is_issued = call.is_torn = False
+        self._cut(call, reads)
+        self._enqueue(call, is_first=True)
+
+    def _readdress(self, call: Call) -> None:
+        for step in call.steps:
+            step.table = step.table.table.id  # type: ignore[attr-defined]
 
     def _issue(self, now_s: float) -> None:
         """Send what the windows allow. Calls keep their order within each table."""
@@ -172,7 +227,9 @@ class Session:
         self._is_issuing = True
         try:
             has_sent = True
-            while has_sent and self._busy_tables:
+            while has_sent and (self._busy_tables or self._torn):
+                while self._torn:
+                    self._read_again(self._torn.pop())
                 tables = list(self._busy_tables)
                 if len(tables) > 1:
                     tables.sort(key=OpenTable.urgency, reverse=True)
@@ -220,7 +277,7 @@ class Session:
         if not call.next_chunk:
             call.is_issued = True
             if not call.requests_in_flight:
-                self._finish(call)
+                self._finish(call, now_s)
         return True
 
     def _must_wait(self, call: Call) -> bool:
@@ -255,6 +312,8 @@ class Session:
 
     def _begin(self, call: Call) -> None:
         """Give a call's steps their clocks, and find its chunks."""
+        if self._has_rebound:
+            self._readdress(call)
         nbytes, are_ready = 0, len(call.steps) <= MAX_OPERATIONS
         for step in call.steps:
             table = self.tables[step.table]
@@ -272,9 +331,12 @@ class Session:
         if are_ready and (nbytes <= self._chunk_bytes or call.is_one_request):
             call.next_chunk, call.chunks = call.steps, _NO_MORE
         else:
-            chunk_bytes = 2**40 if call.is_one_request else self._chunk_bytes
-            call.chunks = iter(call.own_chunks or cut(call.steps, self.tables, chunk_bytes))
-            call.next_chunk = next(call.chunks, None)
+            self._cut(call, call.steps)
+
+    def _cut(self, call: Call, steps: Sequence[Step]) -> None:
+        chunk_bytes = 2**40 if call.is_one_request else self._chunk_bytes
+        call.chunks = iter(call.own_chunks or cut(steps, self.tables, chunk_bytes))
+        call.next_chunk = next(call.chunks, None)
 
     def _send(self, call: Call, chunk: Chunk, window: Window, now_s: float) -> None:
         request = SessionRequest(self, call, chunk, call.shards or self._every_shard, window)
@@ -297,13 +359,26 @@ class Session:
         window.requests[request] = now_s, window.nbytes
         if window is self.pushes:
             self._write_number = request.write_number = self._write_number + 1
-        if request.traits & _HAS_READ:
+        if request.traits & HAS_READ:
             for table in call.tables:
                 table.reads_in_flight += 1
         if not request.remaining:
             self.outbox.finish(request, now_s)
 
-    def _finish(self, call: Call) -> None:
+    def _finish(self, call: Call, now_s: float) -> None:
+        # An older server never tells of a restore.
+        if call.is_torn and not call.error and not features.lacking(self.view, features.READERS):
+            if call.rereads < MAX_REREADS:
+                call.rereads += 1
+                self.outbox.set_version(
+                    max(self.view.version, call.reloaded)
+                )  # All servers wait for that view.
+                self._torn.append(call)
+                self._issue(now_s)
+                return
+            call.fail(
+                UnavailableError(f"{MAX_REREADS} restores in a row came during one read; ask for fewer keys")
+            )
         del self.calls[call]
         self.finished.append(call)
 

@@ -112,12 +112,12 @@ class Pull(Step):
     def __init__(self, table: int, spec: TableSpec, keys: Array, out: Array | None = None) -> None:
         self.table, self.spec, self.keys, self.out, self.width = table, spec, keys, out, spec.row_bytes
         self.nbytes = nbytes = len(keys) * (8 + spec.row_bytes)
+        if out is not None and np.may_share_memory(keys, out):
+            self.detach()  # Rows would overwrite keys that are yet to be sent, or sent again.
         if nbytes > SLAB_BYTES:
             self.finish()  # A lack of memory is raised now, and not halfway through sending.
 
     def pieces(self, chunk_bytes: int) -> Iterator[Operation]:
-        if np.may_share_memory(self.keys, self.finish()):
-            self.detach()  # The first rows would overwrite later keys.
         for cut in cuts(len(self.keys), 8 + self.width, chunk_bytes):
             piece = Pull(self.table, self.spec, self.keys[cut])
             piece.clock, piece._whole, piece._start = self.clock, self, cut.start * self.spec.dim

@@ -4,6 +4,9 @@ import math
 
 from psrpc.errors import InvalidArgumentError, PermissionDeniedError
 
+NO_TABLE = 2**62
+"""No table has an id from here on."""
+
 
 def not_finite_error(name: str) -> InvalidArgumentError:
     return InvalidArgumentError(
@@ -35,4 +38,5 @@ def read_only_error(is_follower: bool) -> PermissionDeniedError:
 
 
 def dropped_error(table: int) -> InvalidArgumentError:
-    return InvalidArgumentError(f"the table (id {table}) has been dropped; open it again")
+    which = "" if table >= NO_TABLE else f" (id {table})"
+    return InvalidArgumentError(f"the table{which} has been dropped; open it again")

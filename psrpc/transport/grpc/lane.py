@@ -48,6 +48,7 @@ class GrpcLane:
     """`stream` is a client's call or a server's context, opened with no serializers."""
 
     name = "grpc"
+    read_only = False
 
     def __init__(self, stream: Any, incoming: Any, *, is_server: bool) -> None:
         self._stream = stream

@@ -16,6 +16,7 @@ from grpc_reflection.v1alpha import reflection
 from psrpc.errors import Error, InvalidArgumentError, PermissionDeniedError, UnavailableError
 from psrpc.protocol.wire import failures
 from psrpc.transport import addresses
+from psrpc.transport.roles import FOR_READERS
 from psrpc.transport.security import Metadata, Security
 
 # gRPC reads these when it starts. Its fork handlers abort a child that only wants to do other work.
@@ -56,6 +57,10 @@ _ANSWERED = "psrpc-answered"
 """Tells a service's own UNAVAILABLE from the one that gRPC makes when nobody answers."""
 
 log = logging.getLogger(__name__)
+
+
+class TooOldError(Error):
+    """The peer lacks the method that was called."""
 
 
 class _WithMetadata:
@@ -115,6 +120,8 @@ def translate(error: grpc.RpcError, peer: str) -> Error:
         return UnavailableError(f"{peer} cannot be reached ({cause})")
     if error.code() is grpc.StatusCode.DEADLINE_EXCEEDED and "Deadline Exceeded" in details:
         details = f"{peer} did not answer in time"
+    if error.code() is grpc.StatusCode.UNIMPLEMENTED:
+        return TooOldError(f"{peer} failed: {details}")
     return kind(details) if kind else Error(f"{peer} failed: {details}")
 
 
@@ -165,10 +172,19 @@ class _TokenGate(grpc.aio.ServerInterceptor):
         self._security = security
 
     async def intercept_service(self, continuation: Any, handler_call_details: Any) -> Any:
-        given = dict(handler_call_details.invocation_metadata).get("authorization", "")
-        if self._security.admits(given) or handler_call_details.method.startswith("/grpc.health.v1.Health/"):
+        metadata, path = handler_call_details.invocation_metadata, handler_call_details.method
+        if self._security.admits(metadata) or path.startswith("/grpc.health.v1.Health/"):
             return await continuation(handler_call_details)
-        return grpc.stream_stream_rpc_method_handler(self._refuse)
+        if not self._security.is_read_token(metadata):
+            return grpc.stream_stream_rpc_method_handler(self._refuse)
+        if path in FOR_READERS:
+            return await continuation(handler_call_details)
+        return grpc.stream_stream_rpc_method_handler(partial(self._refuse_reader, path.rpartition("/")[2]))
+
+    @staticmethod
+    async def _refuse_reader(method: str, _: object, context: Context) -> None:
+        message = f"the read token does not admit {method:.80}; set the cluster's own token as PSRPC_TOKEN"
+        await abort(context, PermissionDeniedError(message))
 
     @staticmethod
     async def _refuse(_: object, context: Context) -> None:
@@ -240,6 +256,7 @@ async def listen(
 ) -> AsyncIterator[Listener]:
     """Serve `service`, named in full, with standard health and reflection."""
     host, port = addresses.split(address)
+    security.check_for_service()
     check_address(host, port, security, "--listen")
     gates = [_TokenGate(security)] if security.token else []
     server = grpc.aio.server(interceptors=gates, options=list(_SERVER_OPTIONS.items()))

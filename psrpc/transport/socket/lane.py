@@ -38,6 +38,8 @@ _NO_SIGNAL = getattr(socket, "MSG_NOSIGNAL", 0)
 
 
 class SocketLane:
+    read_only = False
+
     def __init__(
         self,
         connection: Connection,
