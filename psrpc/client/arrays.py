@@ -79,9 +79,11 @@ def _from_integers(keys: Any, dtype: np.dtype) -> Array:
     except TypeError:
         numbers = None
     if numbers is None:
-        raise InvalidArgumentError(f"keys must be integers, not {dtype}; convert ids exactly, or hash text")
+        raise InvalidArgumentError(
+            f"keys must be integers, not {dtype}; convert ids exactly, or give text to psrpc.hash_keys"
+        )
     if not -(2**63) <= min(numbers) <= max(numbers) < 2**64:
-        raise InvalidArgumentError("keys must fit in 64 bits; hash larger ids")
+        raise InvalidArgumentError("keys must fit in 64 bits; give larger ids to psrpc.hash_keys, as text")
     return np.array([number % 2**64 for number in numbers], _UINT64)
 
 

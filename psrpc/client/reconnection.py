@@ -78,7 +78,8 @@ class ReaderLease(Lease):
             except Error as error:
                 session.obstacle = error
             self._changes.notify()
-            await asyncio.sleep(RETRY_PAUSE_S)
+            if session.held or not session.id:
+                await asyncio.sleep(RETRY_PAUSE_S)
 
     async def _look_up(self) -> None:
         """Ask what has become of the held calls' tables."""

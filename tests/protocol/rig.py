@@ -4,7 +4,8 @@ from collections import deque
 
 import numpy as np
 
-from psrpc.protocol.client.call import Call, OpenTable
+from psrpc.protocol.client.call import Call
+from psrpc.protocol.client.reader import ReaderSession
 from psrpc.protocol.client.session import Limits, Session
 from psrpc.protocol.client.steps import Pull, Write
 from psrpc.protocol.cluster.state import Cluster
@@ -87,11 +88,13 @@ class Rig:
     def connect(self, *specs, limits=None, **options):
         """A session, and its tables."""
         opened = open_session(self.cluster, **options)
-        session = Session(opened.session, limits or Limits(), ResendPolicy())
+        session = (ReaderSession if opened.read_only else Session)(
+            opened.session, limits or Limits(), ResendPolicy()
+        )
         self.sessions.append(session)
         for spec in specs:
             definition = self.cluster.open_table(spec.to_proto(), session.id)
-            table = session.tables[definition.id] = OpenTable(definition.id, spec)
+            table = session.adopt(definition.id, spec)
             if opened.group and definition.group == opened.group:
                 table.clock = max(opened.generation, definition.claimed), 0
         self.publish()

@@ -7,7 +7,7 @@ import pytest
 
 import psrpc
 from tests.security.certificates import Authority
-from tests.security.guarded import TOKEN, Guarded
+from tests.security.guarded import READ_TOKEN, TOKEN, Guarded
 
 
 @pytest.fixture(scope="session")
@@ -21,7 +21,7 @@ def stranger(tmp_path_factory):
 
 
 @contextlib.contextmanager
-def guarded(variables, folder):
+def guarded(variables, folder, *flags):
     """All three services, with every row on both servers, logging all that they can into a file."""
     with tempfile.NamedTemporaryFile() as log, contextlib.ExitStack() as stack:
         stderr = os.dup(2)
@@ -32,8 +32,9 @@ def guarded(variables, folder):
                     2,
                     2,
                     workers=1,
-                    scheduler_args=[f"--checkpoint-dir={folder}/checkpoints"],
-                    worker_args=[f"--data-root={folder}"],
+                    scheduler_args=[f"--checkpoint-dir={folder}/checkpoints", *flags],
+                    server_args=flags,
+                    worker_args=[f"--data-root={folder}", *flags],
                 )
         finally:
             os.dup2(stderr, 2)
@@ -43,7 +44,9 @@ def guarded(variables, folder):
 
 @pytest.fixture(scope="package")
 def with_token(tmp_path_factory):
-    with guarded({"PSRPC_TOKEN": TOKEN}, tmp_path_factory.mktemp("token")) as cluster:
+    folder, file = tmp_path_factory.mktemp("token"), tmp_path_factory.mktemp("read") / "token"
+    file.write_text(READ_TOKEN)
+    with guarded({"PSRPC_TOKEN": TOKEN}, folder, f"--read-token-file={file}") as cluster:
         yield cluster
 
 

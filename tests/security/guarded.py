@@ -15,6 +15,7 @@ from psrpc.transport.security import Security
 from psrpc.v1 import scheduler_pb2, server_pb2, worker_pb2
 
 TOKEN = "a-token-for-tests-8f3c"
+READ_TOKEN = "a-read-token-for-tests-51d7"
 SERVICES = {
     name: service
     for module in (scheduler_pb2, server_pb2, worker_pb2)

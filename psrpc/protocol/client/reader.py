@@ -11,6 +11,7 @@ from psrpc.protocol.client.call import Call, OpenTable
 from psrpc.protocol.client.session import Limits, Session
 from psrpc.protocol.wire.failures import SessionEndedError
 from psrpc.protocol.wire.resend import ResendPolicy
+from psrpc.protocol.wire.shard_map import head_routes
 from psrpc.spec import TableSpec
 from psrpc.v1 import common_pb2
 
@@ -69,7 +70,9 @@ class ReaderSession(Session):
             for call in calls:
                 if call in self.held and table in call.tables:
                     self._give_up(call, _replaced_error(table.spec, now))
-        self._release([call for call in calls if call in self.held], now_s)
+        is_whole = sum(head_routes(self.view).values()) == self._every_shard
+        due = (call for call in calls if is_whole or not isinstance(call.error, DataLostError))
+        self._release([call for call in due if call in self.held], now_s)
 
     def tick(self, now_s: float) -> float:
         for call in [call for call in self.held if call.deadline_s <= now_s]:
@@ -77,9 +80,7 @@ class ReaderSession(Session):
         return super().tick(now_s)
 
     def explain_wait(self, call: Call) -> Error:
-        if call not in self.held and not isinstance(call.error, DataLostError):
-            return super().explain_wait(call)
-        return self.explain_outage(call.error)
+        return self.explain_outage(call.error) if call in self.held else super().explain_wait(call)
 
     def explain_outage(self, refusal: Error | None = None) -> Error:
         cause = self.obstacle or (refusal if isinstance(refusal, DataLostError) else None)

@@ -169,7 +169,7 @@ class Session:
         self.retired += 1
         if call.is_issued and not call.requests_in_flight:
             self._finish(call, now_s)
-        elif call.deadline_s != math.inf and (call.writes or not call.error):
+        elif call.deadline_s != math.inf:
             call.deadline_s = now_s + self._limits.timeout_s
         if self._busy_tables:
             self._issue(now_s)
