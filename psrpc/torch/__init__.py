@@ -10,7 +10,8 @@ except ModuleNotFoundError as error:
     ) from None
 
 from psrpc.torch.embedding import Embedding, EmbeddingBag, lookup, prefetch
+from psrpc.torch.optimizer import Optimizer
 from psrpc.torch.parameters import Parameters
 from psrpc.torch.updates import step
 
-__all__ = ["Embedding", "EmbeddingBag", "Parameters", "lookup", "prefetch", "step"]
+__all__ = ["Embedding", "EmbeddingBag", "Optimizer", "Parameters", "lookup", "prefetch", "step"]

@@ -1,6 +1,6 @@
 """Embedding modules over tables: a forward pass pulls rows, and a backward pass records their gradients."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from numbers import Integral
 from typing import Any, NamedTuple, NoReturn
 
@@ -16,6 +16,8 @@ from psrpc.kernels.keys import unique
 from psrpc.protocol.wire.operation import Array
 from psrpc.spec import check_choice
 from psrpc.torch.devices import Download, dtype_of, upload
+from psrpc.torch.private import will_accumulate
+from psrpc.torch.ranks import is_distributed
 from psrpc.torch.updates import Updater, updater_of
 
 _ID_DTYPES = (torch.int64, torch.int32, torch.uint64, torch.uint32)
@@ -28,6 +30,9 @@ class _Selection(NamedTuple):
 
 
 class _Module(nn.Module):
+    _recorder: Callable[..., None] | None = None
+    """Set by an `Optimizer`."""
+
     def __init__(
         self, ps: Client, name: str, dim: int, padding_idx: int | None, options: dict[str, Any]
     ) -> None:
@@ -160,13 +165,20 @@ class _Rows(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor | None) -> Any:
-        update = ctx.sources[0][0]._updater.current()
-        for (module, keys), gradient in zip(ctx.sources, gradients, strict=True):
-            if gradient is not None:
-                update.add(module.table, keys, Download(gradient, module._table_dtype))
-        # Only DistributedDataParallel needs the anchors to have gradients. Optimizers skip those with none.
-        is_needed = torch.distributed.is_available() and torch.distributed.is_initialized()
-        return None, *(g.new_empty(0) if is_needed and g is not None else None for g in gradients)
+        updater, update = ctx.sources[0][0]._updater, None
+        # Optimizers spend no time on anchors with no gradient, but DistributedDataParallel needs them.
+        is_needed, results = is_distributed(), []
+        for (module, keys), gradient, (node, _) in zip(
+            ctx.sources, gradients, ctx.next_functions, strict=True
+        ):
+            if is_kept := gradient is not None and will_accumulate(node):
+                part = keys, Download(gradient, module._table_dtype)
+                if record := updater.recorders.get(module.table):
+                    record(part)
+                else:
+                    (update := update or updater.current()).add(module.table, part)
+            results.append(None if gradient is None or (is_kept and not is_needed) else gradient.new_empty(0))
+        return None, *results
 
 
 def lookup(inputs: Mapping[Any, Any]) -> dict[Any, torch.Tensor]:
@@ -179,14 +191,15 @@ def lookup(inputs: Mapping[Any, Any]) -> dict[Any, torch.Tensor]:
 def prefetch(inputs: Mapping[Any, Any], *, stale: bool = False) -> None:
     """Start the pulls of a later `lookup(inputs)`, or of the same modules called one by one with these ids.
 
-    The rows will reflect this client's gradients: inside a step the pull follows the step's push. With `stale`
-    it starts at once, and may miss one push.
+    The rows will reflect this client's gradients: inside a step, or under an `Optimizer`, the pull follows the
+    push. With `stale` it starts at once, and may miss one push.
     """
     if updater := _updater_of_all(inputs):
         wanted = [
             (module.table, module._select(_arguments(given)[0]).keys) for module, given in inputs.items()
         ]
-        updater.pulls.prefetch(wanted, stale, start=stale or updater.step is None)
+        is_trained = torch.is_grad_enabled() and any(module._recorder for module in inputs)
+        updater.pulls.prefetch(wanted, stale, start=stale or not (updater.step or is_trained))
 
 
 def _lookup(inputs: Mapping[Any, Any]) -> dict[Any, torch.Tensor]:

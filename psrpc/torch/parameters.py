@@ -6,10 +6,10 @@ Each parameter has whole rows of its own. So one without a gradient is left out 
 
 import hashlib
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from random import SystemRandom
 from typing import Any, NamedTuple
-from weakref import WeakSet
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -20,12 +20,13 @@ from psrpc.errors import DeadlineError, InvalidArgumentError
 from psrpc.optim import Optimizer
 from psrpc.protocol.wire.operation import Array
 from psrpc.torch.devices import Download, dtype_of, upload
+from psrpc.torch.gradients import Part
 from psrpc.torch.updates import updater_of
 
 ROW = 256
 _LAYOUT_KEY = [2**64 - 1]
 _POLL_S = 0.05
-_open: WeakSet["Parameters"] = WeakSet()
+_open: WeakKeyDictionary["Parameters", None] = WeakKeyDictionary()  # In the order made.
 
 
 class _Place(NamedTuple):
@@ -37,12 +38,16 @@ class Parameters:
     """Keeps the parameters of `module` in the table `name`, where `optimizer` trains them.
 
     When a backward pass or a step ends, their gradients are pushed and cleared, and their new values are pulled.
+    Under an `Optimizer`, its `step` pushes and pulls instead.
     A new table starts from the values of rank 0, or outside a group from those of the first client to come.
 
     Args:
         module: Or some of its parameters, by name. Buffers stay local.
         options: `consistency`, `max_staleness`, `reduce` and `codec`, as for `ps.table`.
     """
+
+    _recorder: Callable[..., None] | None = None
+    """Set by an `Optimizer`."""
 
     def __init__(
         self,
@@ -61,6 +66,7 @@ class Parameters:
         self._places, rows = [], 0
         for parameter in named.values():
             self._places.append(_Place(parameter, slice(rows, rows := rows - (-parameter.numel() // ROW))))
+        self._tensors: list[torch.Tensor] = list(named.values())
         self._keys = np.arange(rows, dtype=np.uint64)
         is_double = any(parameter.dtype == torch.float64 for parameter in named.values())
         table = ps.table(
@@ -78,7 +84,7 @@ class Parameters:
         self.pull()
         self._hooks = [self._watch(parameter) for parameter in named.values()]
         self._updater.parameters.add(self)
-        _open.add(self)
+        _open[self] = None
 
     def pull(self) -> None:
         """Load the servers' values into the module, such as after a barrier."""
@@ -86,14 +92,14 @@ class Parameters:
 
     def assign(self) -> None:
         """Overwrite the servers' values with the module's, such as after `load_state_dict`."""
-        self.table.assign(self._keys, self._pack([place.parameter for place in self._places]).result())
+        self.table.assign(self._keys, self._pack(self._tensors).result())
 
     def close(self) -> None:
         """Leave the module with its present values, as a plain one."""
         for hook in self._hooks:
             hook.remove()
         self._updater.parameters.discard(self)
-        _open.discard(self)
+        _open.pop(self, None)
 
     def _watch(self, parameter: torch.Tensor) -> Any:
         is_trained = parameter.requires_grad  # A frozen one takes no hook, yet may thaw later.
@@ -102,11 +108,17 @@ class Parameters:
         return hook
 
     def _on_gradient(self, _: torch.Tensor) -> None:
-        self._updater.current().parameters.add(self)
+        if self._recorder:
+            self._recorder()
+        else:
+            self._updater.current().parameters.add(self)
 
-    def _take_gradients(self) -> tuple[Array, Download] | None:
-        used = [(rows, p.grad.to_dense()) for p, rows in self._places if p.grad is not None]
-        self._drop_gradients()
+    def _gradients(self, weight_of: Callable[[torch.Tensor], int] = lambda _: 1) -> Part | None:
+        used = [
+            (rows, p.grad.to_dense() if weight == 1 else p.grad.to_dense().to(dtype_of(self.table)) * weight)
+            for p, rows in self._places
+            if p.grad is not None and (weight := weight_of(p))
+        ]
         if not used:
             return None
         return np.concatenate([self._keys[rows] for rows, _ in used]), self._pack([grad for _, grad in used])
@@ -159,6 +171,12 @@ class Parameters:
         finally:
             lock.push([0], [-1])
         return True
+
+
+def parameters_of(model: nn.Module) -> list[Parameters]:
+    """Those that hold any of the model's parameters."""
+    own = set(map(id, model.parameters()))
+    return [each for each in _open if not own.isdisjoint(map(id, each._tensors))]
 
 
 def _dense(module: nn.Module | Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:

@@ -2,20 +2,22 @@
 
 import math
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
 from numbers import Real
 from typing import Protocol
-from weakref import WeakSet, WeakValueDictionary
+from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
 
 import numpy as np
-import torch
 
 from psrpc.client.blocking import Client, Table
+from psrpc.client.handles import set_lr
 from psrpc.errors import InvalidArgumentError
+from psrpc.protocol.client.call import OpenTable
 from psrpc.protocol.wire.operation import NO_KEYS, Array
-from psrpc.torch.devices import Download
+from psrpc.torch.gradients import Part, Rows, joined
+from psrpc.torch.private import Passes
 from psrpc.torch.pulls import Pulls
 
 _lock = threading.Lock()
@@ -27,9 +29,10 @@ class DenseParameters(Protocol):
 
     table: Table
     _keys: Array
+    _recorder: Callable[..., None] | None
 
     def pull(self) -> None: ...
-    def _take_gradients(self) -> tuple[Array, Download] | None: ...
+    def _gradients(self) -> Part | None: ...
     def _drop_gradients(self) -> None: ...
     def _load(self, values: Array) -> None: ...
 
@@ -38,22 +41,22 @@ class Update:
     """The gradients of one push."""
 
     def __init__(self) -> None:
-        self.rows: dict[Table, list[tuple[Array, Download]]] = {}
+        self.rows: dict[Table, list[Part]] = {}
         self.parameters: set[DenseParameters] = set()
 
-    def add(self, table: Table, keys: Array, gradients: Download) -> None:
-        self.rows.setdefault(table, []).append((keys, gradients))
+    def add(self, table: Table, part: Part) -> None:
+        self.rows.setdefault(table, []).append(part)
 
-    def pushes(self, scale: float) -> dict[Table, tuple[Array, Array]]:
+    def pushes(self, scale: float) -> dict[Table, Rows]:
         for parameters in self.parameters:
-            if taken := parameters._take_gradients():
-                self.add(parameters.table, *taken)
+            if part := parameters._gradients():
+                self.add(parameters.table, part)
+            parameters._drop_gradients()
         pushes = {}
         for table, parts in self.rows.items():
-            values = _join([gradients.result() for _, gradients in parts])
+            _, values = pushes[table] = joined([(keys, gradients.result()) for keys, gradients in parts])
             if scale != 1:
                 values *= scale
-            pushes[table] = _join([keys for keys, _ in parts]), values
         return pushes
 
 
@@ -65,8 +68,12 @@ class Updater:
         self.pulls = Pulls(ps)
         self.parameters: WeakSet[DenseParameters] = WeakSet()
         self.step: Update | None = None
+        self.recorders: WeakValueDictionary[Table, Callable[..., None]] = WeakValueDictionary()
+        """What takes the gradients of each table that an `Optimizer` steps. Its model's modules keep it alive."""
+        self.rates: WeakKeyDictionary[Table, float] = WeakKeyDictionary()
+        """Those that the servers are known to have."""
         self._tables: WeakValueDictionary[str, Table] = WeakValueDictionary()
-        self._passes: WeakValueDictionary[int, Update] = WeakValueDictionary()
+        self._passes: Passes[Update] = Passes()
         self._unawaited: Future[None] | None = None
 
     def adopt(self, table: Table) -> Table:
@@ -77,44 +84,58 @@ class Updater:
                 known = self._tables[table.name] = table
             return known
 
+    def tables(self) -> list[Table]:
+        with _lock:
+            return list(self._tables.values())
+
     def current(self) -> Update:
         """Where the running backward pass leaves its gradients."""
-        if self.step is not None:
-            return self.step
-        task = torch._C._current_graph_task_id()
-        with _lock:
-            if (update := self._passes.get(task)) is None:
-                # Only the callback holds the update, so a pass that fails takes its gradients with it.
-                update = self._passes[task] = Update()
-                torch.autograd.Variable._execution_engine.queue_callback(lambda: self.push(update))
-            return update
+        return self.step or self._passes.current(Update, lambda u: self.send(u.pushes(1), u.parameters, {})())
 
-    def clocked_tables(self) -> list[Table]:
-        """Those in which other workers wait for this one."""
-        with _lock:
-            return [table for table in self._tables.values() if table._table.clock is not None]
-
-    def push(
-        self, update: Update, scale: float = 1, wait: bool = True, ticks: tuple[Table, ...] = ()
-    ) -> None:
-        pushes = {table: (NO_KEYS, np.empty((0, table.dim), table.dtype)) for table in ticks}
-        pushes |= update.pushes(scale)
+    def send(
+        self,
+        pushes: dict[Table, Rows],
+        parameters: Collection[DenseParameters],
+        rates: dict[Table, float],
+        wait: bool = True,
+    ) -> Callable[[], None]:
+        """Set the rates, push, and ask for what that changes. Returns what waits, and loads `parameters`."""
+        rated = self._set_rates(rates)
         try:
             sent = self.ps.push_many_async(pushes, copy=False)
         except InvalidArgumentError:  # A refused push still ends a sync round, which changes the rows.
             self.pulls.after_push(pushes)
-            for each in update.parameters:
+            for each in parameters:
                 each.pull()
             raise
-        dense = self.ps.pull_many_async({each.table: each._keys for each in update.parameters}, copy=False)
+        wanted = {each.table: each._keys for each in parameters}
+        dense = self.ps.pull_many_async(wanted, copy=False) if wanted else None
         self.pulls.after_push(pushes)
         earlier, self._unawaited = self._unawaited, None if wait else sent
-        if earlier:
-            earlier.result()
-        if wait:
-            sent.result()
-        for each in update.parameters:
-            each._load(dense.result()[each.table])
+
+        def finish() -> None:
+            for outcome in (earlier, *rated, sent if wait else None):
+                if outcome:
+                    outcome.result()
+            self.rates.update(rates)
+            if dense:
+                for each in parameters:
+                    each._load(dense.result()[each.table])
+
+        return finish
+
+    def _set_rates(self, rates: dict[Table, float]) -> list[Future[None]]:
+        changed: dict[float, list[OpenTable]] = {}
+        for table, rate in rates.items():
+            if self.rates.get(table) != rate:
+                self.rates.pop(table, None)
+                changed.setdefault(rate, []).append(table._table)
+        calls = [set_lr(self.ps._driver, tables, rate) for rate, tables in changed.items()]
+        return [self.ps._driver.start(call) for call in calls]
+
+
+def no_rows(table: Table) -> Rows:
+    return NO_KEYS, np.empty((0, table.dim), table.dtype)
 
 
 def updater_of(ps: Client) -> Updater:
@@ -131,6 +152,7 @@ def step(ps: Client, grad_scale: float = 1, *, wait: bool = True) -> Iterator[No
     """Accumulate gradients, and on leaving push them once to the table of every module of `ps`.
 
     A sync or bounded table that was not used gets an empty push. If the block raises, nothing is pushed.
+    Tables that an `Optimizer` steps are left to it.
 
     Args:
         grad_scale: Multiplies what is pushed.
@@ -149,13 +171,12 @@ def step(ps: Client, grad_scale: float = 1, *, wait: bool = True) -> Iterator[No
         yield
     except BaseException:
         for parameters in updater.parameters:
-            parameters._drop_gradients()
+            if not parameters._recorder:
+                parameters._drop_gradients()
         raise
     finally:
         updater.step = None
-    update.parameters.update(updater.parameters)
-    updater.push(update, float(grad_scale), wait, tuple(updater.clocked_tables()))
-
-
-def _join(arrays: list[Array]) -> Array:
-    return arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
+    update.parameters.update(each for each in updater.parameters if not each._recorder)
+    # Other workers wait for this one in the tables that have a clock.
+    ticks = {t: no_rows(t) for t in updater.tables() if t._table.clock and t not in updater.recorders}
+    updater.send(ticks | update.pushes(float(grad_scale)), update.parameters, {}, wait)()

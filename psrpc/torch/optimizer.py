@@ -1,0 +1,411 @@
+"""An optimizer under which rows behave like any other parameter."""
+
+import logging
+import math
+from collections.abc import Callable
+from enum import IntEnum
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import distributed, nn
+from torch.distributed.algorithms.join import Join, Joinable, JoinHook
+from torch.nn.parallel import DistributedDataParallel
+
+from psrpc.client.blocking import Table
+from psrpc.errors import InvalidArgumentError
+from psrpc.kernels.keys import all_finite
+from psrpc.protocol.wire.operation import Array
+from psrpc.torch.embedding import _Module
+from psrpc.torch.gradients import Gradient, Part, Proxy, Rows
+from psrpc.torch.joining import Shadow, join_with
+from psrpc.torch.parameters import Parameters, parameters_of
+from psrpc.torch.private import Passes
+from psrpc.torch.ranks import Ranks, norm
+from psrpc.torch.updates import Updater, no_rows
+
+_CYCLED = ("momentum", "betas")  # Some schedulers read these in every group.
+
+log = logging.getLogger(__name__)
+
+
+class _Call(IntEnum):
+    JOINED = 0
+    UNSCALE = 1
+    CLIP = 2
+    STEP = 3
+
+
+class _Meeting(NamedTuple):
+    """What the ranks have told each other."""
+
+    call: _Call
+    active: Array
+    """The ranks that have not run out of inputs. The first speaks for all in `numbers`."""
+    has_overflow: bool
+    numbers: list[float]
+
+
+class _Member(NamedTuple):
+    table: Table
+    updater: Updater
+    source: Gradient | Parameters
+    group: dict[str, Any]
+
+
+class _Recorded:
+    """What one backward pass has found."""
+
+    def __init__(self) -> None:
+        self.parts: list[tuple[Gradient, Part]] = []
+
+
+class Optimizer(torch.optim.Optimizer, Joinable):
+    """Steps the tables of `model`, its `Parameters`, and the optimizer `dense`, when `step` is called.
+
+    `param_groups` has the groups of `dense`, then one for each table, whose "lr" reaches the servers.
+    With a default process group, every rank makes one, and the tables' gradients are averaged over the ranks.
+    """
+
+    def __init__(self, model: nn.Module, dense: torch.optim.Optimizer | None = None) -> None:
+        if not isinstance(model, nn.Module):
+            raise InvalidArgumentError(f"pass the model itself, not {type(model).__name__}")
+        if isinstance(dense, Optimizer) or not isinstance(dense, torch.optim.Optimizer | None):
+            raise InvalidArgumentError(
+                f"dense must be one of PyTorch's optimizers, not {type(dense).__name__}"
+            )
+        self._dense = dense
+        self._members = self._find_members(model)
+        self._gradients = [each.source for each in self._members if isinstance(each.source, Gradient)]
+        self._parameters = [each.source for each in self._members if isinstance(each.source, Parameters)]
+        self._device = next(model.parameters()).device
+        # A GradScaler looks only at gradients. Through this one it learns of every rank's overflows.
+        self._witness = torch.empty(0, device=self._device)
+        self._members[0].group["params"].append(self._witness)
+        super().__init__([each.group for each in self._members], {})
+        Joinable.__init__(self)
+        self._link_dense()
+        if dense:
+            self.defaults = dense.defaults
+            dense.register_load_state_dict_post_hook(lambda _: self._link_dense())
+        self._ranks = Ranks()
+        self._passes: Passes[_Recorded] = Passes()
+        self._norms: dict[float, dict[Any, float]] = {}
+        self._shadow = Shadow(self._follow, self._pull_parameters)
+        self._counts_joined = True
+        wrappers = [each for each in model.modules() if isinstance(each, DistributedDataParallel)]
+        self._averaged = {id(parameter) for each in wrappers for parameter in each.parameters()}
+        for wrapper in wrappers:
+            join_with(wrapper, self)
+        self._take_over(model)
+        self._show_witness()
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Step every table and `dense`. If any gradient on any rank is not finite, nothing steps."""
+        if torch.compiler.is_compiling():
+            return torch.compiler.disable(self._step)(closure)  # type: ignore[no-untyped-call]
+        return self._step(closure)
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        for gradient in self._gradients:
+            gradient.anchor.grad = None
+            gradient.clear()
+        for parameter in self._held():
+            parameter.grad = (
+                None if set_to_none or parameter.grad is None else parameter.grad.detach().zero_()
+            )
+        if self._dense:
+            self._dense.zero_grad(set_to_none)
+
+    @torch.no_grad()
+    def clip_grad_norm_(
+        self, max_norm: float, norm_type: float = 2.0, error_if_nonfinite: bool = False
+    ) -> torch.Tensor:
+        """As `nn.utils.clip_grad_norm_`, on the dense and the tables' gradients together. Returns their norm."""
+        order, dense = _checked_order(norm_type), self._dense_grads()
+        own = [
+            torch.linalg.vector_norm(_values(grad), order).to(self._device, torch.float64) for grad in dense
+        ]
+        meeting = self._meet(_Call.CLIP, [order, norm(torch.stack(own).tolist() if own else [], order)])
+        total = norm([meeting.numbers[1], *self._table_norms(meeting)], order)
+        if error_if_nonfinite and not math.isfinite(total):
+            raise RuntimeError(f"the gradients' norm is {total}, so they cannot be clipped")
+        if not (factor := float(max_norm) / (total + 1e-6)) >= 1:
+            for grad in (*dense, *self._held_grads()):
+                grad.mul_(factor)
+            for gradient in self._gradients:
+                gradient.scale(factor)
+        return torch.tensor(total, dtype=self._dtype(), device=self._device)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Add a group to `dense`."""
+        if any(param_group is each.group for each in self._members):
+            self.param_groups.append(param_group)
+        elif self._dense:
+            self._dense.add_param_group(param_group)
+            self._link_dense()
+        else:
+            raise InvalidArgumentError("only a dense optimizer takes more parameters; pass one to Optimizer")
+
+    def state_dict(self) -> dict[str, Any]:
+        """That of `dense`, and the tables' groups. The rows' state is on the servers: see `psrpc.torch.save`."""
+        saved = self._dense.state_dict() if self._dense else {"state": {}, "param_groups": []}
+        return {**saved, "tables": [{**each.group, "params": []} for each in self._members]}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        saved = dict(state_dict)
+        groups = saved.pop("tables", ())
+        if len(groups) != len(self._members):
+            raise InvalidArgumentError(
+                f"the state is of an optimizer with {len(groups)} tables, and this one has {len(self._members)}"
+            )
+        if self._dense:
+            self._dense.load_state_dict(saved)
+        elif saved["param_groups"]:
+            raise InvalidArgumentError("the state has a dense optimizer's, and this optimizer was given none")
+        for member, group in zip(self._members, groups, strict=True):
+            member.group.update({key: group[key] for key in group if key not in ("params", "table")})
+
+    def join_hook(self, **kwargs: Any) -> JoinHook:
+        self._counts_joined = kwargs.get("divide_by_initial_world_size", True)
+        self._current_ranks()
+        return self._shadow
+
+    @property
+    def join_device(self) -> torch.device:
+        return self._device
+
+    @property
+    def join_process_group(self) -> Any:
+        return distributed.group.WORLD
+
+    def _find_members(self, model: nn.Module) -> list[_Member]:
+        in_dense = {id(parameter) for parameter in self._dense_parameters()}
+        cycled = {
+            key: self._dense.defaults[key] for key in _CYCLED if self._dense and key in self._dense.defaults
+        }
+        members: dict[Table, _Member] = {}
+
+        def add(
+            table: Table, updater: Updater, source: Gradient | Parameters, own: list[torch.Tensor]
+        ) -> None:
+            rate = optimizer.lr if (optimizer := table._spec.optimizer) else 1.0
+            group = {"params": own, "lr": rate, "table": table.name, **cycled}
+            members[table] = _Member(table, updater, source, group)
+
+        for module in model.modules():
+            if isinstance(module, _Module) and module.table not in members:
+                own: list[torch.Tensor] = [] if id(module.anchor) in in_dense else [module.anchor]
+                add(module.table, module._updater, Gradient(module.anchor), own)
+        for held in parameters_of(model):
+            if held.table in members or not in_dense.isdisjoint(map(id, held._tensors)):
+                raise InvalidArgumentError(
+                    f"the parameters in table {held.table.name!r} would step twice; give them to one Parameters, "
+                    "and not to the dense optimizer"
+                )
+            add(held.table, held._updater, held, list(held._tensors))
+        if not members:
+            raise InvalidArgumentError(
+                "the model has no psrpc.torch module, and no Parameters holds its parameters"
+            )
+        return list(members.values())
+
+    def _take_over(self, model: nn.Module) -> None:
+        """From now on backward passes push nothing, for as long as the model lives."""
+        recorders = {each.table: partial(self._record, each.source) for each in self._members}
+        for table, updater, source, _ in self._members:
+            updater.recorders[table] = recorders[table]
+            updater.rates.pop(table, None)
+            if isinstance(source, Gradient):
+                source.norm, source.on_change = self._norm_of, self._norms.clear
+        for owner in (*model.modules(), *self._parameters):
+            if isinstance(owner, _Module | Parameters):
+                owner._recorder = recorders[owner.table]
+
+    def _link_dense(self) -> None:
+        """The groups are shared, so that a scheduler's changes reach `dense`."""
+        if self._dense:
+            self.state = self._dense.state
+            self.param_groups = [*self._dense.param_groups, *(each.group for each in self._members)]
+
+    def _show_witness(self) -> None:
+        if self._witness.grad is None:
+            self._witness.grad = proxy = Proxy.of(self._witness)
+            proxy.has_overflow = lambda: (
+                self._meet(_Call.UNSCALE, has_overflow=self._has_overflow()).has_overflow
+            )
+
+    def _record(self, source: Gradient | Parameters, part: Part | None = None) -> None:
+        recorded = self._passes.current(self._begin_pass, self._end_pass)
+        if part and isinstance(source, Gradient):
+            recorded.parts.append((source, part))
+
+    def _begin_pass(self) -> _Recorded:
+        for gradient in self._gradients:
+            gradient.notice_clearing()
+        return _Recorded()
+
+    def _end_pass(self, recorded: _Recorded) -> None:
+        for gradient, part in recorded.parts:
+            gradient.add(part)
+        for gradient in self._gradients:  # Even the unused, so that every rank has the same.
+            gradient.show()
+        self._show_witness()
+        self._norms.clear()
+
+    def _step(self, closure: Callable[[], Any] | None) -> Any:
+        with torch.enable_grad():
+            loss = closure() if closure else None
+        rates = [float(each.group["lr"]) for each in self._members]
+        meeting = self._meet(_Call.STEP, rates, self._has_overflow())
+        if meeting.has_overflow:
+            log.warning("skipped a step, since a gradient holds NaN or infinity")
+            return loss
+        waits = self._push(meeting)
+        shown = [gradient for gradient in self._gradients if gradient.anchor.grad is not None]
+        try:
+            for gradient in shown:  # `dense` may hold the anchors, and would spend time on each.
+                gradient.anchor.grad, gradient.has_stepped = None, True
+            if self._dense:
+                self._dense.step()
+        finally:
+            for gradient in shown:
+                gradient.show()
+            for wait in waits:
+                wait()
+        return loss
+
+    def _push(self, meeting: _Meeting) -> list[Callable[[], None]]:
+        """Send this rank's share of a step. Returns what waits for it."""
+        pushes: dict[Updater, dict[Table, Rows]] = {each.updater: {} for each in self._members}
+        rates: dict[Updater, dict[Table, float]] = {updater: {} for updater in pushes}
+        for member, rate in zip(self._members, meeting.numbers, strict=False):
+            table, updater, factor = member.table, member.updater, 1 / self._divisor(meeting)
+            if table._spec.optimizer:
+                rates[updater][table] = rate
+            else:
+                factor *= rate
+            if table._spec.reduce == "mean" and self._ranks.world:  # The servers will divide too.
+                factor *= updater.ps.workers or 1
+            if rows := self._rows(member, meeting):
+                pushes[updater][table] = rows if factor == 1 else (rows[0], rows[1] * factor)
+            elif table._spec.clocked:
+                pushes[updater][table] = no_rows(table)
+        return [
+            updater.send(
+                pushes[updater], [p for p in self._parameters if p in updater.parameters], rates[updater]
+            )
+            for updater in pushes
+        ]
+
+    def _rows(self, member: _Member, meeting: _Meeting) -> Rows | None:
+        """This rank's term of the sum over ranks."""
+        if self._ranks.rank not in meeting.active:
+            return None
+        if isinstance(member.source, Gradient):
+            return member.source.rows()
+        if member.source not in member.updater.parameters:  # It has been closed.
+            return None
+        # What DistributedDataParallel has averaged is the same on every active rank, so one sends it for all.
+        weight = self._divisor(meeting) if self._ranks.rank == meeting.active[0] else 0
+        part = member.source._gradients(lambda parameter: weight if id(parameter) in self._averaged else 1)
+        return part and (part[0], part[1].result())
+
+    def _divisor(self, meeting: _Meeting) -> int:
+        return self._ranks.size if self._counts_joined else len(meeting.active)
+
+    def _table_norms(self, meeting: _Meeting) -> list[float]:
+        tables = [self._rows(each, meeting) or no_rows(each.table) for each in self._members]
+        return [
+            size / self._divisor(meeting) for size in self._ranks.norms_of_sums(tables, meeting.numbers[0])
+        ]
+
+    def _norm_of(self, gradient: Gradient, order: float) -> float:
+        """For `nn.utils.clip_grad_norm_`, which asks for one table after another."""
+        if self._ranks.size > 1 and not self._averaged.issuperset(map(id, self._held())):
+            raise InvalidArgumentError(
+                "the gradients of a Parameters are not yet averaged over ranks; call optimizer.clip_grad_norm_"
+            )
+        if (norms := self._norms.get(order)) is None:
+            found = self._table_norms(self._meet(_Call.CLIP, [_checked_order(order)]))
+            norms = self._norms[order] = {
+                each.source: size for each, size in zip(self._members, found, strict=True)
+            }
+        return norms[gradient]
+
+    @torch.no_grad()
+    def _has_overflow(self) -> bool:
+        for gradient in self._gradients:
+            if (rows := gradient.rows()) and not all_finite.run(rows[1], rows[1].itemsize):
+                return True
+        grads = (*self._dense_grads(), *self._held_grads())
+        ends = [end.to(self._device) for grad in grads for end in _values(grad).aminmax()]
+        return bool(ends) and not torch.stack(ends).isfinite().all()
+
+    def _meet(self, call: _Call, numbers: list[float] | None = None, has_overflow: bool = False) -> _Meeting:
+        """Every rank comes here before it needs the others, so one that has joined learns what to do."""
+        ranks = self._current_ranks()
+        if call and ranks.world:
+            Join.notify_join_context(self)
+        told = [float(call), has_overflow, *(numbers or ())]
+        reports = ranks.gather(told + [0.0] * (len(self._members) + 3 - len(told)))
+        active = np.flatnonzero(reports[:, 0])
+        first = reports[active[0] if len(active) else 0].tolist()
+        if ranks.size > 1 and (reports[active, 0] != first[0]).any():
+            calls = ", ".join(_Call(number).name.lower() for number in reports[:, 0])
+            raise InvalidArgumentError(f"every rank must make the same calls, but they are at: {calls}")
+        return _Meeting(_Call(first[0]), active, bool(reports[:, 1].any()), first[2:])
+
+    def _follow(self) -> bool:
+        """Take part in one call of the ranks that still have inputs. False once none has."""
+        meeting = self._meet(_Call.JOINED)
+        if meeting.call == _Call.CLIP:
+            self._table_norms(meeting)
+        elif meeting.call == _Call.STEP and not meeting.has_overflow:
+            for wait in self._push(meeting):
+                wait()
+        return meeting.call != _Call.JOINED
+
+    def _pull_parameters(self) -> None:
+        for held in self._parameters:
+            held.pull()
+
+    def _current_ranks(self) -> Ranks:
+        if not self._ranks.is_current:
+            self._ranks = Ranks()
+        return self._ranks
+
+    def _dense_parameters(self) -> list[torch.Tensor]:
+        return [each for group in self._dense.param_groups for each in group["params"]] if self._dense else []
+
+    def _dense_grads(self) -> list[torch.Tensor]:
+        return [p.grad for p in self._dense_parameters() if p.numel() and p.grad is not None]
+
+    def _held(self) -> list[torch.Tensor]:
+        return [parameter for held in self._parameters for parameter in held._tensors]
+
+    def _held_grads(self) -> list[torch.Tensor]:
+        return [parameter.grad for parameter in self._held() if parameter.grad is not None]
+
+    def _dtype(self) -> torch.dtype:
+        is_double = any(each.table.dtype == np.float64 for each in self._members)
+        return torch.float64 if is_double else torch.float32
+
+
+def _values(grad: torch.Tensor) -> torch.Tensor:
+    """Its real numbers, of which there is at least one."""
+    grad = grad.coalesce().values() if grad.is_sparse else grad
+    return (
+        torch.view_as_real(grad.resolve_conj())
+        if grad.is_complex()
+        else grad
+        if grad.numel()
+        else grad.new_zeros(1)
+    )
+
+
+def _checked_order(norm_type: float) -> float:
+    if not (order := float(norm_type)) > 0:
+        raise InvalidArgumentError(f"norm_type must be above 0, not {norm_type!r}")
+    return order
