@@ -2,7 +2,7 @@
 
 `tables` is int64: the tables' ids in ascending order, then their descriptors' addresses. `lookup` starts as zeros and
 remembers where the batch's keys are, so a push can reuse that of the pull before it. It has a place (int64) for each
-key, a record for each operation, and then each key's shard (uint16).
+key, a record for each operation, each key's shard (uint16) and, at its end, the address of each key's payload (int64).
 """
 
 from typing import Any
@@ -25,7 +25,7 @@ from psrpc.kernels.memory import CACHE_LINE, call, copy, pointer, prefetch_span
 from psrpc.kernels.span import IN, OUT, Span
 from psrpc.spec import IDLE_BYTES
 from psrpc.store import descriptor as field
-from psrpc.store.index import directory, pool
+from psrpc.store.index import buckets, directory, pool
 from psrpc.store.index.directory import BLOCK
 
 AHEAD = 32  # Records between asking for one and using it.
@@ -34,7 +34,7 @@ _RECORD_BYTES = 32
 
 
 def new_lookup(headers: bytes, key_bytes: int) -> bytearray:
-    return bytearray(key_bytes + key_bytes // 4 + len(headers))  # A header is longer than a record.
+    return bytearray(2 * key_bytes + key_bytes // 4 + len(headers))  # A header is longer than a record.
 
 
 def places_and_shards(lookup: bytearray, count: int) -> tuple[Array, Array]:
@@ -51,11 +51,12 @@ def _descriptor(tables: Span, table: int) -> int:
 
 
 @called
-def _bind(headers: Span, keys: Span, lookup: Span) -> tuple[int, int]:
-    """Forget what `lookup` knows of other operations. Returns the addresses of its records and its shards."""
+def _bind(headers: Span, keys: Span, lookup: Span) -> tuple[int, int, int]:
+    """Forget what `lookup` knows of other operations. Returns the addresses of its records, shards and payloads."""
     records, is_same = lookup.address + keys.size, True
     shards = records + _RECORD_BYTES * count_of(headers)
-    if shards + keys.size // 4 > lookup.address + lookup.size:
+    payloads = lookup.address + lookup.size - keys.size & -8
+    if shards + keys.size // 4 > payloads:
         raise ValueError("a lookup is too small for its batch")
     for position in range(count_of(headers)):
         table, _, _, count, _ = header_of(headers, position)
@@ -63,16 +64,16 @@ def _bind(headers: Span, keys: Span, lookup: Span) -> tuple[int, int]:
         is_same = is_same and record[_TABLE] == table and record[_COUNT] == count
         if not is_same:
             record[_TABLE], record[_COUNT], record[_VERSION] = table, count, 0
-    return records, shards
+    return records, shards, payloads
 
 
 @helper
-def _find(table: int, record: Any, keys: int, places: int, shards: int) -> None:
+def _find(table: int, record: Any, keys: int, places: int, shards: int, payloads: int) -> None:
     version = pointer(table, np.int64)[field.VERSION]
     if record[_VERSION] != version:
         record[_VERSION], record[_MISSING] = (
             version,
-            directory.find(table, keys, record[_COUNT], places, shards),
+            directory.find(table, keys, record[_COUNT], places, shards, payloads),
         )
 
 
@@ -94,7 +95,7 @@ def _gather(places: int, count: int, blank: int, out: int, size: int) -> None:
 @kernel(IN, IN, IN, OUT, OUT, INT)
 def read(headers: Span, keys: Span, tables: Span, lookup: Span, out: Span, size_field: int) -> None:
     """Answer the pulls whose tables exist, with ROW_BYTES or RECORD_BYTES for each key."""
-    (records, shards), seen, row = _bind(headers, keys, lookup), 0, out.address
+    (records, shards, payloads), seen, row = _bind(headers, keys, lookup), 0, out.address
     for position in range(count_of(headers)):
         table_id, kind, _, count, _ = header_of(headers, position)
         table = _descriptor(tables, table_id)
@@ -111,7 +112,7 @@ def read(headers: Span, keys: Span, tables: Span, lookup: Span, out: Span, size_
                     lookup.address + 8 * start,
                     min(BLOCK, seen + count - start),
                 )
-                absent = directory.find(table, key, length, places, shards + 2 * start)
+                absent = directory.find(table, key, length, places, shards + 2 * start, payloads + 8 * start)
                 if size == 4:
                     _gather(places, length, blank, row, 4)
                 elif size == CACHE_LINE:  # A common size, and a known one needs no tests for each row.
@@ -137,7 +138,7 @@ def find(headers: Span, keys: Span, tables: Span, lookup: Span) -> tuple[int, bo
 
     Returns the most that the new ones count against --max-memory, and whether a table must `reserve` for them.
     """
-    (records, shards), size, is_short = _bind(headers, keys, lookup), 0, False
+    (records, shards, payloads), size, is_short = _bind(headers, keys, lookup), 0, False
     for sign in (
         1,
         -1,
@@ -151,7 +152,8 @@ def find(headers: Span, keys: Span, tables: Span, lookup: Span) -> tuple[int, bo
                     pointer(table, np.int64),
                     pointer(records + _RECORD_BYTES * position, np.int64),
                 )
-                _find(table, record, keys.address + 8 * seen, lookup.address + 8 * seen, shards + 2 * seen)
+                at = 8 * seen
+                _find(table, record, keys.address + at, lookup.address + at, shards + 2 * seen, payloads + at)
                 fields[field.HELD_KEYS] += sign * record[_MISSING]
                 while sign > 0 and record[_MISSING] and table:
                     d = directory.at(table)
@@ -172,15 +174,11 @@ def write(
     Returns that one's position, or -1, and what `directory.insert` lacked if that was the reason.
     With `is_manual`, the caller is a table's own store. Its values may then be whole records, or none.
     """
-    (records, all_shards), seen, value = _bind(headers, keys, lookup), 0, values.address
+    (records, all_shards, all_payloads), seen, value = _bind(headers, keys, lookup), 0, values.address
     for position in range(count_of(headers)):
         table_id, kind, flags, count, width = header_of(headers, position)
-        key, places, shards, rows = (
-            keys.address + 8 * seen,
-            lookup.address + 8 * seen,
-            all_shards + 2 * seen,
-            value,
-        )
+        key, places, payloads = keys.address + 8 * seen, lookup.address + 8 * seen, all_payloads + 8 * seen
+        shards, rows = all_shards + 2 * seen, value
         seen, value = seen + count, value + carried(kind, count, width)
         if position < first:
             continue
@@ -192,16 +190,18 @@ def write(
             return position, directory.DONE
         if count and not is_manual and width != fields[field.ROW_BYTES]:
             raise ValueError("a write's rows do not have their table's size")
-        _find(table, record, key, places, shards)
+        _find(table, record, key, places, shards, payloads)
         while record[_MISSING]:  # Once, unless another process rewrites the keys in shared memory.
             lack = directory.insert(table, key, count, places, kind == PUSH)
             if lack != directory.DONE:
                 record[_VERSION] = fields[field.VERSION]  # So that the next try goes on from here.
                 return position, lack
             record[_VERSION] = 0
-            _find(table, record, key, places, shards)
+            _find(table, record, key, places, shards, payloads)
         place = pointer(places, np.int64)
         _prefetch_first(places, count, fields[field.RECORD_BYTES])
+        for i in range(count if fields[field.TRACKS] else 0):
+            buckets.mark(pointer(payloads, np.int64)[i])
         if kind == ASSIGN:
             for i in range(count):
                 if i + AHEAD < count:

@@ -1,6 +1,6 @@
 """A table as kernels see it: an array of int64, with these fields. Names in the plural hold addresses."""
 
-FIELDS = 29
+FIELDS = 30
 (
     # The index. See index/directory.py.
     VERSION,  # It rises whenever a place found earlier, or its absence, may have become wrong.
@@ -14,6 +14,7 @@ FIELDS = 29
     PAGES,
     RECORDS,
     SALT,
+    TRACKS,  # Whether a write marks its keys. See index/marks.py.
     # The records.
     BLANK,  # The address of a new record.
     ROW_BYTES,

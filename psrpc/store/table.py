@@ -11,7 +11,7 @@ from psrpc.kernels.jit import Array
 from psrpc.spec import IDLE_BYTES, TableSpec, empty_bytes, rows_bytes
 from psrpc.store import batches, initializers
 from psrpc.store import descriptor as field
-from psrpc.store.index import directory
+from psrpc.store.index import directory, marks
 from psrpc.store.index.index import Index
 from psrpc.store.layout import blank_record
 from psrpc.store.optimizers import custom
@@ -26,7 +26,7 @@ def prepare(spec: TableSpec) -> None:
 
     Raises InvalidArgumentError if this process cannot run the table's optimizer.
     """
-    kernels = [*batches.KERNELS, *directory.KERNELS]
+    kernels = [*batches.KERNELS, *directory.KERNELS, *marks.KERNELS]
     if isinstance(spec.optimizer, optim.Custom):
         spec.optimizer.definition()  # Fail before the long wait, not after.
     else:
@@ -166,6 +166,20 @@ class TableStore:
         for group in self._index.groups(chosen, count):
             keys = self._index.keys(group)
             yield from (keys[start : start + count] for start in range(0, len(keys), count))
+
+    def track(self) -> None:
+        """From now on, every write marks its keys."""
+        self._descriptor[field.TRACKS] = True
+        self._descriptor[field.VERSION] += 1  # Earlier lookups do not say where the marks are.
+
+    def mark(self, keys: Array) -> None:
+        """Mark those of the keys that are stored."""
+        marks.mark.run(self._index.directory, keys)
+
+    def take_marks(self, chosen: Array, *, is_marked: bool = True) -> Array:
+        """Clear the chosen shards' marks. Returns the keys that had one, or else those that had none."""
+        keys = np.empty(self._index.sizes[chosen].sum(), np.uint64)
+        return keys[: marks.take.run(self._index.directory, chosen, is_marked, keys)].copy()
 
     def export(self, keys: Array) -> tuple[Array, Array]:
         """Those of the keys that are stored, and their records as uint8[n, record_bytes]."""

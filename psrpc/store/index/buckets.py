@@ -1,7 +1,7 @@
 """A page of the index: a small hash table of buckets, each one cache line.
 
-A bucket holds five keys, a 32-bit payload for each, its count, and how many keys passed over it because
-it was full. A search ends at a bucket that none passed, so no key is reserved and a delete leaves no mark.
+A bucket holds five keys, a 32-bit payload and a mark for each, its count, and how many keys passed over it
+because it was full. A search ends at a bucket that none passed, so no key is reserved and a delete leaves no trace.
 Pages, buckets and payloads are named by their addresses.
 """
 
@@ -19,9 +19,9 @@ PAGE_BYTES = 2**14
 BUCKETS = PAGE_BYTES // CACHE_LINE
 PAGE_KEYS = BUCKETS * SLOTS * 77 // 100  # A fuller page would save memory and lengthen searches.
 
-# Within a bucket: the payloads' offset in bytes, and the positions of the two uint16 counters.
-_PAYLOADS = 8 * SLOTS
-_COUNT, _PASSED = 30, 31
+# Within a bucket: offsets in bytes, and then the position of a uint16.
+_PAYLOADS, _COUNT, _MARKS = 8 * SLOTS, 60, 61
+_PASSED = 31
 
 
 @helper
@@ -37,7 +37,23 @@ def following(bucket: int) -> int:
 
 @helper
 def count(bucket: int) -> Any:
-    return np.int64(pointer(bucket, np.uint16)[_COUNT])
+    return np.int64(pointer(bucket, np.uint8)[_COUNT])
+
+
+@helper
+def marks(bucket: int) -> Any:
+    """A bit for each slot."""
+    return np.int64(pointer(bucket, np.uint8)[_MARKS])
+
+
+@helper
+def set_mark(bucket: int, slot: int, bit: int) -> None:
+    pointer(bucket, np.uint8)[_MARKS] = marks(bucket) & ~(1 << slot) | bit << slot
+
+
+@helper
+def mark(payload: int) -> None:
+    pointer(payload & -CACHE_LINE, np.uint8)[_MARKS] |= 1 << ((payload >> 2) - _PAYLOADS // 4 & 7)
 
 
 @helper
@@ -83,7 +99,7 @@ def add(bucket: int, key: Any) -> int:
         bucket = following(bucket)
     slot = count(bucket)
     pointer(bucket, np.uint64)[slot] = key
-    pointer(bucket, np.uint16)[_COUNT] = slot + 1
+    pointer(bucket, np.uint8)[_COUNT] = slot + 1
     return payload_at(bucket, slot)
 
 
@@ -93,10 +109,12 @@ def discard(bucket: int, payload: int) -> None:
     while bucket != payload & -CACHE_LINE:
         pointer(bucket, np.uint16)[_PASSED] -= 1
         bucket = following(bucket)
-    last = count(bucket) - 1
-    pointer(bucket, np.uint64)[(payload - payload_at(bucket, 0)) // PAYLOAD_BYTES] = key_at(bucket, last)
+    slot, last = (payload - payload_at(bucket, 0)) // PAYLOAD_BYTES, count(bucket) - 1
+    set_mark(bucket, slot, marks(bucket) >> last & 1)
+    set_mark(bucket, last, 0)
+    pointer(bucket, np.uint64)[slot] = key_at(bucket, last)
     pointer(payload, np.uint32)[0] = pointer(payload_at(bucket, last), np.uint32)[0]
-    pointer(bucket, np.uint16)[_COUNT] = last
+    pointer(bucket, np.uint8)[_COUNT] = last
 
 
 @helper
@@ -115,3 +133,13 @@ def unpack(page: int, keys: Any, payloads: Any) -> int:
             payloads[total + slot] = pointer(payload_at(bucket, slot), np.uint32)[0]
         total += count(bucket)
     return total
+
+
+@helper
+def unpack_marks(page: int, flags: Any) -> None:
+    """In the order of `unpack`."""
+    total = 0
+    for bucket in range(page, page + PAGE_BYTES, CACHE_LINE):
+        for slot in range(SLOTS):
+            flags[total + slot] = marks(bucket) >> slot & 1
+        total += count(bucket)

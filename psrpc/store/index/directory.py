@@ -109,16 +109,16 @@ def _home(d: Directory, entry: Any, hashed: Any) -> Any:
 
 
 @helper
-def _route(d: Directory, key: Any) -> tuple[Any, Any, Any]:
+def route(d: Directory, key: Any) -> tuple[Any, Any, Any]:
     """A key's shard, entry and home bucket."""
     shard, entry, hashed = _locate(d, key)
     return shard, entry, _home(d, entry, hashed)
 
 
 @helper
-def _prefetch_home(d: Directory, keys: Array, position: int) -> None:
+def prefetch_home(d: Directory, keys: Array, position: int) -> None:
     if position < len(keys):
-        prefetch(_route(d, keys[position])[2])
+        prefetch(route(d, keys[position])[2])
 
 
 @helper
@@ -132,8 +132,11 @@ def _read(payload: int) -> Any:
 
 
 @called
-def find(table: int, keys: int, total: int, places: int, shards: int) -> int:
-    """Write each key's place (int64) and shard (uint16). Returns how many keys have no place."""
+def find(table: int, keys: int, total: int, places: int, shards: int, payloads: int) -> int:
+    """Write each key's place (int64) and shard (uint16). Returns how many keys have no place.
+
+    If the table tracks its changes, write the address of each key's payload (int64) too.
+    """
     d, missing = at(table), 0
     words, strays = (
         pointer(on_stack(_BLOCK_WORDS_BYTES), np.uint32),
@@ -171,6 +174,8 @@ def find(table: int, keys: int, total: int, places: int, shards: int) -> int:
                 words[which] = _read(place[which])
             else:
                 missing += 1
+        for i in range(length if pointer(table, np.int64)[field.TRACKS] else 0):
+            pointer(payloads, np.int64)[start + i] = place[i]
         if not _is_inline(d):
             for i in range(length):
                 place[i] = pool.address(d.records, np.int64(words[i])) if place[i] else 0
@@ -192,15 +197,19 @@ def _split(d: Directory, entry: int) -> bool:
     for moved in range(middle, high):
         d.entries[moved] = new
     keys, homes = pointer(on_stack(_SPARE_BYTES), np.uint64), pointer(on_stack(_SPARE_BYTES), np.int64)
-    payloads = pointer(on_stack(_SPARE_BYTES), np.uint32)
+    payloads, marks = pointer(on_stack(_SPARE_BYTES), np.uint32), pointer(on_stack(_SPARE_KEYS), np.uint8)
     total = buckets.unpack(pool.address(d.pages, old), keys, payloads)
+    buckets.unpack_marks(pool.address(d.pages, old), marks)
     buckets.clear(pool.address(d.pages, old))
     buckets.clear(pool.address(d.pages, new))
     for i in range(total):
-        _, entry, homes[i] = _route(d, keys[i])
+        _, entry, homes[i] = route(d, keys[i])
         kept += entry < middle
     for i in range(total):
-        pointer(buckets.add(homes[i], keys[i]), np.uint32)[0] = payloads[i]
+        payload = buckets.add(homes[i], keys[i])
+        pointer(payload, np.uint32)[0] = payloads[i]
+        if marks[i]:
+            buckets.mark(payload)
     d.fills[old], d.fills[new] = kept, total - kept
     return True
 
@@ -218,9 +227,9 @@ def insert(table: int, keys: int, count: int, places: int, initialize: bool) -> 
         if known[done]:
             done += 1
             continue
-        _prefetch_home(d, given, done + _AHEAD // 2)
+        prefetch_home(d, given, done + _AHEAD // 2)
         key = given[done]
-        shard, entry, bucket = _route(d, key)
+        shard, entry, bucket = route(d, key)
         place = buckets.search(bucket, key)
         if place:
             known[done] = place
@@ -246,8 +255,8 @@ def insert(table: int, keys: int, count: int, places: int, initialize: bool) -> 
 @kernel(DIRECTORY, _KEYS)
 def remove(d: Directory, keys: Array) -> None:
     for i, key in enumerate(keys):
-        _prefetch_home(d, keys, i + _AHEAD // 2)
-        shard, entry, bucket = _route(d, key)
+        prefetch_home(d, keys, i + _AHEAD // 2)
+        shard, entry, bucket = route(d, key)
         payload = buckets.search(bucket, key)
         if payload:
             if not _is_inline(d):
