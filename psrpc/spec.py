@@ -2,16 +2,19 @@
 
 import math
 import re
+import string
+from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 from functools import cached_property
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from psrpc import init as initializers
 from psrpc import optim
 from psrpc.errors import InvalidArgumentError
+from psrpc.v1 import checkpoint_pb2
 from psrpc.v1 import common_pb2 as pb
 
 DTYPES = ("float32", "float64", "int32", "int64")
@@ -34,6 +37,7 @@ _COUNTS = {
 _CHOICES = {"dtype": DTYPES, "consistency": CONSISTENCIES, "reduce": REDUCTIONS}
 _CODEC = re.compile(r"\w{1,64}(:[\d.e-]{1,24})?", re.ASCII)
 _NAME = re.compile(r"\w[\w.\-/:]{0,199}", re.ASCII)
+_Listed = TypeVar("_Listed", pb.Table, checkpoint_pb2.SavedTable)
 
 
 @dataclass(frozen=True)
@@ -182,6 +186,32 @@ def empty_bytes(spec: TableSpec, shards: int) -> int:
 def segment_name(ragged: str, start: int | str) -> str:
     """The table with a ragged table's numbers from position `start` on."""
     return f"{ragged}/from-{start}"
+
+
+def units(
+    tables: Sequence[_Listed], names: Sequence[str] | None = None, holder: str = ""
+) -> list[list[_Listed]]:
+    """Group tables that are only whole together: each plain one alone, and a ragged one followed by its segments.
+
+    With `names`, only the groups that have those. `holder` is what an error says lacks one.
+    """
+    ragged = {segment_name(t.spec.name, ""): t.spec.name for t in tables if t.spec.max_length}
+    firsts = {
+        name: ragged.get(name.rstrip(string.digits), name) if name[-1:].isdigit() else name
+        for name in (table.spec.name for table in tables)
+    }
+    for name in names or ():
+        if name not in firsts:
+            raise InvalidArgumentError(
+                f"{holder} has no table {name!r:.220}; it has {', '.join(firsts) or 'none':.500}"
+            )
+    wanted = set(firsts.values() if names is None else map(firsts.__getitem__, names))
+    found: dict[str, list[_Listed]] = {}
+    for table in tables:
+        if (first := firsts[table.spec.name]) in wanted:
+            unit = found.setdefault(first, [])
+            unit.insert(0 if table.spec.name == first else len(unit), table)
+    return list(found.values())
 
 
 def tensor_dim(shape: tuple[int, ...]) -> int:

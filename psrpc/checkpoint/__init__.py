@@ -1,1 +1,1 @@
-"""Checkpoints as files. Only `parts` and `reader` import the store, so the scheduler can use the rest."""
+"""Checkpoints as files. Only `parts`, `merge` and `reader` import the store, so the scheduler can use the rest."""

@@ -81,6 +81,10 @@ class Folder:
     def name(self) -> str:
         return self.url.rpartition("/")[2]
 
+    @property
+    def parent(self) -> "Folder":
+        return Folder(self.url.rpartition("/")[0] or "/", self.fs, self.path.rpartition("/")[0])
+
     def child(self, *names: str) -> "Folder":
         return Folder("/".join([self.url, *names]), self.fs, "/".join([self.path, *names]))
 
@@ -140,8 +144,21 @@ class Folder:
 
         return self._attempt("read", work, name, if_missing=lambda: None)
 
-    def modified_at(self, name: str) -> float:
-        return self._attempt("read", lambda: float(self.fs.modified(f"{self.path}/{name}").timestamp()), name)
+    def modified_at(self, name: str) -> float | None:
+        """None if the file is missing."""
+
+        def work() -> float | None:
+            return float(self.fs.modified(f"{self.path}/{name}").timestamp())
+
+        return self._attempt("read", work, name, if_missing=lambda: None)
+
+    def version(self, name: str) -> str | None:
+        """Changes when the file is replaced. None if it is missing."""
+
+        def work() -> str | None:
+            return str(self.fs.ukey(f"{self.path}/{name}"))
+
+        return self._attempt("read", work, name, if_missing=lambda: None)
 
     def write(self, name: str, content: bytes) -> None:
         """Write a file that survives a power cut once this returns."""

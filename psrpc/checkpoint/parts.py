@@ -8,7 +8,7 @@ import safetensors.numpy
 from numpy.typing import NDArray
 
 from psrpc.checkpoint.folder import Folder
-from psrpc.checkpoint.manifest import PART_FILE, damaged
+from psrpc.checkpoint.manifest import PART_FILE, damaged, read_file
 from psrpc.errors import InvalidArgumentError
 from psrpc.spec import TableSpec
 from psrpc.store.layout import candidates_spec, record_dtype
@@ -59,18 +59,17 @@ def write(folder: Folder, file: str, spec: TableSpec, columns: Columns) -> pb.Pa
     return pb.Part(file=file, rows=len(columns[KEYS]), size_bytes=len(content), sha256=sha256)
 
 
-def read(folder: Folder, part: pb.Part, spec: TableSpec) -> Columns:
+def read(folder: Folder, part: pb.Part, table: TableSpec) -> Columns:
     """Refuse a file that is not exactly what the manifest describes."""
     _check_file(part.file)
-    if (content := folder.read(part.file, part.size_bytes + 1)) is None:
-        raise damaged(folder, f"{part.file} is missing")
-    if hashlib.sha256(content).hexdigest() != part.sha256:
-        raise damaged(folder, f"{part.file} does not match its checksum")
+    content, spec = read_file(folder, part), spec_of(part, table)
     try:
         columns: Columns = safetensors.numpy.load(content)
     except (safetensors.SafetensorError, KeyError) as error:
         raise damaged(folder, f"{part.file} is not a safetensors file of numbers ({error})") from None
     expected = {name: (c.dtype, (part.rows, *c.shape[1:])) for name, c in empty_columns(spec, 0).items()}
+    if part.removed:
+        expected = {KEYS: expected[KEYS]}
     if {name: (column.dtype, column.shape) for name, column in columns.items()} != expected:
         raise damaged(folder, f"{part.file} does not have the columns of table {spec.name!r}")
     return columns

@@ -28,6 +28,7 @@ COMMANDS = (
     "health",
     "drain",
     "checkpoint",
+    "checkpoints",
     "restore",
     "launch",
     "bench",

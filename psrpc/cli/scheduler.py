@@ -18,7 +18,11 @@ from psrpc.cli.plugins import plugin_option
 @setting("checkpoint-dir", metavar="PATH", help="A folder or fsspec URL that every server can write to.")
 @setting("checkpoint-every", type=float, metavar="SECONDS", help="Save a checkpoint this often.")
 @setting("checkpoint-keep", type=int, default=3, help="Automatic checkpoints to keep.")
+@setting("checkpoint-incremental", is_flag=True, help="Automatic checkpoints hold only what has changed.")
 @setting("restore", metavar="PATH|latest", help="Start from this checkpoint, unless live shards have tables.")
+@setting(
+    "follow", metavar="PATH", help="Serve the checkpoints in this folder or URL, read-only, as they come."
+)
 @metrics_options
 @plugin_option
 @security_options
@@ -31,7 +35,9 @@ def command(
     checkpoint_dir: str | None,
     checkpoint_every: float | None,
     checkpoint_keep: int,
+    checkpoint_incremental: bool,
     restore: str | None,
+    follow: str | None,
     metrics_port: int | None,
     metrics_host: str | None,
 ) -> None:
@@ -40,6 +46,8 @@ def command(
     from psrpc.scheduler.checkpoints import CheckpointSettings
     from psrpc.scheduler.service import SchedulerSettings, serve
 
-    checkpoints = CheckpointSettings(checkpoint_dir, checkpoint_every, checkpoint_keep, restore)
+    checkpoints = CheckpointSettings(
+        checkpoint_dir, checkpoint_every, checkpoint_keep, restore, checkpoint_incremental, follow
+    )
     settings = SchedulerSettings(listen, servers, replicas, shards, state_dir, checkpoints)
     run_service(partial(serve, settings=settings), metrics_address(listen, metrics_host, metrics_port))

@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator
 
 from psrpc.errors import DataLostError, Error, InvalidArgumentError
 from psrpc.protocol.cluster.membership import GONE, LIVE
+from psrpc.protocol.wire import features
 from psrpc.protocol.wire.failures import SessionEndedError
 from psrpc.protocol.wire.shard_map import describe
 from psrpc.scheduler.caller import Caller
@@ -38,6 +39,8 @@ class Servers:
         if request.cluster_id:
             self._check_return(request)
         addresses.split(server.address)
+        if view.following and not {features.INCREMENTS, features.READERS} <= set(server.features):
+            raise InvalidArgumentError(f"server {server.name} is too old for --follow; upgrade it")
         self._membership.attach(server, time.monotonic())
         try:
             self._state.publish()

@@ -36,6 +36,12 @@ class AgedStore(TableStore):
     def load(self, keys: Array, records: Array) -> None:
         super().load(keys, self._flip_times(keys, records.copy()))
 
+    def backdate(self, keys: Array, records: Array, times_ns: Array) -> None:
+        """Make the idle times of records just exported those at earlier times of their shards, or else 0."""
+        column = records[:, -IDLE_BYTES:].view(np.int64)[:, 0]
+        since_ns = (self._times_ns - times_ns)[mix(keys) % np.uint64(len(times_ns))]
+        np.maximum(column - since_ns, 0, out=column)
+
     def coldest(self, chosen: Array, times_ns: Array, count: int) -> Array:
         """The `count` keys idle for longest in a sample of the chosen shards, which must hold that many.
 

@@ -198,14 +198,16 @@ class LoadPartsResponse(_message.Message):
     def __init__(self, rows: _Optional[_Mapping[int, int]] = ..., candidates: _Optional[_Mapping[int, int]] = ...) -> None: ...
 
 class Link(_message.Message):
-    __slots__ = ("path", "shards", "tables")
+    __slots__ = ("path", "shards", "id", "tables")
     PATH_FIELD_NUMBER: _ClassVar[int]
     SHARDS_FIELD_NUMBER: _ClassVar[int]
+    ID_FIELD_NUMBER: _ClassVar[int]
     TABLES_FIELD_NUMBER: _ClassVar[int]
     path: str
     shards: int
+    id: str
     tables: _containers.RepeatedCompositeFieldContainer[SavedTable]
-    def __init__(self, path: _Optional[str] = ..., shards: _Optional[int] = ..., tables: _Optional[_Iterable[_Union[SavedTable, _Mapping]]] = ...) -> None: ...
+    def __init__(self, path: _Optional[str] = ..., shards: _Optional[int] = ..., id: _Optional[str] = ..., tables: _Optional[_Iterable[_Union[SavedTable, _Mapping]]] = ...) -> None: ...
 
 class LoadShardsRequest(_message.Message):
     __slots__ = ("version", "tables", "shards", "links", "call", "check_only")

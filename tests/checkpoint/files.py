@@ -18,7 +18,11 @@ def random_columns(spec, keys, seed=0):
 
 def write_parts(location, tables):
     """`tables` maps each spec to its parts' columns. Returns the manifest, unwritten."""
-    folder, inner, saved = Folder.at(location), manifest.new_parts_folder(), pb.Manifest()
+    folder, inner, saved = (
+        Folder.at(location),
+        manifest.parts_folder(saved_id := manifest.new_id()),
+        pb.Manifest(id=saved_id),
+    )
     for number, (spec, pieces) in enumerate(tables.items()):
         table = saved.tables.add(spec=spec.to_proto(), lr=spec.optimizer.lr if spec.optimizer else None)
         for index, columns in enumerate(pieces):

@@ -7,7 +7,7 @@ import pytest
 from moto.server import ThreadedMotoServer
 
 import psrpc
-from psrpc.checkpoint import catalog
+from psrpc.checkpoint import catalog, cleanup
 from psrpc.checkpoint.folder import Folder
 from psrpc.spec import TableSpec
 from tests.checkpoint.clusters import counts, fill
@@ -53,7 +53,7 @@ def s3(service, name):
 @pytest.mark.parametrize("url", ["s3://mistyped", "s3://mistyped/x"])
 def test_a_missing_bucket_is_refused_and_never_created(s3, url):
     with pytest.raises(psrpc.Error, match=f"cannot be saved in {url} .*bucket does not exist"):
-        catalog.prepare(Folder.at(url))
+        cleanup.prepare(Folder.at(url))
     Folder.at(url).child("best").make()
     with pytest.raises(psrpc.Error, match="bucket does not exist"):
         write_checkpoint(f"{url}/best", rows(1))
@@ -62,15 +62,15 @@ def test_a_missing_bucket_is_refused_and_never_created(s3, url):
 
 @pytest.mark.parametrize("prefix", ["", "/a/b"])
 def test_checkpoints_are_replaced_swept_and_pruned(s3, name, prefix):
-    catalog.prepare(directory := Folder.at(f"s3://{name}{prefix}"))
+    cleanup.prepare(directory := Folder.at(f"s3://{name}{prefix}"))
     assert (s3.find(name), catalog.latest(directory)) == ([], None)
     first, second, third = (directory.child(catalog.automatic_name(second)) for second in range(3))
     write_checkpoint(first.url, rows(1), saved_at=1)
     write_checkpoint(second.url, rows(2), saved_at=2)
     part = write_checkpoint(second.url, rows(3), saved_at=3).tables[0].parts[0].file
     write_parts(third.url, rows(4))
-    catalog.sweep(second)
-    catalog.prune(directory, 1)
+    cleanup.sweep(second)
+    cleanup.prune(catalog.Catalog(directory).scan(), 1)
     assert s3.find(name) == [f"{second.path}/manifest.json", f"{second.path}/{part}"]
     assert psrpc.read_checkpoint(catalog.latest(directory).url)["t"].keys.tolist() == [3]
 

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from psrpc.checkpoint import catalog
+from psrpc.checkpoint import catalog, cleanup
 from psrpc.checkpoint.folder import Folder
 from psrpc.checkpoint.reader import read_checkpoint
 from psrpc.errors import InvalidArgumentError, PermissionDeniedError
@@ -87,7 +87,7 @@ def test_a_sweep_leaves_the_checkpoint_and_the_users_files(tmp_path):
     write_parts(tmp_path, rows(3))
     for stray in ("notes.txt", "manifest.json.tmp", listed.replace("0-0", "9-0")):
         (tmp_path / stray).touch()
-    catalog.sweep(Folder.at(tmp_path))
+    cleanup.sweep(Folder.at(tmp_path))
     assert files_under(tmp_path) == {"manifest.json", "notes.txt", listed}
     assert read_checkpoint(tmp_path)["t"].keys.tolist() == [2]
 
@@ -96,7 +96,7 @@ def test_a_sweep_spares_a_checkpoint_that_it_cannot_read(tmp_path):
     write_checkpoint(tmp_path, rows(1))
     (tmp_path / "manifest.json").write_text('{"version": 2}')
     before = files_under(tmp_path)
-    catalog.sweep(Folder.at(tmp_path))
+    cleanup.sweep(Folder.at(tmp_path))
     assert files_under(tmp_path) == before
 
 
@@ -105,7 +105,9 @@ def test_retention_counts_only_whole_automatic_checkpoints(tmp_path):
     for name in ["mine", *names[:4]]:
         write_checkpoint(tmp_path / name, rows(1))
     write_parts(tmp_path / names[4], rows(1))
-    catalog.prune(Folder.at(tmp_path), 3)
+    cleanup.prune(catalog.Catalog(Folder.at(tmp_path)).scan(), 3)
     assert sorted(os.listdir(tmp_path)) == [*names[1:4], "mine"]
-    catalog.prune(Folder.at(tmp_path), 2, newest=names[1])  # As after the clock was set back.
+    cleanup.prune(
+        catalog.Catalog(Folder.at(tmp_path)).scan(), 2, newest=names[1]
+    )  # As after the clock was set back.
     assert sorted(os.listdir(tmp_path)) == [names[1], names[3], "mine"]

@@ -5,12 +5,13 @@ import asyncio
 import pytest
 
 from psrpc.errors import DataLostError, Error, InvalidArgumentError, ResourceExhaustedError
-from psrpc.protocol.cluster import checkpoints
+from psrpc.protocol.cluster import checkpoints, saving
 from psrpc.scheduler.checkpoints import Checkpoints, CheckpointSettings
 from psrpc.scheduler.shell import StateShell
 from psrpc.scheduler.state import State
 from psrpc.spec import TableSpec
 from psrpc.transport.security import Security
+from psrpc.v1 import checkpoint_pb2
 from tests.checkpoint.files import write_checkpoint
 from tests.protocol.rig import make_cluster, member, open_session
 from tests.scheduler.desk import settle
@@ -30,6 +31,12 @@ async def queue(state, tmp_path):
     running.cancel()
 
 
+@pytest.fixture(autouse=True)
+def manifests(monkeypatch):
+    """Whatever is restored is an empty checkpoint."""
+    monkeypatch.setattr(checkpoints.manifest, "read_complete", lambda _: checkpoint_pb2.Manifest())
+
+
 @pytest.fixture
 def runs(monkeypatch):
     """The names of the checkpoints saved or restored, with no server asked."""
@@ -38,7 +45,7 @@ def runs(monkeypatch):
     async def run(self):
         names.append(self._folder.name)
 
-    monkeypatch.setattr(checkpoints.Save, "run", run)
+    monkeypatch.setattr(saving.Save, "run", run)
     monkeypatch.setattr(checkpoints.Restore, "run", run)
     return names
 
@@ -118,7 +125,7 @@ async def test_a_last_save_that_fails_says_so_to_every_caller(queue, state, monk
     async def fail(self):
         raise ResourceExhaustedError("the disk is full")
 
-    monkeypatch.setattr(checkpoints.Save, "run", fail)
+    monkeypatch.setattr(saving.Save, "run", fail)
     for error in await asyncio.gather(queue.save_last(), queue.save_last(), return_exceptions=True):
         assert isinstance(error, DataLostError) and "the disk is full" in str(error)
 

@@ -132,7 +132,7 @@ FAULTS = {
     "deep manifest": (lambda p: (p / "manifest.json").write_text("[" * 10**5), DataLostError, "not a whole"),
     "other JSON": (lambda p: (p / "manifest.json").write_text("[1]"), DataLostError, "not a whole"),
     "edited rate": (edit_manifest('"lr": 0.5', '"lr": 0.6'), DataLostError, "manifest.json does not match"),
-    "newer": (edit_manifest('"version": 1', '"version": 2'), InvalidArgumentError, "version 2.*upgrade"),
+    "newer": (edit_manifest('"version": 2', '"version": 3'), InvalidArgumentError, "version 3.*upgrade"),
     "absent": (shutil.rmtree, InvalidArgumentError, "there is no checkpoint"),
     "unknown dtype": (
         rewrite_manifest(lambda table: setattr(table.spec, "dtype", "float8")),

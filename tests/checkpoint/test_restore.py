@@ -3,10 +3,8 @@
 import numpy as np
 import pytest
 
-from psrpc.checkpoint.folder import Folder
 from psrpc.errors import Error, ResourceExhaustedError
 from psrpc.kernels.keys import mix64
-from psrpc.protocol.cluster.restoring import Restore
 from psrpc.protocol.wire.shard_map import head_routes
 from psrpc.spec import TableSpec, empty_bytes, rows_bytes
 from tests.checkpoint.files import random_columns, write_checkpoint
@@ -36,7 +34,7 @@ def keys_by_head(rig, *counts):
 
 async def restore(rig, path, tables):
     write_checkpoint(path, tables)
-    await Restore(Wiring(rig, path), Folder.at(path)).run()
+    await Wiring(rig, path).restore()
 
 
 def names(rig):
@@ -86,5 +84,5 @@ async def test_a_server_that_cannot_read_the_storage_is_found_first(tmp_path):
     wiring = Wiring(rig, tmp_path)
     wiring.hosts["b"].checkpoint_roots = []
     with pytest.raises(Error, match="outside"):
-        await Restore(wiring, Folder.at(tmp_path)).run()
+        await wiring.restore()
     assert names(rig) == ["old"]

@@ -9,7 +9,7 @@ from fsspec.implementations.local import LocalFileSystem
 from fsspec.implementations.memory import MemoryFileSystem
 
 import psrpc
-from psrpc.checkpoint import catalog, manifest
+from psrpc.checkpoint import catalog, cleanup, manifest
 from psrpc.checkpoint.folder import Folder
 from psrpc.spec import TableSpec
 from tests.checkpoint import nfs
@@ -48,7 +48,7 @@ def test_an_old_listing_neither_fails_a_checkpoint_nor_gets_it_removed(tmp_path,
     assert (folder.list(), folder.child(inner).list()) == ({inner: None}, {})
     copy_from_another_host(tmp_path / "best", tmp_path / "nfs")
     assert (folder.list(), folder.child(inner).list()) == ({inner: None}, {})
-    catalog.sweep(folder)
+    cleanup.sweep(folder)
     assert manifest.read_complete(folder) == saved
 
 
@@ -117,7 +117,7 @@ def test_a_file_must_sync_but_a_folder_need_not(tmp_path, monkeypatch):
 
 
 def test_a_folder_is_made_and_tried_without_a_trace(tmp_path):
-    catalog.prepare(Folder.at(tmp_path / "new" / "checkpoints"))
+    cleanup.prepare(Folder.at(tmp_path / "new" / "checkpoints"))
     assert os.listdir(tmp_path / "new" / "checkpoints") == []
 
 
@@ -130,7 +130,7 @@ def test_a_folder_that_cannot_be_written_is_refused_but_can_be_read(tmp_path, mo
     for method in ("pipe_file", "makedirs", "rm", "mv"):
         monkeypatch.setattr(LocalFileSystem, method, read_only)
     with pytest.raises(psrpc.Error, match=r"cannot be saved in .*Read-only.*give --restore"):
-        catalog.prepare(Folder.at(tmp_path))
+        cleanup.prepare(Folder.at(tmp_path))
     assert psrpc.read_checkpoint(catalog.latest(Folder.at(tmp_path)).url)["t"].keys.tolist() == [1, 2]
 
 
@@ -146,10 +146,10 @@ def test_a_full_folder_is_refused_only_if_no_unfinished_save_can_make_room(tmp_p
 
     monkeypatch.setattr(LocalFileSystem, "pipe_file", limited)
     room = len(whole) + 1
-    catalog.prepare(Folder.at(tmp_path))
+    cleanup.prepare(Folder.at(tmp_path))
     room = len(whole)
     with pytest.raises(psrpc.ResourceExhaustedError, match="No space"):
-        catalog.prepare(Folder.at(tmp_path))
+        cleanup.prepare(Folder.at(tmp_path))
     assert files_under(tmp_path) == whole
 
 
@@ -173,7 +173,7 @@ def test_an_object_store_needs_no_rename_and_gets_no_new_bucket(name):
     best = Folder(f"buckets://{name}/best", fs, f"{name}/best")
     best.make()
     with pytest.raises(psrpc.Error, match="no such bucket"):
-        catalog.prepare(best)
+        cleanup.prepare(best)
     assert not fs.exists(name)
     fs.mkdir(name)
     best.replace("file", b"whole")

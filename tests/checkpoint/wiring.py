@@ -3,12 +3,20 @@
 import asyncio
 import time
 
+from psrpc.checkpoint import manifest
+from psrpc.checkpoint.folder import Folder
 from psrpc.protocol.client.call import OpenTable
+from psrpc.protocol.cluster.restoring import Restore
 from psrpc.runtime.shell import AsyncioShell
 from psrpc.server.checkpoints import Checkpoints
 from psrpc.spec import TableSpec
 
-_METHODS = {"GetRounds": "get_rounds", "SaveParts": "save_parts", "LoadParts": "load_parts"}
+_METHODS = {
+    "GetRounds": "get_rounds",
+    "SaveParts": "save_parts",
+    "LoadParts": "load_parts",
+    "LoadShards": "load_shards",
+}
 
 
 async def until(condition):
@@ -26,6 +34,10 @@ class Wiring(AsyncioShell):
     def now_s(self):
         return self.rig.now_s
 
+    async def restore(self):
+        folder = Folder.at(self.path)
+        await Restore(self, folder, manifest.read_complete(folder), is_tracked=True).run()
+
     async def ask(self, member, method, request):
         self.calls.append((member.name, method, request))
         if method != "PrepareTable":
@@ -35,7 +47,7 @@ class Wiring(AsyncioShell):
 class _Host:
     def __init__(self, rig, node, path):
         self.node, self.checkpoint_roots, self.until = node, [str(path)], until
-        self._rig, self._session = rig, None
+        self._rig, self._session, self.wake = rig, None, rig.deliver
 
     async def client(self):
         """All servers share a session, since each of a thousand would have a thousand streams."""

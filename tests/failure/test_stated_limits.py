@@ -14,7 +14,6 @@ import pytest
 import psrpc
 from psrpc.checkpoint.folder import Folder
 from psrpc.protocol.cluster.membership import MAX_SERVERS
-from psrpc.protocol.cluster.restoring import Restore
 from psrpc.protocol.cluster.saving import Save
 from psrpc.protocol.cluster.sessions import MAX_SESSIONS
 from psrpc.protocol.cluster.state import MAX_TABLES
@@ -138,6 +137,6 @@ async def test_the_most_servers(tmp_path, monkeypatch):
     finish_moves(rig)
     assert not rig.nodes["s7"].duties.held
     await Save(wiring := Wiring(rig, tmp_path), Folder.at(tmp_path), 60).run()
-    await Restore(wiring, Folder.at(tmp_path)).run()
+    await wiring.restore()
     session, table = rig.connect(TableSpec("t"))
     assert set(rig.rows(session, table, keys)) == {1}

@@ -97,9 +97,9 @@ class Queue(CheckpointQueue):
         self._world.counts["saves"] += 1
         return url
 
-    async def _save(self, name, patience_s):
+    async def _save(self, *arguments):
         self._save_started_s = self._world.now_s
-        return await super()._save(name, patience_s)
+        return await super()._save(*arguments)
 
     async def _save_automatic(self, is_last):
         if self._world.is_work_done:  # Each save changes the view, so the cluster would never settle.
@@ -108,11 +108,10 @@ class Queue(CheckpointQueue):
             self._world.counts["automatic saves"] += 1
         return url
 
-    async def _restore(self, folder):
-        await super()._restore(folder)
+    async def _restore(self, folder, saved):
+        await super()._restore(folder, saved)
         self._world.counts["restores"] += 1
         self._check_restored(folder.url)
-        return folder.url
 
     def _check_restored(self, url):
         world, view = self._world, self._view
@@ -160,7 +159,7 @@ def _read(url):
         spec = TableSpec.from_proto(table.spec)
         for candidates in (False, True)[: 1 + (spec.admit_after > 1)]:
             listed = [part for part in table.parts if part.candidates == candidates]
-            if read := [parts.read(folder, part, parts.spec_of(part, spec)) for part in listed]:
+            if read := [parts.read(folder, part, spec) for part in listed]:
                 columns = {name: np.concatenate([each[name] for each in read]) for name in read[0]}
                 yield spec.name, spec, candidates, columns
             elif not candidates:

@@ -99,10 +99,10 @@ async def _do_nothing(*_):
 
 
 def _first_part_only(requests):
-    def cut_short(restore, tables, check_only):
-        for spec, request in requests(restore, tables, check_only):
+    def cut_short(restore, check_only):
+        for request in requests(restore, check_only):
             del request.parts[1:]
-            yield spec, request
+            yield request
 
     return cut_short
 
@@ -242,7 +242,7 @@ PLANTED = {
         first_seed=176,  # About one seed in 150.
     ),
     "a ragged table saved part by part": Planted(
-        patch.object(saving, "units_of", lambda view: {table.id: [table] for table in view.tables}),
+        patch.object(saving, "units", lambda tables, *_: [[table] for table in tables]),
         "is torn",
         _ledger(**_SAVES, has_ragged=True, faults=["save"] * 3),
     ),

@@ -6,8 +6,8 @@ from functools import partial
 from psrpc.checkpoint import catalog
 from psrpc.errors import Error
 from psrpc.protocol.cluster import changes
+from psrpc.protocol.cluster.heads import lost_shards
 from psrpc.protocol.cluster.membership import GONE
-from psrpc.protocol.cluster.saving import lost_shards
 from psrpc.protocol.cluster.sessions import AWAITED
 from psrpc.protocol.cluster.state import Cluster, for_clients
 from psrpc.v1 import common_pb2 as pb

@@ -10,7 +10,7 @@ import numpy as np
 
 from psrpc.errors import DataLostError, Error, InvalidArgumentError, ResourceExhaustedError
 from psrpc.kernels.keys import mix64
-from psrpc.protocol.cluster import checkpoints, restoring
+from psrpc.protocol.cluster import archive, checkpoints, restoring
 from psrpc.protocol.cluster.membership import GONE
 from psrpc.protocol.server import eviction, migration, node, replica, saving
 from psrpc.protocol.wire import link
@@ -54,6 +54,7 @@ def simulate(seed, **overrides):
             patch.multiple(
                 saving, SLICE_KEYS=plan.slice_keys, PART_BYTES=plan.part_bytes, CALL_BYTES=plan.call_bytes
             ),
+            patch.object(archive.log, "disabled", True),
             patch.object(checkpoints.log, "disabled", True),
             patch.object(node.log, "disabled", True),
             patch.object(restoring.log, "disabled", True),

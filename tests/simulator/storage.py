@@ -117,7 +117,7 @@ class _FileSystem(fsspec.AbstractFileSystem):
     def _entry(self, path):
         if (content := self.storage.files.get(path)) is None:
             return {"name": path, "type": "directory", "size": 0}
-        return {"name": path, "type": "file", "size": len(content)}
+        return {"name": path, "type": "file", "size": len(content), "ETag": hash(content)}
 
 
 fsspec.register_implementation("simulated", _FileSystem, clobber=True)

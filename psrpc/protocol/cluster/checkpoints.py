@@ -1,11 +1,13 @@
 """When the scheduler saves and restores: on request, at its start, periodically and at a stop."""
 
+import itertools
 import logging
 import math
 import os
 from collections import deque
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from psrpc.checkpoint import catalog, manifest
 from psrpc.checkpoint.folder import Folder
@@ -13,29 +15,34 @@ from psrpc.errors import (
     DataLostError,
     Error,
     InvalidArgumentError,
-    PermissionDeniedError,
     ResourceExhaustedError,
     UnavailableError,
 )
+from psrpc.protocol.cluster.archive import Archive
+from psrpc.protocol.cluster.heads import PATIENCE_S, lost_shards
 from psrpc.protocol.cluster.membership import LIVE
-from psrpc.protocol.cluster.restoring import Restore, Restored, clear
-from psrpc.protocol.cluster.saving import EVERYTHING, Save, Wanted, lost_shards
+from psrpc.protocol.cluster.restoring import Restore, Restored, TableRestore, clear, drop_unfinished
+from psrpc.protocol.cluster.saving import EVERYTHING, Wanted
 from psrpc.protocol.cluster.shell import SchedulerShell, reachable
+from psrpc.protocol.wire import features
 from psrpc.protocol.wire.shard_map import head_routes
+from psrpc.v1 import checkpoint_pb2 as pb
 
 MAX_WAITING = 64
-PATIENCE_S = 20.0
 LAST_PATIENCE_S = 3.0
 """At a stop, a server that does not answer is unlikely to come back."""
+_RESTORE = object()
+"""The name of every restore. A save that was asked for after one must not share a job before it."""
 log = logging.getLogger(__name__)
 
 
 @dataclass(eq=False)
 class _Job:
-    work: Callable[[], Awaitable[str]]
+    work: Callable[[], Awaitable[Any]]
     name: object = None
     """Callers who ask for a job of the same name share it, until it begins."""
-    outcome: str | Exception | None = None
+    outcome: Any = None
+    """What it returned or raised."""
 
     def has_ended(self) -> bool:
         return self.outcome is not None
@@ -53,6 +60,7 @@ class CheckpointQueue:
         first: str | None,
         every_s: float | None,
         keep: int,
+        incremental: bool = False,
     ) -> None:
         """`roots` are where checkpoints may lie, and `first` is the one to restore at the start."""
         self.roots = roots
@@ -61,6 +69,8 @@ class CheckpointQueue:
         """Asked before each automatic save, with whether it is the last one."""
         self._shell, self._view, self._directory = shell, shell.cluster.view, directory
         self._first, self._every_s, self._keep = first, every_s or math.inf, keep
+        self._incremental = incremental
+        self._archive = Archive(shell, directory) if directory else None
         self._due_s = math.inf
         self._jobs: deque[_Job] = deque()
         self._last: _Job | None = None
@@ -84,6 +94,8 @@ class CheckpointQueue:
                 raise
             self._first = None
             shell.publish()
+        if unfinished := [table for table in self._view.tables if table.restoring]:
+            await self._resume(unfinished[0].source, [table.spec.name for table in unfinished])
         self._due_s = shell.now_s() + self._every_s
         while True:
             await shell.until(lambda: self._jobs, self._due_s - shell.now_s())
@@ -102,11 +114,14 @@ class CheckpointQueue:
                 raise Error(
                     f"checkpoint {name} was not saved, as a restore replaced the tables while it waited"
                 )
-            return await self._save(name, PATIENCE_S)
+            if wanted.incremental:
+                features.require(self._view, features.INCREMENTS, "an incremental checkpoint")
+            return await self._save(name, PATIENCE_S, wanted)
 
         # Every worker of a job may ask for the same save.
-        job = next((job for job in self._jobs if job.name == (name, cleared)), None)
-        return await self._outcome(job or self._submit(_Job(save, (name, cleared))))
+        same = itertools.takewhile(lambda job: job.name is not _RESTORE, reversed(self._jobs))
+        job = next((job for job in same if job.name == (name, cleared, wanted)), None)
+        return str(await self._outcome(job or self._submit(_Job(save, (name, cleared, wanted)))))
 
     async def save_last(self) -> None:
         if self._directory is None or self.is_restoring:
@@ -124,22 +139,38 @@ class CheckpointQueue:
     async def restore(
         self,
         path: str,
-        tables: tuple[str, ...] | None = None,
+        tables: Sequence[str] | None = None,
         *,
         missing_ok: bool = False,
         with_files: bool = False,
     ) -> Restored:
-        view = self._view
+        shell, view = self._shell, self._view
         under_way, cleared = view.restoring, view.cleared
 
-        async def restore() -> str:
-            if (folder := await self._shell.blocking(self._locate, path)) is None:
+        async def restore() -> Restored:
+            folder = await shell.blocking(self._locate, path)
+            if missing_ok and not (folder and await shell.blocking(folder.size, manifest.FILE) is not None):
+                return Restored("")
+            if folder is None:
                 raise InvalidArgumentError(f"there is no checkpoint in {self.roots[0]}")
-            if folder.url == view.restored and (under_way or view.cleared != cleared):
-                return folder.url  # A retry must not end the sessions that waited for the first attempt.
-            return await self._restore(folder)
+            # A retry must not end the sessions that waited for the first attempt.
+            is_done = (
+                tables is None and folder.url == view.restored and bool(under_way or view.cleared != cleared)
+            )
+            if is_done and not with_files:
+                return Restored(folder.url, cleared=True)
+            saved = await shell.blocking(manifest.read_complete, folder)
+            files = await shell.blocking(manifest.read_files, folder, saved) if with_files else {}
+            if is_whole := tables is None and not saved.partial:
+                await (shell.sleep(0) if is_done else self._restore(folder, saved))
+            elif self.is_restoring and tables != ():
+                raise UnavailableError("chosen tables cannot be restored before the cluster has been")
+            else:
+                await self._restore_tables(folder, saved, tables)
+            return Restored(folder.url, files, is_whole)
 
-        return Restored(await self._outcome(self._submit(_Job(restore))), cleared=True)
+        restored: Restored = await self._outcome(self._submit(_Job(restore, _RESTORE)))
+        return restored
 
     def _submit(self, job: _Job, limit: float = MAX_WAITING) -> _Job:
         if len(self._jobs) >= limit:
@@ -148,11 +179,11 @@ class CheckpointQueue:
         self._shell.publish()
         return job
 
-    async def _outcome(self, job: _Job) -> str:
+    async def _outcome(self, job: _Job) -> Any:
         await self._shell.until(job.has_ended)
         if isinstance(job.outcome, Exception):
             raise job.outcome
-        return job.outcome or ""
+        return job.outcome
 
     async def _do(self, job: _Job) -> None:
         try:
@@ -173,13 +204,11 @@ class CheckpointQueue:
         try:
             if self._directory is None or not self._is_worth_saving(is_last):
                 return ""
-            keep, name = self._keep, catalog.automatic_name(self._shell.unix_time())
-            await self._tidy(
-                catalog.prune, self._directory, keep
-            )  # What a crash left may be filling the disk.
-            path = await self._save(name, LAST_PATIENCE_S if is_last else PATIENCE_S)
-            await self._tidy(catalog.prune, self._directory, keep, name)
-            return path
+            name, patience_s = (
+                catalog.automatic_name(self._shell.unix_time()),
+                LAST_PATIENCE_S if is_last else PATIENCE_S,
+            )
+            return await self._save(name, patience_s, Wanted(self._incremental))
         finally:
             self._due_s = self._shell.now_s() + self._every_s
 
@@ -195,44 +224,14 @@ class CheckpointQueue:
             log.log(level, "no automatic checkpoint is saved, as %d shards are lost", lost.bit_count())
         return not lost
 
-    async def _save(self, name: str, patience_s: float) -> str:
-        shell, directory = self._shell, self._need_directory("save a checkpoint")
+    async def _save(self, name: str, patience_s: float, wanted: Wanted) -> str:
+        assert self._archive
         if self.is_restoring:
             raise UnavailableError(f"checkpoint {name} was not saved, as the cluster is yet to be restored")
-        started_s = shell.now_s()
-        folder = await shell.blocking(Folder.within, [directory.url], directory.child(name).url)
-        await self._tidy(catalog.sweep, folder)
-        save = Save(shell, folder, patience_s)
-        try:
-            if not self._view.tables:
-                await self._check_empty_save(directory, folder)
-            await save.run()
-        except Error as error:
-            # A write of the manifest that went unanswered may yet land, and would need its parts.
-            if not save.is_committing or isinstance(error, ResourceExhaustedError | PermissionDeniedError):
-                await self._tidy(catalog.sweep, folder)
-            raise type(error)(f"checkpoint {folder.url} was not saved: {error}") from None
-        self.last_saved_at = shell.unix_time()
-        log.info("saved checkpoint %s in %.1f s", folder.url, shell.now_s() - started_s)
-        await self._tidy(catalog.sweep, folder)
-        return folder.url
-
-    async def _check_empty_save(self, directory: Folder, folder: Folder) -> None:
-        """A client of the first release repeats its call to a scheduler that has restarted with nothing."""
-        is_stray = not self._shell.cluster.clients.client_count
-        rivals = [folder, await self._shell.blocking(catalog.latest, directory) if is_stray else None]
-        if (is_stray and not self._view.epoch) or await self._shell.blocking(any, map(_has_tables, rivals)):
-            raise InvalidArgumentError(
-                "the cluster has no tables, and an empty checkpoint must not take the place of a good one; "
-                "if its scheduler has restarted, restore a checkpoint"
-            )
-
-    async def _tidy(self, chore: Callable[..., None], *arguments: object) -> None:
-        """Files that cannot be removed are no reason to fail a save."""
-        try:
-            await self._shell.blocking(chore, *arguments)
-        except Error as error:
-            log.warning("%s", error)
+        path = await self._archive.save(name, patience_s, wanted, self._keep)
+        if wanted.tables is None:
+            self.last_saved_at = self._shell.unix_time()
+        return path
 
     def _locate(self, path: str) -> Folder | None:
         """None if the latest is asked for and there is none."""
@@ -243,11 +242,33 @@ class CheckpointQueue:
             path = self._need_directory("restore a checkpoint by name").child(path).url
         return Folder.within(self.roots, path)
 
-    async def _restore(self, folder: Folder) -> str:
+    async def _restore(self, folder: Folder, saved: pb.Manifest) -> None:
+        restore = Restore(self._shell, folder, saved, is_tracked=bool(self._archive))
+        await self._finish(folder, restore.run(), restore)
+
+    async def _restore_tables(self, folder: Folder, saved: pb.Manifest, names: Sequence[str] | None) -> None:
+        restore = TableRestore(self._shell, folder, saved, is_tracked=bool(self._archive))
+        await self._finish(folder, restore.run(names), restore)
+
+    async def _finish(
+        self, folder: Folder, running: Awaitable[None], restore: Restore | TableRestore
+    ) -> None:
         started_s = self._shell.now_s()
-        await Restore(self._shell, folder).run()
+        await running
+        if self._archive:
+            self._archive.remember(restore.tips)
         log.info("restored checkpoint %s in %.1f s", folder.url, self._shell.now_s() - started_s)
-        return folder.url
+
+    async def _resume(self, path: str, names: list[str]) -> None:
+        """A crash has cut short a restore of these tables. Other jobs go on, whatever comes of it."""
+        try:
+            folder = await self._shell.blocking(Folder.within, self.roots, path)
+            await self._restore_tables(
+                folder, await self._shell.blocking(manifest.read_complete, folder), names
+            )
+        except Error as error:
+            drop_unfinished(self._shell)
+            log.error("dropped %s, as a restore that was cut short cannot go on: %s", ", ".join(names), error)
 
     async def _restore_first(self, path: str) -> None:
         """Restore, unless a server turns out to have rows of the stored tables."""
@@ -281,7 +302,7 @@ class CheckpointQueue:
                 if has_live_shards():
                     log.info("--restore is not needed, as servers still hold the tables")
                 elif folder := await shell.blocking(self._locate, path):
-                    await self._restore(folder)
+                    await self._restore(folder, await self._open_first(folder))
                 else:
                     log.error("the tables are lost, and there is no checkpoint in %s", self.roots[0])
                 return
@@ -290,9 +311,11 @@ class CheckpointQueue:
                     raise
                 log.warning("waiting for more servers: %s", error)
 
-
-def _has_tables(folder: Folder | None) -> bool:
-    try:
-        return bool(folder and manifest.read(folder).tables)
-    except (DataLostError, InvalidArgumentError):
-        return False
+    async def _open_first(self, folder: Folder) -> pb.Manifest:
+        """It may lie outside the checkpoint folder, and then so do those that it builds on."""
+        saved = await self._shell.blocking(manifest.read_complete, folder)
+        if any(table.HasField("parent") for table in saved.tables) and folder.parent.url not in self.roots:
+            self.roots.append(folder.parent.url)
+            self._view.version += 1  # Servers get the roots with a view.
+            self._shell.publish()
+        return saved

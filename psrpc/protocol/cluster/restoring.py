@@ -1,27 +1,40 @@
-"""One restore: find every reason to refuse the checkpoint, and only then replace the cluster's tables with it."""
+"""Restores. Each finds every reason to refuse the checkpoint, and only then replaces tables with it."""
 
 import copy
 import logging
-import math
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from dataclasses import fields
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from psrpc.checkpoint import manifest
+from psrpc.checkpoint import chain
 from psrpc.checkpoint.folder import Folder
-from psrpc.errors import DataLostError, DeadlineError, Error, ResourceExhaustedError, UnavailableError
+from psrpc.errors import (
+    DataLostError,
+    DeadlineError,
+    Error,
+    InvalidArgumentError,
+    ResourceExhaustedError,
+    UnavailableError,
+)
+from psrpc.protocol.cluster import loading
+from psrpc.protocol.cluster.changes import find
+from psrpc.protocol.cluster.heads import UNITS_AT_ONCE, cover
+from psrpc.protocol.cluster.loading import Source
 from psrpc.protocol.cluster.shell import SchedulerShell, reachable
-from psrpc.protocol.cluster.state import MAX_TABLES, kind_of
+from psrpc.protocol.cluster.state import MAX_TABLES
+from psrpc.protocol.cluster.tips import Tip, Tips
 from psrpc.protocol.shell import for_each, share_out
-from psrpc.protocol.wire.capacity import shares
+from psrpc.protocol.wire import features
 from psrpc.protocol.wire.files import Files
-from psrpc.protocol.wire.shard_map import Duties, describe, head_routes, holders
-from psrpc.protocol.wire.shards import to_flags
-from psrpc.spec import TableSpec, empty_bytes, rows_bytes
+from psrpc.protocol.wire.shard_map import head_routes, holders
+from psrpc.protocol.wire.shards import Shards, every_shard, from_bitmap
+from psrpc.spec import TableSpec, rows_bytes, units
 from psrpc.v1 import checkpoint_pb2 as pb
-from psrpc.v1 import common_pb2, server_pb2
+from psrpc.v1 import common_pb2
 
 ATTEMPTS = 3
 PARTS_PER_CALL = 8
@@ -41,26 +54,40 @@ def clear(shell: SchedulerShell, restoring: str = "") -> None:
     shell.publish()
 
 
-class Restore:
-    def __init__(self, shell: SchedulerShell, folder: Folder) -> None:
-        self._shell, self._view, self._folder = shell, shell.cluster.view, folder
-        self._saved = pb.Manifest()
+class _Restore:
+    def __init__(
+        self, shell: SchedulerShell, folder: Folder, saved: pb.Manifest, *, is_tracked: bool
+    ) -> None:
+        """With `is_tracked`, later saves may build on the checkpoint."""
+        self._shell, self._view, self._folder, self._saved = shell, shell.cluster.view, folder, saved
+        self._is_tracked = is_tracked and bool(saved.id)
+        self._subject = f"checkpoint {folder.url}"
+        self._sources: list[Source] = []
+        self.tips: Tips = {}
 
-    async def run(self) -> None:
-        self._saved = await self._shell.blocking(manifest.read_complete, self._folder)
-        if len(self._saved.tables) > MAX_TABLES:
-            raise ResourceExhaustedError(f"checkpoint {self._folder.url} has over {MAX_TABLES} tables")
-        await self._retrying(self._check, UnavailableError)
+    async def _trace(self, names: Sequence[str] | None) -> None:
+        found = [
+            [table.spec.name for table in unit] for unit in units(self._saved.tables, names, self._subject)
+        ]
+        self._sources = list(
+            map(Source, await self._shell.blocking(chain.trace, self._folder, self._saved, found))
+        )
+
+    async def _load_or_abandon(self, load: Callable[[], Awaitable[None]], abandon: Callable[[], str]) -> None:
         try:
             # Servers that hold more shards for a while, in a move, have less room for each.
-            await self._retrying(self._load, UnavailableError, DataLostError, ResourceExhaustedError)
+            await self._retrying(load, UnavailableError, DataLostError, ResourceExhaustedError)
         except Error as error:
-            clear(self._shell)
             # InvalidArgumentError promises that nothing has changed.
             kind = Error if isinstance(error, ValueError) else type(error)
-            raise kind(f"restoring {self._folder.url} failed, and no tables are left: {error}") from None
+            raise kind(f"restoring {self._folder.url} failed, and {abandon()}: {error}") from None
         self._shell.cluster.end_restore()
         self._shell.publish()
+
+    async def _load_source(self, source: Source, *, has_rows: bool = False) -> None:
+        baselines = await loading.load(self._shell, source, has_rows=has_rows)
+        if self._is_tracked:
+            self.tips[tuple(table.id for table in source.tables)] = Tip.of(source.chain, baselines)
 
     async def _retrying(self, step: Callable[[], Awaitable[None]], *passing: type[Error]) -> None:
         for attempt in range(1, ATTEMPTS + 1):
@@ -74,51 +101,64 @@ class Restore:
                 attempt
             )  # A server's death may show in a call before it shows in the view.
 
+
+class Restore(_Restore):
+    """Replaces every table, and ends every session.
+
+    The parts of a full save are shared out, and each server sends their rows on, so that every byte is read once
+    onto any number of shards. A chain must be merged, so each head reads what it has for its own shards.
+    """
+
+    async def run(self) -> None:
+        if len(self._saved.tables) > MAX_TABLES:
+            raise ResourceExhaustedError(f"{self._subject} has over {MAX_TABLES} tables")
+        await self._trace(None)
+        await self._retrying(self._check, UnavailableError)
+
+        def abandon() -> str:
+            clear(self._shell)
+            return "no tables are left"
+
+        await self._load_or_abandon(self._load, abandon)
+
     async def _check(self) -> None:
-        shell, saved = self._shell, self._saved
+        shell, chains = self._shell, [source for source in self._sources if len(source.chain) > 1]
         await self._await_servers(lambda: True)
-        unmade = [common_pb2.Table(spec=table.spec) for table in saved.tables]
-        kinds = {kind_of(table.spec): table.spec for table in saved.tables}
-        sample = next((request for _, request in self._requests(unmade, True) if request.parts), None)
-        if sample:
-            del sample.parts[1:]
-
-        async def prepare(server: common_pb2.Member) -> None:
-            for spec in kinds.values():  # Refused if the server lacks a plugin.
-                await shell.ask(server, "PrepareTable", server_pb2.PrepareTableRequest(spec=spec))
-            if sample:  # Or it cannot see the storage. It might get no other part to check, and one to load.
-                await shell.ask(server, "LoadParts", sample)
-
-        await for_each(shell, self._loaders(), prepare)
+        if chains:
+            features.require(self._view, features.INCREMENTS, "an incremental checkpoint")
+        await loading.prepare(shell, self._loaders(), self._sources)
+        if sample := next((request for request in self._requests(True) if request.parts), None):
+            del sample.parts[1:]  # A server that cannot see the storage might get no other part to check.
+            await for_each(shell, self._loaders(), lambda server: shell.ask(server, "LoadParts", sample))
         needed = np.zeros(self._view.shards)
+        await share_out(shell, self._requests(True), self._loaders(), partial(self._check_parts, needed))
+        view, live = self._view_to_be(), reachable(shell.cluster)
 
-        async def check(server: common_pb2.Member, job: tuple[TableSpec, pb.LoadPartsRequest]) -> None:
-            spec, request = job
-            counted = await shell.ask(server, "LoadParts", request)
-            for counts, each_bytes in (
-                (counted.rows, rows_bytes(spec, 1)),
-                (counted.candidates, rows_bytes(spec, 0, 1)),
-            ):
-                np.add.at(needed, np.fromiter(counts, int), [count * each_bytes for count in counts.values()])
-            if not counted.rows and not counted.candidates:  # A server of the first release does not count.
-                needed[:] += sum(_part_bytes(spec, part) for part in request.parts) / len(needed)
+        async def check_chains(route: tuple[int, Shards]) -> None:
+            for source in chains:
+                left = route[1]
+                while left:
+                    left &= ~await loading.check_on(shell, source, needed, live[route[0]], left)
 
-        await share_out(shell, self._requests(unmade, True), self._loaders(), check)
-        self._check_room(needed)
+        if chains and not head_routes(view).keys() <= live.keys():
+            raise UnavailableError("a server is out of reach")
+        await for_each(shell, list(head_routes(view).items()), check_chains)
+        loading.check_room(view, [table.spec for table in self._saved.tables], needed, self._subject)
 
-    def _check_room(self, needed: NDArray[np.float64]) -> None:
-        """`needed` is the bytes of each shard's rows."""
-        specs, view = [TableSpec.from_proto(table.spec) for table in self._saved.tables], self._view_to_be()
-        routes, fixed = head_routes(view), sum(empty_bytes(spec, view.shards) for spec in specs)
-        for head, (allowed, server) in shares(view, specs).items():
-            wanted = needed[to_flags(routes[head], view.shards)].sum()
-            if wanted > allowed or fixed > server.max_memory_bytes > 0:
-                held = Duties.of(view, server.incarnation).held.bit_count()
-                least = fixed + wanted * held / routes[head].bit_count()
-                raise ResourceExhaustedError(
-                    f"checkpoint {self._folder.url} needs {math.ceil(least / 2**20):,} MiB on {describe(server)}, "
-                    f"whose --max-memory is {server.max_memory_bytes // 2**20:,} MiB; add servers or raise the limit"
-                )
+    async def _check_parts(
+        self, needed: NDArray[np.float64], server: common_pb2.Member, request: pb.LoadPartsRequest
+    ) -> None:
+        spec, counted = (
+            TableSpec.from_proto(request.table.spec),
+            await self._shell.ask(server, "LoadParts", request),
+        )
+        for counts, size in (
+            (counted.rows, rows_bytes(spec, 1)),
+            (counted.candidates, rows_bytes(spec, 0, 1)),
+        ):
+            np.add.at(needed, np.fromiter(counts, int), [count * size for count in counts.values()])
+        if not counted.rows and not counted.candidates:  # A server of the first release does not count.
+            needed += sum(_part_bytes(spec, part) for part in request.parts) / len(needed)
 
     def _view_to_be(self) -> common_pb2.View:
         """Where the shards will lie once the tables are dropped and every move has ended."""
@@ -143,31 +183,39 @@ class Restore:
         # Shards at rest have the most room. Slow moves are no reason to fail, with the tables already gone.
         await shell.until(lambda: all(c.servers == c.target and not c.since for c in chains), WAIT_S)
         await self._await_servers(are_holders_reachable)
-        tables = [shell.cluster.open_table(table.spec) for table in self._saved.tables]
+        self.tips = {}
+        loading.begin(shell, self._sources)
         shell.cluster.clients.close_all()  # Any newer session knows the new tables.
         shell.publish()
         await share_out(
             shell,
-            self._requests(tables, False),
+            self._requests(False),
             self._loaders(),
-            lambda server, job: shell.ask(server, "LoadParts", job[1]),
+            lambda server, job: shell.ask(server, "LoadParts", job),
+        )
+        tracks = self._is_tracked and not features.lacking(self._view, features.INCREMENTS)
+        await share_out(
+            shell,
+            [source for source in self._sources if tracks or len(source.chain) > 1],
+            range(UNITS_AT_ONCE),
+            lambda _, source: self._load_source(source, has_rows=len(source.chain) == 1),
         )
 
-    def _requests(
-        self, tables: list[common_pb2.Table], check_only: bool
-    ) -> Iterator[tuple[TableSpec, pb.LoadPartsRequest]]:
-        for table, source in zip(tables, self._saved.tables, strict=True):
-            spec = TableSpec.from_proto(table.spec)
-            for start in range(0, len(source.parts) or not check_only, PARTS_PER_CALL):
-                request = pb.LoadPartsRequest(
-                    version=self._view.version,
-                    table=table,
-                    path=self._folder.url,
-                    parts=source.parts[start : start + PARTS_PER_CALL],
-                    lr=source.lr if source.HasField("lr") and not start else None,
-                    check_only=check_only,
-                )
-                yield spec, request
+    def _requests(self, check_only: bool) -> Iterator[pb.LoadPartsRequest]:
+        """For the tables that were saved in full."""
+        for source in self._sources:
+            for table, saved in (
+                zip(source.tables, source.chain[0].tables, strict=True) if len(source.chain) == 1 else ()
+            ):
+                for start in range(0, len(saved.parts) or not check_only, PARTS_PER_CALL):
+                    yield pb.LoadPartsRequest(
+                        version=self._view.version,
+                        table=table,
+                        path=self._folder.url,
+                        parts=saved.parts[start : start + PARTS_PER_CALL],
+                        lr=saved.lr if saved.HasField("lr") and not start else None,
+                        check_only=check_only,
+                    )
 
     def _loaders(self) -> list[common_pb2.Member]:
         if loaders := [member for member in reachable(self._shell.cluster).values() if not member.draining]:
@@ -188,6 +236,73 @@ class Restore:
             raise DeadlineError(
                 f"waited {WAIT_S:g} s for servers to restore {self._folder.url} onto: {problems}"
             )
+
+
+class TableRestore(_Restore):
+    """Replaces the rows of chosen tables. The tables keep their ids, so handles, groups and clocks go on."""
+
+    async def run(self, names: Sequence[str] | None) -> None:
+        shell = self._shell
+        await self._trace(names)
+        if not self._sources:
+            return
+        features.require(self._view, features.INCREMENTS, "restoring chosen tables")
+        if not await shell.until(lambda: self._view.epoch, WAIT_S):
+            raise DeadlineError(
+                f"waited {WAIT_S:g} s for servers: {'; '.join(shell.cluster.servers.problems())}"
+            )
+        self._check_definitions()
+        await self._retrying(lambda: loading.check(shell, self._sources, self._subject), UnavailableError)
+        self._check_definitions()  # A table may have been made meanwhile.
+        loading.begin(shell, self._sources, self._folder.url)
+        shell.publish()
+        await self._load_or_abandon(
+            lambda: share_out(
+                shell, self._sources, range(UNITS_AT_ONCE), lambda _, each: self._load_live(each)
+            ),
+            lambda: f"its tables are dropped ({', '.join(drop_unfinished(shell)):.500})",
+        )
+        await cover(shell, every_shard(self._view.shards), self._await_view)
+
+    async def _load_live(self, source: Source) -> None:
+        try:
+            await self._load_source(source)
+        except InvalidArgumentError:
+            if any(find(self._view.tables, table.id) for table in source.tables):
+                raise  # Otherwise it has been dropped, as if just after the restore.
+
+    async def _await_view(self, head: common_pb2.Member, _: Shards) -> Shards:
+        """Until a head knows that the restore has ended, it drops pushes."""
+        request = pb.GetRoundsRequest(version=self._view.version)
+        return from_bitmap((await self._shell.ask(head, "GetRounds", request)).shards)
+
+    def _check_definitions(self) -> None:
+        specs, cluster = (
+            [table.spec for source in self._sources for table in source.tables],
+            self._shell.cluster,
+        )
+        if len(self._view.tables) + sum(cluster.table(spec.name) is None for spec in specs) > MAX_TABLES:
+            raise ResourceExhaustedError(f"a cluster has at most {MAX_TABLES} tables; drop some")
+        for spec in specs:
+            live, saved = (
+                TableSpec.from_proto((cluster.table(spec.name) or pb.SavedTable(spec=spec)).spec),
+                TableSpec.from_proto(spec),
+            )
+            for option in (each.name for each in fields(saved)):
+                if getattr(live, option) != getattr(saved, option):
+                    raise InvalidArgumentError(
+                        f"table {spec.name!r} has {option}={getattr(live, option)!r}, but in {self._subject} it has "
+                        f"{option}={getattr(saved, option)!r}; drop the table first"
+                    )
+
+
+def drop_unfinished(shell: SchedulerShell) -> list[str]:
+    """Half of a table is of no use. Returns their names."""
+    names = [table.spec.name for table in shell.cluster.view.tables if table.restoring]
+    for name in names:
+        shell.cluster.drop_table(name, shell.now_s())
+    shell.publish()
+    return names
 
 
 def _part_bytes(spec: TableSpec, part: pb.Part) -> int:

@@ -1,34 +1,28 @@
 """One save: have every table's shards written, then write the manifest."""
 
 import itertools
-import math
-import string
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import NamedTuple
 
 from psrpc.checkpoint import manifest
 from psrpc.checkpoint.folder import Folder
-from psrpc.errors import DataLostError, DeadlineError, Error, InvalidArgumentError, UnavailableError
-from psrpc.protocol.cluster.shell import SchedulerShell, reachable
-from psrpc.protocol.shell import for_each, share_out
+from psrpc.errors import Error, InvalidArgumentError
+from psrpc.protocol.cluster.heads import UNITS_AT_ONCE, Ask, cover
+from psrpc.protocol.cluster.shell import SchedulerShell, new_call
+from psrpc.protocol.cluster.tips import Tip, Tips
+from psrpc.protocol.shell import share_out
 from psrpc.protocol.wire import clocks
 from psrpc.protocol.wire.clocks import Clock
 from psrpc.protocol.wire.files import Files
-from psrpc.protocol.wire.shard_map import head_routes, last_holders
 from psrpc.protocol.wire.shards import Shards, every_shard, from_bitmap, to_bitmap
-from psrpc.spec import segment_name
+from psrpc.spec import units
 from psrpc.v1 import checkpoint_pb2 as pb
 from psrpc.v1 import common_pb2
 
 ATTEMPTS = 3
-UNITS_AT_ONCE = 2
-RETRY_S = 0.1
-MAX_MOVES = 20
-"""How often shards may change heads under a save that gets none of them written."""
 Unit = list[common_pb2.Table]
 """Tables whose rows are saved at the same instants: one table, or a ragged table's lengths and segments."""
-Ask = Callable[[common_pb2.Member, Shards], Awaitable[Shards]]
 
 
 class Wanted(NamedTuple):
@@ -46,19 +40,6 @@ class _OutdatedError(Error):
     """What a stage has written does not fit together, and the stage may begin again."""
 
 
-def lost_shards(view: common_pb2.View) -> Shards:
-    return every_shard(view.shards) & ~sum(head_routes(view).values())
-
-
-def units_of(view: common_pb2.View) -> dict[int, Unit]:
-    """By the id of the first table."""
-    ragged = {segment_name(table.spec.name, ""): table for table in view.tables if table.spec.max_length}
-    units: dict[int, Unit] = {}
-    for table in view.tables:
-        units.setdefault(ragged.get(table.spec.name.rstrip(string.digits), table).id, []).append(table)
-    return units
-
-
 def _stage_of(unit: Unit) -> int:
     """Plain tables go first, so that a record of progress kept in one is never ahead of the weights."""
     if any(table.spec.consistency == "sync" for table in unit):
@@ -66,22 +47,43 @@ def _stage_of(unit: Unit) -> int:
     return 2 if any(table.spec.HasField("optimizer") for table in unit) else 0
 
 
+def _add(saved: pb.SavedTable, written: pb.SavedTable | pb.SavePartsResponse, parent: Tip | None) -> None:
+    saved.parts.extend(written.parts)
+    if saved.spec.HasField("optimizer"):
+        saved.lr = written.lr
+    if parent and written.parent.shards:
+        inherited = from_bitmap(saved.parent.shards) | from_bitmap(written.parent.shards)
+        saved.parent.MergeFrom(written.parent)
+        saved.parent.id, saved.parent.name, saved.parent.shards = parent.id, parent.name, to_bitmap(inherited)
+
+
 class Save:
-    def __init__(self, shell: SchedulerShell, folder: Folder, patience_s: float) -> None:
-        """`patience_s` is how long shards may go without a head that answers."""
+    def __init__(
+        self,
+        shell: SchedulerShell,
+        folder: Folder,
+        patience_s: float,
+        wanted: Wanted = EVERYTHING,
+        parents: Tips | None = None,
+    ) -> None:
+        """`patience_s` is as for `cover`. A unit that has an entry in `parents` builds on that."""
         self._shell, self._folder, self._patience_s = shell, folder, patience_s
+        self._wanted, self._parents = wanted, parents or {}
+        self.before_commit: Callable[[pb.Manifest], None] = lambda _: None
         self.is_committing = False
+        self.tips: Tips = {}
+        """What later saves can build on, once this one has succeeded."""
         self._view = shell.cluster.view
-        self._parts_folder = manifest.new_parts_folder()
+        self._id = manifest.new_id()
         self._calls = itertools.count()
         self._saved: dict[int, pb.SavedTable] = {}
 
     async def run(self) -> None:
-        # First, since NFS would remember a folder that the scheduler once failed to find.
-        await self._shell.blocking(self._folder.child(self._parts_folder).make)
         stages: list[set[int]] = [set(), set(), set()]
-        for first, unit in units_of(self._view).items():
-            stages[_stage_of(unit)].add(first)
+        for unit in units(self._view.tables, self._wanted.tables, "the cluster"):
+            stages[_stage_of(unit)].add(unit[0].id)
+        # First, since NFS would remember a folder that the scheduler once failed to find.
+        await self._shell.blocking(self._folder.child(manifest.parts_folder(self._id)).make)
         for stage in filter(None, stages):
             for attempt in range(1, ATTEMPTS + 1):
                 try:
@@ -90,22 +92,25 @@ class Save:
                 except _OutdatedError as error:
                     if attempt == ATTEMPTS:
                         raise Error(f"{error}, {ATTEMPTS} times; try again") from None
-        saved = pb.Manifest(tables=[self._saved[t.id] for t in self._view.tables if t.id in self._saved])
-        if any(stages) and not saved.tables:
+        tables = [self._saved[table.id] for table in self._view.tables if table.id in self._saved]
+        is_partial = self._wanted.tables is not None
+        if is_partial and len(tables) < len(self._saved):
+            raise Error("one of its tables was dropped meanwhile")
+        if any(stages) and not tables:
             raise Error("every table was dropped meanwhile")
-        saved.saved_at.FromMicroseconds(round(self._shell.unix_time() * 1e6))
+        saved = pb.Manifest(id=self._id, shards=self._view.shards, partial=is_partial, tables=tables)
         await self._shell.blocking(self._commit, saved)
 
     async def _save_stage(self, firsts: set[int]) -> None:
         def find_units() -> list[Unit]:
-            return [unit for first, unit in units_of(self._view).items() if first in firsts]
+            return [unit for unit in units(self._view.tables) if unit[0].id in firsts]
 
-        units = find_units()
-        for table in itertools.chain(*units):
+        found = find_units()
+        for table in itertools.chain(*found):
             self._saved[table.id] = pb.SavedTable(spec=table.spec)
         try:
-            await self._cut([t.id for t in itertools.chain(*units) if t.spec.consistency == "sync"])
-            await share_out(self._shell, units, range(UNITS_AT_ONCE), lambda _, unit: self._save_unit(unit))
+            await self._cut([t.id for t in itertools.chain(*found) if t.spec.consistency == "sync"])
+            await share_out(self._shell, found, range(UNITS_AT_ONCE), lambda _, unit: self._save_unit(unit))
         finally:
             self._set_ceilings({})
         if any(table.id not in self._saved for table in itertools.chain(*find_units())):
@@ -135,8 +140,8 @@ class Save:
         self._shell.publish()
 
     async def _save_unit(self, unit: Unit) -> None:
-        first, *others = ids = [table.id for table in unit]
-        left_out = 0
+        first, *others = ids = tuple(table.id for table in unit)
+        parent, baselines, left_out = self._parents.get(ids), list[pb.Baseline](), 0
 
         async def ask(
             table_id: int, companions: list[int], head: common_pb2.Member, shards: Shards
@@ -148,16 +153,19 @@ class Save:
                 companions=companions,
                 shards=to_bitmap(shards),
                 path=self._folder.url,
-                prefix=f"{self._parts_folder}/{next(self._calls)}",
+                prefix=f"{manifest.parts_folder(self._id)}/{next(self._calls)}",
+                call=new_call(self._shell),
+                since=[each for each in parent.baselines if from_bitmap(each.shards) & shards]
+                if parent
+                else (),
             )
             response = await self._shell.ask(head, "SaveParts", request)
             if response.passed_ceiling:
                 raise _OutdatedError("rounds went on while the scheduler was out of the servers' reach")
             if done := from_bitmap(response.shards):
                 for each, written in [(table_id, response), *response.companions.items()]:
-                    self._saved[each].parts.extend(written.parts)
-                    if self._saved[each].spec.HasField("optimizer"):
-                        self._saved[each].lr = written.lr
+                    _add(self._saved[each], written, parent)
+                baselines.append(pb.Baseline(shards=response.shards, call=request.call))
             if companions and not response.companions:  # A server of the first release knows none.
                 left_out |= done
             return done
@@ -166,6 +174,8 @@ class Save:
             await self._cover(every_shard(self._view.shards), partial(ask, first, others))
             for other in others:
                 await self._cover(left_out, partial(ask, other, []))
+            link = pb.Link(id=self._id, tables=[self._saved[each] for each in ids])
+            self.tips[ids] = Tip.of([link], baselines, parent)
         except InvalidArgumentError:
             if (kept := len({table.id for table in self._view.tables}.intersection(ids))) == len(ids):
                 raise
@@ -173,42 +183,7 @@ class Save:
                 raise _OutdatedError("a part of a ragged table was dropped") from None
 
     async def _cover(self, left: Shards, ask: Ask) -> None:
-        """Call `ask` on heads, following moves and failovers, until it has returned all of these shards."""
-        shell, view = self._shell, self._view
-        give_up_s, moves, trouble = math.inf, 0, ""
-
-        async def try_head(route: tuple[common_pb2.Member, Shards]) -> None:
-            nonlocal left, trouble
-            try:
-                done = await ask(*route)
-                left &= ~done
-            except UnavailableError as error:
-                trouble = f" ({error})"
-
-        while before := left:
-            if lost := left & lost_shards(view):
-                raise DataLostError(
-                    f"{last_holders(view, lost)} has gone, and with it the last copy of some shards; "
-                    "restore a checkpoint or drop every table"
-                )
-            if shell.now_s() > give_up_s:
-                raise DeadlineError(  # A caller would try again for ever after UnavailableError.
-                    f"{last_holders(view, left)} could not be reached for {self._patience_s:g} s{trouble}; "
-                    "see `psrpc status`"
-                )
-            live, heads = reachable(shell.cluster), head_routes(view)
-            routes = [
-                (live[head], heads[head] & left) for head in heads if head in live and heads[head] & left
-            ]
-            await for_each(shell, routes, try_head)
-            if left != before:
-                give_up_s, moves = math.inf, 0
-                continue
-            # A head may have written for long before it lost its shards. Their next head gets time of its own.
-            has_moved = any(left & shards & ~heads.get(head, 0) for head, shards in head_routes(view).items())
-            if give_up_s == math.inf or (has_moved and (moves := moves + 1) < MAX_MOVES):
-                give_up_s = shell.now_s() + self._patience_s
-            await shell.sleep(RETRY_S)
+        await cover(self._shell, left, ask, self._patience_s)
 
     def _commit(self, saved: pb.Manifest) -> None:
         if fault := manifest.find_fault(self._folder, saved):
@@ -216,5 +191,9 @@ class Save:
                 f"the scheduler cannot see what the servers wrote ({fault}); --checkpoint-dir must be a URL, "
                 "or storage that all of them share at the same path"
             )
+        for name, content in self._wanted.files.items():
+            manifest.write_file(self._folder, saved, name, bytes(content))
+        self.before_commit(saved)
+        saved.saved_at.FromMicroseconds(round(self._shell.unix_time() * 1e6))
         self.is_committing = True
         manifest.write(self._folder, saved)

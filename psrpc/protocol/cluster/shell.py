@@ -24,3 +24,10 @@ def reachable(cluster: Cluster) -> dict[int, pb.Member]:
     """By id, the live servers that are connected, rather than only remembered from before a restart."""
     detached = {member.id for member in cluster.servers.detached()}
     return {m.id: m for m in cluster.view.servers if m.state == LIVE and m.id not in detached}
+
+
+def new_call(shell: SchedulerShell) -> pb.Clock:
+    """A name for a call that is above those of all earlier calls, also after a restart."""
+    cluster = shell.cluster
+    cluster.calls = max(cluster.calls + 1, int(shell.unix_time() * 1e6))
+    return pb.Clock(generation=cluster.view.version, step=cluster.calls)

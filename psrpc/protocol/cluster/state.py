@@ -1,7 +1,7 @@
 """The scheduler's decisions as a whole. All that must survive a restart is in one `View`."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from psrpc.errors import ResourceExhaustedError
 from psrpc.protocol.cluster.changes import Journal
@@ -10,7 +10,7 @@ from psrpc.protocol.cluster.origin import Origin
 from psrpc.protocol.cluster.sessions import Sessions
 from psrpc.protocol.wire.clocks import Clock
 from psrpc.protocol.wire.failures import SessionEndedError
-from psrpc.spec import TableSpec, segment_name
+from psrpc.spec import TableSpec, units
 from psrpc.v1 import common_pb2 as pb
 
 MAX_TABLES = 4096
@@ -23,6 +23,8 @@ class Cluster:
         self.journal = Journal(view)
         self.clients = Sessions(view, self.journal, timeout_s, now_s)
         self._tables = {table.spec.name: table for table in view.tables}
+        self.calls = 0
+        """See `shell.new_call`."""
         self._timeout_s = timeout_s
         self._ticked_s = now_s
         self._alone_until_s = now_s
@@ -75,9 +77,8 @@ class Cluster:
         """A ragged table takes its segments with it."""
         if (table := self.table(name)) is None:
             return
-        prefix = segment_name(name, "")
-        others = self._tables if table.spec.max_length else ()
-        for each in [name, *(n for n in others if n.startswith(prefix) and n[len(prefix) :].isdigit())]:
+        unit = units(self.view.tables, [name])[0] if table.spec.max_length else [table]
+        for each in [each.spec.name for each in unit]:
             self.clients.release(table := self._tables.pop(each))
             self.journal.remove("tables", table.id)
         if not self._tables:  # Lost shards can start afresh.
@@ -103,9 +104,28 @@ class Cluster:
         view.cleared, view.restoring, view.restored = view.version, restoring, ""
         self.servers.settle(now_s)
 
+    def begin_restore(self, specs: Iterable[pb.TableSpec], source: str = "") -> list[pb.Table]:
+        """Mark these tables as being restored, and make those that are missing. Returns copies."""
+        tables, since = (
+            [self.table(spec.name) or self.open_table(spec) for spec in specs],
+            self.view.version + 1,
+        )
+        for table in tables:
+            self.journal.note("tables", table.id)
+            table.restoring, table.source = since, source
+        return [copy.copy(table) for table in tables]
+
     def end_restore(self) -> None:
-        self.view.restored, self.view.restoring = self.view.restoring, ""
-        self.view.version += 1
+        view = self.view
+        for table in view.tables:
+            if table.restoring:
+                self.journal.note("tables", table.id)
+                table.restoring, table.source = 0, ""
+        view.version += 1
+        if view.restoring:
+            view.restored, view.restoring = view.restoring, ""
+        else:
+            view.reloaded = view.version
 
 
 def kind_of(spec: pb.TableSpec) -> bytes:

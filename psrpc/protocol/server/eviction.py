@@ -51,7 +51,7 @@ class _Tended:
 class Eviction:
     def __init__(self, replica: Replica, order: Callable[[Entry, float], None]) -> None:
         self.tables: dict[int, _Tended] = {}
-        """Those with limits."""
+        """Those with limits. While one is being restored, its time stands still and no row goes."""
         self._replica = replica
         self._order = order
         self._head = 0
@@ -72,7 +72,7 @@ class Eviction:
         self.tables = {
             table_id: self.tables.get(table_id) or _Tended(table_id, table, table.limited)
             for table_id, table in self._replica.tables.items()
-            if table.limited
+            if table.limited and not table.restoring
         }
         if (shards, duties.headed) != (self._shards, self._headed):
             for tended in self.tables.values():

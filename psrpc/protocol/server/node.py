@@ -18,7 +18,7 @@ from psrpc.protocol.wire import clocks, failures, refusals
 from psrpc.protocol.wire.columns import Columns
 from psrpc.protocol.wire.failures import ProtocolError
 from psrpc.protocol.wire.inbox import Inbox, Reply, Reserve, Stream
-from psrpc.protocol.wire.operation import CLOSE, ENTER, PULL, PUSH, READS, WRITES, Operation, Send
+from psrpc.protocol.wire.operation import CLOSE, ENTER, PULL, PUSH, READS, REFUSE, WRITES, Operation, Send
 from psrpc.protocol.wire.outbox import Outbox
 from psrpc.protocol.wire.resend import ResendPolicy
 from psrpc.protocol.wire.shard_map import Duties, holders
@@ -29,6 +29,7 @@ from psrpc.v1.scheduler_pb2 import ViewChange
 
 _NEEDS_RESULT = DROPPED | ANY_READ & ~(1 << PULL)
 _NOT_FOR_READERS = ANY_WRITE | 1 << ENTER
+_NO_CLOCKS: tuple[Rounds, list[int]] = [], []
 HELD_BUDGET_BYTES = 2**26
 """Past this much held in a table, a push is acknowledged only once the round before its own has closed.
 
@@ -79,7 +80,7 @@ class Node:
         held, replica, is_new_epoch = self.duties.held, self.replica, view.epoch != self.epoch
         self.view, self.epoch, self._version = view, view.epoch, view.version
         self._is_follower = bool(view.following)
-        tables, groups = replica.set_view(view, changes)
+        was_restoring, (tables, groups) = replica.restoring, replica.set_view(view, changes)
         may_have_freed = is_new_epoch or not tables <= replica.tables.keys()
         if is_new_epoch or tables or not held:
             self.duties = Duties.of(view, self._me.incarnation)
@@ -104,7 +105,7 @@ class Node:
             self.outbox.reroute(view.epoch, self.duties.successors, view.shards, now_s)
             self._start_moves(now_s)
         self._close_rounds(clocked, now_s)
-        if may_have_freed:
+        if may_have_freed or was_restoring:
             self._reads.wake()
         for inbox in self.inboxes:
             inbox.resume(now_s)
@@ -128,6 +129,14 @@ class Node:
         """Call after the outbox has taken an ack."""
         for move in self.moves.values():
             move.advance(now_s)
+
+    def order_load(self, entry: Entry, now_s: float) -> None:
+        """Order what this head has read from a checkpoint, or raise ResourceExhaustedError."""
+        if not self.budget.surely_fits(entry.columns):
+            self.budget.recount()
+            for write in entry.columns.operations():
+                self.budget.take(write)
+        self._order(entry, now_s)
 
     def finished_moves(self) -> list[common_pb2.Chain]:
         return [move.chain for move in self.moves.values() if move.is_finished]
@@ -161,7 +170,7 @@ class Node:
         ):
             _refuse(reply, columns, refusals.read_only_error(self._is_follower))
             return
-        rounds, ticked = self._read_clocks(columns) if columns.flags & CLOCKED else (None, None)
+        rounds, ticked = self._read_clocks(columns) if columns.flags & CLOCKED else _NO_CLOCKS
         if found & ANY_WRITE:
             self._write(reply, batch, columns, shards, found, now_s)
         if found & ANY_READ or rounds:
@@ -170,7 +179,7 @@ class Node:
             if found & ANY_READ and self._refusals and self._open_refusals():
                 # A new head may accept what this one refused, and then this read would have missed that write.
                 self._order_for(reply, _voucher(shards), now_s)
-            if rounds and not self._reads.is_due(shards, rounds):
+            if (rounds or self.replica.restoring) and not self._reads.is_due(shards, rounds, columns):
                 self._reads.hold(
                     Wait(reply, shards, rounds, columns if found & ANY_READ else None, session_id)
                 )
@@ -213,6 +222,8 @@ class Node:
                 writes = writes.within(fresh, self.view.shards)
             if found & DOUBTFUL:
                 writes = self._admission.decide(writes, replica.sessions[session].group)
+            if replica.restoring:
+                writes = self._admission.screen(writes, self._unless_restoring)
             if not self.budget.surely_fits(writes):
                 self.budget.recount()
                 writes = self._admission.screen(writes, self.budget.take)
@@ -227,6 +238,14 @@ class Node:
             self._order_for(reply, _voucher(shards & ~fresh), now_s)
         if is_refused or fresh != shards:
             self._report_refusals(reply, batch, columns, shards)
+
+    def _unless_restoring(self, write: Operation) -> Operation:
+        """A write counts as made just before its table's restore, which undoes it. A push still ticks its clock."""
+        if write.table not in self.replica.restoring or write.kind == REFUSE:
+            return write
+        empty = Operation(write.table, PUSH)
+        empty.clock, empty.flags = write.clock, write.flags & PARTIAL if write.kind == PUSH else PARTIAL
+        return empty
 
     def _open_refusals(self) -> list[Entry]:
         self._refusals = [entry for entry in self._refusals if entry in self.outbox.requests]

@@ -1,4 +1,4 @@
-"""Answering reads, at once or when the rounds that they wait for have closed."""
+"""Answering reads, at once or when the rounds or the restore that they wait for have ended."""
 
 from typing import NamedTuple
 
@@ -37,8 +37,10 @@ class Reads:
         self._replica = replica
         self._waits: list[Wait] = []
 
-    def is_due(self, shards: Shards, rounds: Rounds) -> bool:
-        tables = self._replica.tables
+    def is_due(self, shards: Shards, rounds: Rounds, reads: Columns | None) -> bool:
+        tables, restoring = self._replica.tables, self._replica.restoring
+        if restoring and reads and any(h[0] in restoring and h[1] in READS for h in reads.each_header()):
+            return False
         for table, clock in rounds:
             if table in tables and tables[table].clocks.closed.below(shards, clock):
                 return False
@@ -52,12 +54,12 @@ class Reads:
         self._waits.append(wait)
 
     def wake(self) -> None:
-        """Rounds have closed, or streams have ended."""
+        """Rounds have closed, or a restore or a stream has ended."""
         if not self._waits:
             return
         waits, self._waits = self._waits, []
         for wait in waits:
-            if wait.reply.stream.is_open and not self.is_due(wait.shards, wait.rounds):
+            if wait.reply.stream.is_open and not self.is_due(wait.shards, wait.rounds, wait.reads):
                 self._waits.append(wait)
                 continue
             self._observer.release(wait.session)

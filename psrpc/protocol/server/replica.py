@@ -54,6 +54,8 @@ class Replica:
         self.sessions: dict[int, Session] = {}
         self.groups: dict[int, Group] = {}
         self.ceilings: dict[int, clocks.Clock] = {}
+        self.restoring: set[int] = set()
+        """The tables whose rows are being replaced while clients use them."""
         self.reloaded = 0
         self._stamps: ShardValues[tuple[int, int]] = ShardValues((0, 0))
         self._shard_count = 0
@@ -84,14 +86,17 @@ class Replica:
             known, ceiling = self.tables[table.id], self.ceilings.pop(table.id, None)
             if table.HasField("ceiling"):
                 self.ceilings[table.id] = clocks.from_proto(table.ceiling)
-            if (known.group, known.claimed, ceiling) != (
-                table.group,
-                table.claimed,
-                self.ceilings.get(table.id),
+            given = table.group, table.claimed, table.restoring
+            if (known.group, known.claimed, known.restoring) != given or ceiling != self.ceilings.get(
+                table.id
             ):
-                known.group, known.claimed = table.group, table.claimed
+                known.group, known.claimed, known.restoring = given
                 changed.add(table.id)
         if changed:
+            # When every table is restored there are no clients, and the rows may come as writes.
+            self.restoring = {
+                at for at, table in self.tables.items() if table.restoring and not view.restoring
+            }
             self.stores = Tables({table_id: table.store for table_id, table in self.tables.items()})
         self.groups = {g.id: Group(g.generation, len(g.ranks), clocks.awaited_ranks(g)) for g in view.groups}
         return changed, {

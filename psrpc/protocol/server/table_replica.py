@@ -6,9 +6,10 @@ import numpy as np
 
 from psrpc.codecs import RowCodec
 from psrpc.errors import ResourceExhaustedError
+from psrpc.protocol.server.changes import Changes
 from psrpc.protocol.server.rounds import Held, Rounds
 from psrpc.protocol.wire.clocks import Clock, Clocks
-from psrpc.protocol.wire.operation import ASSIGN, CLOSE, DELETE, LOAD, PUSH, SET_LR, Array, Operation
+from psrpc.protocol.wire.operation import ASSIGN, CLOSE, DELETE, LOAD, PUSH, RESET, SET_LR, Array, Operation
 from psrpc.protocol.wire.shards import Shards, every_shard, to_flags
 from psrpc.spec import TableSpec, empty_bytes
 from psrpc.store.limited import LimitedStore
@@ -28,13 +29,17 @@ class TableReplica:
     def __init__(self, spec: TableSpec, shard_count: int) -> None:
         self.spec = spec
         self.group, self.claimed = 0, -1
-        """As in the view, once one has come."""
+        self.restoring = 0
+        """These three are as in the view, once one has come."""
         self.limited = LimitedStore(spec, shard_count) if spec.has_limits else None
         self.store = self.limited or TableStore(spec, shard_count)
         self.clocks = Clocks()
         self.rounds = Rounds(spec, shard_count)
         self.dtype = spec.number
         self.codec = RowCodec(spec.codec, spec.dim, spec.dtype) if spec.codec else None
+        self.changes = Changes(self.stores(), shard_count)
+        self.surveys: dict[Shards, tuple[object, Array]] = {}
+        """On a follower: what a check has read for these shards, and the keys that its load is to remove."""
         self._shard_count = shard_count
 
     @property
@@ -42,7 +47,7 @@ class TableReplica:
         """What it counts against --max-memory."""
         store = self.store
         empty = empty_bytes(self.spec, self._shard_count)
-        return empty + store.counted_bytes() + store.spare_bytes + self.rounds.nbytes
+        return empty + store.counted_bytes() + store.spare_bytes + self.rounds.nbytes + self.changes.nbytes
 
     def reserve(self, count: int, is_ahead: bool) -> None:
         """Map the memory for `count` new keys and for those of the held writes, or raise."""
@@ -59,6 +64,13 @@ class TableReplica:
         """Any candidates, then the rows. A copy made in this order misses no key that is admitted meanwhile."""
         candidates = self.limited.candidates if self.limited else None
         return [candidates, self.store] if candidates else [self.store]
+
+    def sizes(self) -> Array:
+        """The keys in each shard, candidates included."""
+        return np.sum([store.sizes for store in self.stores()], axis=0)  # type: ignore[no-any-return]
+
+    def restart_changes(self, shards: Shards, call: Clock) -> Array:
+        return self.changes.restart(shards, call, self.limited.times.state[0] if self.limited else None)
 
     def record_bytes(self, load: Operation) -> int:
         """What a LOAD carries for each key."""
@@ -81,6 +93,9 @@ class TableReplica:
             self.limited.times.advance(self.flags(shards), time.head % 2**63, time.ns)
         if clock and kind == CLOSE:
             self._run_held(self.clocks.closed.raise_to(shards, clock), clock)
+        elif kind == RESET:
+            self.store.drop(self.flags(shards))
+            self.rounds.forget(shards)
         elif not clock or self.spec.consistency != "sync":
             return self._write(operation, shards)
         elif len(operation.keys) or kind == SET_LR:
@@ -93,6 +108,7 @@ class TableReplica:
 
     def forget(self, shards: Shards) -> None:
         self.store.abandon(self.flags(shards))
+        self.changes.forget(shards)
         self.clocks.forget(shards)
         self.rounds.forget(shards)
 
@@ -126,6 +142,7 @@ class TableReplica:
             self.store.rates[self.flags(shards)] = operation.detail.lr
         elif kind == DELETE:
             self.store.delete(keys)
+            self.changes.note_removal(keys)
         elif values is None:
             return None
         elif kind == PUSH:

@@ -1,0 +1,60 @@
+"""Arrays and keys from what a user passes, for a cluster or for a checkpoint that is read without one."""
+
+import operator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from psrpc.errors import InvalidArgumentError
+
+Array = NDArray[Any]
+MAX_KEYS = 2**31
+_UINT64, _INT64 = np.dtype(np.uint64), np.dtype(np.int64)
+
+
+def as_keys(keys: Any) -> Array:
+    """Contiguous uint64[n]. Signed keys are read as their 64 bits."""
+    is_array = type(keys) is np.ndarray
+    if is_array and keys.dtype is _UINT64 and keys.ndim == 1 and keys.flags.carray and len(keys) <= MAX_KEYS:
+        return keys  # type: ignore[no-any-return]
+    array = keys if is_array else as_array(keys, "keys")
+    if array.ndim != 1:
+        raise InvalidArgumentError(f"keys must have one axis, not shape {array.shape}; try np.ravel(keys)")
+    if len(array) > MAX_KEYS:
+        raise InvalidArgumentError(f"a call takes at most {MAX_KEYS} keys; make several")
+    if array.dtype.kind not in "iu" and len(array):
+        return _from_integers(keys, array.dtype)
+    array = array.view(_UINT64) if array.dtype == _INT64 else array.astype(_UINT64, copy=False)
+    return array if (flags := array.flags).c_contiguous and flags.aligned else array.copy()
+
+
+def as_array(given: Any, what: str) -> Array:
+    try:
+        return np.asarray(given)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise InvalidArgumentError(f"{what} must be an array, or lists of equal length: {error}") from None
+
+
+def _from_integers(keys: Any, dtype: np.dtype) -> Array:
+    """NumPy makes floats or objects of a list that has both negative and very large integers."""
+    try:
+        numbers = [operator.index(key) for key in keys] if dtype.kind in "fO" else None
+    except TypeError:
+        numbers = None
+    if numbers is None:
+        raise InvalidArgumentError(
+            f"keys must be integers, not {dtype}; convert ids exactly, or give text to psrpc.hash_keys"
+        )
+    if not -(2**63) <= min(numbers) <= max(numbers) < 2**64:
+        raise InvalidArgumentError("keys must fit in 64 bits; give larger ids to psrpc.hash_keys, as text")
+    return np.array([number % 2**64 for number in numbers], _UINT64)
+
+
+def as_lengths(lengths: Any, count: int, max_length: int) -> Array:
+    """Of a ragged table's values."""
+    array = as_array(lengths, "lengths")
+    is_whole = array.shape == (count,) and (array.dtype.kind in "iu" or not count)
+    if not is_whole or (count and not 0 <= array.min() <= array.max() <= max_length):
+        raise InvalidArgumentError(f"lengths must be {count} whole numbers from 0 to {max_length}")
+    return array.astype(np.int64)

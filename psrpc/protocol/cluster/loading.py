@@ -1,0 +1,151 @@
+"""Having servers check and load chains of checkpoints, for a restore or for a follower."""
+
+import math
+from collections.abc import Iterable, Sequence
+from functools import partial
+from itertools import islice
+
+import numpy as np
+from numpy.typing import NDArray
+
+from psrpc.checkpoint.chain import Chain, size_of
+from psrpc.errors import ResourceExhaustedError
+from psrpc.protocol.cluster.heads import UNITS_AT_ONCE, cover
+from psrpc.protocol.cluster.shell import SchedulerShell, new_call, reachable
+from psrpc.protocol.cluster.state import kind_of
+from psrpc.protocol.shell import for_each, share_out
+from psrpc.protocol.wire.capacity import shares
+from psrpc.protocol.wire.shard_map import Duties, describe, head_routes
+from psrpc.protocol.wire.shards import Shards, each_shard, every_shard, from_bitmap, to_bitmap, to_flags
+from psrpc.spec import TableSpec, empty_bytes, rows_bytes
+from psrpc.v1 import checkpoint_pb2 as pb
+from psrpc.v1 import common_pb2, server_pb2
+
+CALL_BYTES = 2**28
+"""About what one call reads, which bounds what a move or failover wastes."""
+Needed = NDArray[np.float64]
+"""By shard, what rows count against --max-memory."""
+
+
+class Source:
+    """A unit's chain, and the tables that it goes into. Until they are made, they have no ids."""
+
+    def __init__(self, chain: Chain) -> None:
+        self.chain, self.nbytes = chain, size_of(chain)
+        self.tables = [common_pb2.Table(spec=table.spec) for table in chain[0].tables]
+
+
+async def prepare(shell: SchedulerShell, servers: list[common_pb2.Member], sources: Iterable[Source]) -> None:
+    """Have the servers compile for the tables that have no ids. One that lacks a plugin refuses."""
+    kinds = {kind_of(table.spec): table.spec for source in sources for table in source.tables if not table.id}
+
+    async def prepare_on(server: common_pb2.Member) -> None:
+        for spec in kinds.values():
+            await shell.ask(server, "PrepareTable", server_pb2.PrepareTableRequest(spec=spec))
+
+    await for_each(shell, servers, prepare_on)
+
+
+async def check(
+    shell: SchedulerShell, sources: Sequence[Source], subject: str, leaving: Iterable[str] = ()
+) -> None:
+    """Have the heads read every byte, and refuse what cannot fit beside the tables that are not `leaving`."""
+    view, needed = shell.cluster.view, np.zeros(shell.cluster.view.shards)
+    await prepare(shell, list(reachable(shell.cluster).values()), sources)
+    await share_out(
+        shell,
+        sources,
+        range(UNITS_AT_ONCE),
+        lambda _, source: cover(shell, every_shard(view.shards), partial(check_on, shell, source, needed)),
+    )
+    if not any(member.max_memory_bytes for member in view.servers):
+        return
+    specs = [table.spec for source in sources for table in source.tables]
+    names = {spec.name for spec in specs}.union(leaving)
+    others = {table.id: table.spec for table in view.tables if table.spec.name not in names}
+    row_bytes = {at: rows_bytes(TableSpec.from_proto(spec), 1) for at, spec in others.items()}
+
+    async def add_others(head: common_pb2.Member, shards: Shards) -> Shards:
+        stats = await shell.ask(head, "GetStats", server_pb2.GetStatsRequest())
+        held = sum(table.head_rows * row_bytes.get(table.table, 0) for table in stats.tables)
+        needed[to_flags(shards, view.shards)] += held / shards.bit_count()
+        return shards
+
+    await cover(shell, every_shard(view.shards) if others else 0, add_others)
+    check_room(view, [*specs, *others.values()], needed, subject)
+
+
+async def check_on(
+    shell: SchedulerShell, source: Source, needed: Needed, server: common_pb2.Member, shards: Shards
+) -> Shards:
+    """Have a server check some of the shards. Returns those."""
+    request = _request(shell, source, shards)
+    request.check_only = True
+    response = await shell.ask(server, "LoadShards", request)
+    needed[list(response.needed_bytes)] += list(response.needed_bytes.values())
+    return from_bitmap(response.shards)
+
+
+def check_room(
+    view: common_pb2.View, definitions: Iterable[common_pb2.TableSpec], needed: Needed, subject: str
+) -> None:
+    specs = list(map(TableSpec.from_proto, definitions))
+    routes, fixed = head_routes(view), sum(empty_bytes(spec, view.shards) for spec in specs)
+    for head, (allowed, server) in shares(view, specs).items():
+        wanted = needed[to_flags(routes.get(head, 0), view.shards)].sum()
+        if head in routes and (wanted > allowed or fixed > server.max_memory_bytes > 0):
+            held = Duties.of(view, server.incarnation).held.bit_count()
+            least = fixed + wanted * held / routes[head].bit_count()
+            raise ResourceExhaustedError(
+                f"{subject} needs {math.ceil(least / 2**20):,} MiB on {describe(server)}, whose --max-memory is "
+                f"{server.max_memory_bytes // 2**20:,} MiB; add servers or raise the limit"
+            )
+
+
+def begin(shell: SchedulerShell, sources: Sequence[Source], path: str = "") -> None:
+    """Mark the sources' tables as being restored, and make those that are missing."""
+    tables = iter(shell.cluster.begin_restore([t.spec for source in sources for t in source.tables], path))
+    for source in sources:
+        source.tables = list(islice(tables, len(source.tables)))
+
+
+async def load(shell: SchedulerShell, source: Source, *, has_rows: bool = False) -> list[pb.Baseline]:
+    """With `has_rows` they are there already, and the heads only begin to track changes."""
+    baselines = []
+
+    async def ask(head: common_pb2.Member, shards: Shards) -> Shards:
+        request = _request(shell, source, shards, has_rows)
+        response = await shell.ask(head, "LoadShards", request)
+        baselines.append(pb.Baseline(shards=response.shards, call=request.call))
+        return from_bitmap(response.shards)
+
+    await cover(shell, every_shard(shell.cluster.view.shards), ask)
+    return baselines
+
+
+def _request(
+    shell: SchedulerShell, source: Source, shards: Shards, has_rows: bool = False
+) -> pb.LoadShardsRequest:
+    view, links = shell.cluster.view, [] if has_rows else source.chain
+    # With another number of shards, any part may have keys of any shard, and more calls would only read more.
+    if source.nbytes > CALL_BYTES and links and all(link.shards == view.shards for link in links):
+        shards = sum(
+            1 << at for at in islice(each_shard(shards), CALL_BYTES * view.shards // source.nbytes or 1)
+        )
+    request = pb.LoadShardsRequest(
+        version=view.version, tables=source.tables, shards=to_bitmap(shards), call=new_call(shell)
+    )
+    for link in links:
+        tables = request.links.add(path=link.path, id=link.id, shards=link.shards).tables
+        for table in link.tables:
+            tables.add(
+                spec=table.spec if link is links[0] else None,
+                lr=table.lr if table.HasField("lr") else None,
+                parent=table.parent,
+                parts=[
+                    p
+                    for p in table.parts
+                    if link.shards != view.shards or (from_bitmap(p.shards) or shards) & shards
+                ],
+            )
+    return request

@@ -1,0 +1,218 @@
+"""A head's part in loading a chain of checkpoints: read the parts of its own shards, and order their rows.
+
+A table that is being restored is emptied first, and nobody reads it meanwhile. A follower's table is changed in
+place while it is read: the keys that have gone are removed, and then each other key gets its new value in one step.
+"""
+
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from typing import TypeVar
+
+import numpy as np
+
+from psrpc.checkpoint.chain import inherits_all
+from psrpc.checkpoint.folder import Folder
+from psrpc.checkpoint.merge import Block, Merge, shards_of
+from psrpc.checkpoint.parts import KEYS
+from psrpc.errors import DeadlineError, InvalidArgumentError, UnavailableError
+from psrpc.protocol.server import pieces
+from psrpc.protocol.server.node import Node
+from psrpc.protocol.server.replica import Entry
+from psrpc.protocol.server.saving import SLICE_KEYS, WAIT_S, groups_of, table_of
+from psrpc.protocol.server.table_replica import TableReplica
+from psrpc.protocol.shell import Shell
+from psrpc.protocol.wire import clocks
+from psrpc.protocol.wire.columns import Columns
+from psrpc.protocol.wire.operation import DELETE, NO_KEYS, RESET, SET_LR, Array, Operation
+from psrpc.protocol.wire.shards import Shards, from_bitmap, to_bitmap, to_flags
+from psrpc.spec import TableSpec, rows_bytes
+from psrpc.v1 import checkpoint_pb2 as pb
+from psrpc.v1 import server_pb2
+
+PIECE_BYTES, SERVING_PIECE_BYTES = 2**20, 2**16
+SERVING_REST_S = 0.0
+PIECES_IN_FLIGHT = 4
+GROUP_KEYS = 8 * SLICE_KEYS
+_T = TypeVar("_T")
+
+
+class ShardLoad:
+    """One LoadShards call. It stops if one of its shards moves, or if a later call takes it."""
+
+    def __init__(
+        self,
+        node: Node,
+        shell: Shell,
+        wake: Callable[[], None],
+        folders: Sequence[Folder],
+        request: pb.LoadShardsRequest,
+    ) -> None:
+        """`folders` are those of the links. `wake` must soon tick the node, and have `until` look again."""
+        self._node, self._shell, self._wake, self._folders, self._request = (
+            node,
+            shell,
+            wake,
+            folders,
+            request,
+        )
+        self._targets = [(table.id, TableSpec.from_proto(table.spec)) for table in request.tables]
+        self._shards, self._count = from_bitmap(request.shards), node.view.shards
+        if not request.tables or any(len(link.tables) != len(request.tables) for link in request.links):
+            raise InvalidArgumentError("a load must name one or more tables, and the same in each link")
+        if self._shards >> self._count:
+            raise InvalidArgumentError(f"this cluster has {self._count} shards")
+        self._call = clocks.from_proto(request.call)
+        self._is_serving = bool(
+            node.view.following and request.tables[0].id and not request.tables[0].restoring
+        )
+        self._piece_bytes = SERVING_PIECE_BYTES if self._is_serving else PIECE_BYTES
+        self._tables: list[TableReplica] = []
+        self._needed = np.zeros(self._count, np.int64)
+        self._in_flight = 0
+
+    async def run(self) -> pb.LoadShardsResponse:
+        if self._request.check_only and not self._is_serving:
+            async for _ in self._each(map(self._count_rows, self._merge())):
+                pass
+        elif self._claim():
+            await (self._update() if self._is_serving else self._restore())
+        needed = {shard: size for shard, size in enumerate(self._needed.tolist()) if size}
+        return pb.LoadShardsResponse(shards=to_bitmap(self._shards), needed_bytes=needed)
+
+    def _claim(self) -> Shards:
+        node = self._node
+        if node.epoch > self._request.version:  # Another head may have run a later call meanwhile.
+            raise UnavailableError("the shards have moved")
+        self._tables = [table_of(node, table_id) for table_id, _ in self._targets]
+        if [table.spec for table in self._tables] != [spec for _, spec in self._targets]:
+            raise InvalidArgumentError("a load must give its tables' own definitions")
+        self._check_restoring()
+        changes = self._tables[0].changes
+        changes.claim(self._shards & node.duties.headed & ~node.duties.paused, self._call)
+        self._shards &= changes.at(self._call)
+        return self._shards
+
+    def _check_restoring(self) -> None:
+        for table in self._request.tables:
+            since = table_of(self._node, table.id).restoring
+            if since != table.restoring or not (since or self._is_serving):
+                raise UnavailableError("that restore has ended")
+
+    async def _rest(self) -> None:
+        """Let requests be served, and then make sure that this call may go on."""
+        await self._shell.sleep(SERVING_REST_S if self._is_serving else 0)
+        self._check_restoring()
+        duties = self._node.duties
+        if self._shards & ~(duties.headed & ~duties.paused & self._tables[0].changes.at(self._call)):
+            raise UnavailableError("shards moved to another server while they were being loaded")
+
+    async def _restore(self) -> None:
+        if self._request.links:
+            for (table_id, spec), table, saved in zip(
+                self._targets, self._tables, self._request.links[0].tables, strict=True
+            ):
+                for group in groups_of(table.sizes(), self._shards, GROUP_KEYS):
+                    await self._order(Columns.of([Operation(table_id, RESET)]), group)
+                if spec.optimizer and saved.HasField("lr"):
+                    (rate := Operation(table_id, SET_LR)).detail = server_pb2.Operation(lr=saved.lr)
+                    await self._order(Columns.of([rate]), self._shards)
+            await self._load()
+        for table in () if self._node.view.following else self._tables:
+            for group in groups_of(table.sizes(), self._shards, GROUP_KEYS):
+                await self._rest()
+                table.restart_changes(group, self._call)
+
+    async def _update(self) -> None:
+        """A check leaves its survey for the load, which need not read the parts a third time."""
+        links = hash(tuple(link.SerializeToString(deterministic=True) for link in self._request.links))
+        subject, surveys = (links, self._node.epoch), self._tables[0].surveys
+        known, gone = surveys.get(self._shards, (None, NO_KEYS))
+        for shards in [shards for shards in surveys if shards & self._shards]:
+            del surveys[shards]
+        if known != subject or self._request.check_only:
+            gone = await self._survey()
+        if self._request.check_only:
+            surveys[self._shards] = subject, gone
+            return
+        for keys in pieces.slices(gone, self._piece_bytes // len(self._tables)):
+            await self._order(
+                Columns.of([Operation(at, DELETE, keys) for at, _ in self._targets]), self._shards
+            )
+        await self._load()
+
+    async def _survey(self) -> Array:
+        """Read the chain, and find the keys that must go."""
+        merge, gone = self._merge(), [NO_KEYS]
+        if sweeps := not all(
+            map(inherits_all, self._request.links)
+        ):  # Then a key has also gone if no link names it.
+            await self._take_unmarked()
+        async for block in self._each(map(self._count_rows, merge)):
+            gone.append(block.removed)
+            for keys in (
+                pieces.slices(block.keys, 4 * self._piece_bytes // len(self._tables)) if sweeps else ()
+            ):
+                await self._rest()
+                for table in self._tables:
+                    table.store.mark(keys)
+        unmarked = await self._take_unmarked() if sweeps else []
+        found = await self._shell.blocking(
+            lambda: np.unique(np.concatenate([*gone, *(keys[~merge.inherited(keys)] for keys in unmarked)]))
+        )
+        await self._rest()
+        return found
+
+    async def _take_unmarked(self) -> list[Array]:
+        found = []
+        for table in self._tables:
+            for group in groups_of(table.sizes(), self._shards, SLICE_KEYS):
+                await self._rest()
+                found.append(table.store.take_marks(table.flags(group), is_marked=False))
+        return found
+
+    def _count_rows(self, block: Block) -> Block:
+        kinds = [
+            (columns, rows_bytes(spec, 1))
+            for columns, (_, spec) in zip(block.rows, self._targets, strict=True)
+        ]
+        if block.candidates and (spec := self._targets[0][1]).admit_after > 1:
+            kinds.append((block.candidates, rows_bytes(spec, 0, 1)))
+        for columns, size in kinds:
+            self._needed += size * np.bincount(shards_of(columns[KEYS], self._count), minlength=self._count)
+        return block
+
+    async def _load(self) -> None:
+        async for loads in self._each(
+            pieces.loads(block, self._targets, self._piece_bytes) for block in self._merge()
+        ):
+            for columns in loads:
+                await self._order(columns, self._shards)
+        await self._await_commits(0)
+
+    def _merge(self) -> Merge:
+        if not self._request.links:
+            raise InvalidArgumentError("only a table that is being restored can be loaded with no link")
+        return Merge(self._request.links, self._folders, to_flags(self._shards, self._count))
+
+    async def _each(self, items: Iterable[_T]) -> AsyncIterator[_T]:
+        """Each is made while requests are served."""
+        making = iter(items)
+        while (item := await self._shell.blocking(next, making, None)) is not None:
+            yield item
+
+    async def _order(self, columns: Columns, shards: Shards) -> None:
+        await self._await_commits(PIECES_IN_FLIGHT - 1)
+        entry = Entry(shards, columns)
+        self._node.order_load(entry, self._shell.now_s())
+        if entry.stamp:
+            entry.on_commit = self._committed
+            self._in_flight += 1
+            self._wake()
+
+    def _committed(self) -> None:
+        self._in_flight -= 1
+        self._wake()
+
+    async def _await_commits(self, most: int) -> None:
+        if self._in_flight > most and not await self._shell.until(lambda: self._in_flight <= most, WAIT_S):
+            raise DeadlineError(f"a replica took no rows for {WAIT_S:g} s; see `psrpc status`")
+        await self._rest()
