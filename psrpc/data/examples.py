@@ -22,12 +22,14 @@ class Examples:
         offsets: [n + 1], starting at 0.
         keys: [nnz]. Any 64-bit number can occur.
         values: [nnz], scaled and finite.
+        weights: [n], finite and not negative. None means that every row counts once.
     """
 
     labels: NDArray[np.float32]
     offsets: NDArray[np.int64]
     keys: NDArray[np.uint64]
     values: NDArray[np.float32]
+    weights: NDArray[np.float32] | None = None
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -43,7 +45,8 @@ class Examples:
         np.cumsum(stops - starts, out=offsets[1:])
         keys, values = np.empty(offsets[-1], np.uint64), np.empty(offsets[-1], np.float32)
         _gather.run(starts, offsets, self.keys, self.values, keys, values)
-        return Examples(self.labels[rows], offsets, keys, values)
+        weights = None if self.weights is None else self.weights[rows]
+        return Examples(self.labels[rows], offsets, keys, values, weights)
 
     def slice(self, start: int, stop: int) -> "Examples":
         """View rows `start` to `stop`, clipped as a list's slice is."""
@@ -51,7 +54,10 @@ class Examples:
         stop = max(start, stop)
         first, last = self.offsets[start], self.offsets[stop]
         offsets = self.offsets[start : stop + 1] - first
-        return Examples(self.labels[start:stop], offsets, self.keys[first:last], self.values[first:last])
+        weights = None if self.weights is None else self.weights[start:stop]
+        return Examples(
+            self.labels[start:stop], offsets, self.keys[first:last], self.values[first:last], weights
+        )
 
 
 @kernel(

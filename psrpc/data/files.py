@@ -70,6 +70,11 @@ def find_files(patterns: Sequence[str | os.PathLike[str]]) -> list[str]:
     return sorted(found)
 
 
+def file_size(path: str) -> int:
+    with reading(path):
+        return os.path.getsize(path)
+
+
 def _is_marker(path: str) -> bool:
     return os.path.basename(path).startswith("_") and (os.path.isdir(path) or os.path.getsize(path) == 0)
 

@@ -84,6 +84,7 @@ class Schema:
     named: bool = False
     partitions: tuple[str, ...] = ()
     ratings: bool = False
+    weighted: bool = False
     scaling: Scaling = Scaling()
     label_mean: float = 0.0
     label_std: float = 0.0

@@ -1,0 +1,36 @@
+"""The options that say how data files are read. Each is a keyword of `psrpc.data.infer_schema`."""
+
+from collections.abc import Callable
+
+import click
+
+Command = Callable[..., None]
+_FORMATS = ("libsvm", "libffm", "vw", "csv", "tsv", "jsonl", "parquet")
+
+
+def reading_options(command: Command) -> Command:
+    """What is left out is as in the model's training files, or is told from the content."""
+    options = [
+        click.option(
+            "--format", type=click.Choice(_FORMATS, case_sensitive=False), help="[default: from the content]"
+        ),
+        click.option("--encoding", metavar="NAME", help="Such as cp1252 or utf-16.  [default: UTF-8]"),
+        click.option("--header/--no-header", default=None, help="Whether the first row names the columns."),
+        click.option("--delimiter", metavar="C", help="What separates cells, such as ';', tab or space."),
+        click.option("--quote", metavar="C|none", help="What encloses cells, or none if quotes are text."),
+    ]
+    for option in reversed(options):
+        command = option(command)
+    return command
+
+
+def training_reading_options(command: Command) -> Command:
+    weight = click.option("--weight", metavar="COLUMN", help="Weigh each row by this column.")
+    skip = click.option(
+        "--skip-bad-rows",
+        type=int,
+        default=0,
+        metavar="N",
+        help="Pass over up to N bad rows, and report them.",
+    )
+    return reading_options(weight(skip(command)))
