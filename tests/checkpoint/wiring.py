@@ -10,6 +10,7 @@ from psrpc.protocol.cluster.restoring import Restore
 from psrpc.runtime.shell import AsyncioShell
 from psrpc.server.checkpoints import Checkpoints
 from psrpc.spec import TableSpec
+from psrpc.v1 import server_pb2
 
 _METHODS = {
     "GetRounds": "get_rounds",
@@ -25,6 +26,8 @@ async def until(condition):
 
 
 class Wiring(AsyncioShell):
+    server_shell = None
+
     def __init__(self, rig, path):
         super().__init__(until)
         self.rig, self.cluster, self.publish, self.path = rig, rig.cluster, rig.publish, path
@@ -40,8 +43,14 @@ class Wiring(AsyncioShell):
 
     async def ask(self, member, method, request):
         self.calls.append((member.name, method, request))
+        if method == "GetStats":
+            node = self.hosts[member.name].node
+            rows = {at: t.store.size(t.flags(node.duties.headed)) for at, t in node.replica.tables.items()}
+            return server_pb2.GetStatsResponse(tables=[{"table": at, "head_rows": rows[at]} for at in rows])
         if method != "PrepareTable":
-            return await getattr(Checkpoints(self.hosts[member.name]), _METHODS[method])(request)
+            return await getattr(Checkpoints(self.hosts[member.name], self.server_shell), _METHODS[method])(
+                request
+            )
 
 
 class _Host:

@@ -72,8 +72,8 @@ def pull(table, keys):
 
 
 class Rig:
-    def __init__(self, names="a", replicas=1, max_memory_bytes=0):
-        self.cluster = make_cluster(names, replicas)
+    def __init__(self, names="a", replicas=1, max_memory_bytes=0, shards=16):
+        self.cluster = make_cluster(names, replicas, shards)
         self.members = {name: member(name) for name in names}
         for each in self.members.values():
             each.max_memory_bytes = max_memory_bytes

@@ -64,20 +64,22 @@ class Follower:
         )
 
     async def run(self) -> None:
-        shell = self._shell
-        while await shell.until(lambda: self._view.epoch):
-            started_s, problem = shell.now_s(), ""
-            try:
-                await shell.blocking(self._catalog.scan)
-                pause_s = max(POLL_S, 2 * (shell.now_s() - started_s))
-                problem = await self._catch_up()
-            except Error as error:
-                problem = str(error)
-                pause_s = min(max(RETRY_S, 2 * (shell.now_s() - started_s)), LONGEST_RETRY_S)
-            if problem and not self._problem:
-                log.warning("cannot follow %s: %s", self._catalog.directory.url, problem)
-            self._problem = problem
-            await shell.sleep(pause_s)
+        while await self._shell.until(lambda: self._view.epoch):
+            await self._shell.sleep(await self.poll())
+
+    async def poll(self) -> float:
+        """Load what is new. Returns how long to pause, so that looking and failing take a small share of the time."""
+        shell, started_s = self._shell, self._shell.now_s()
+        try:
+            await shell.blocking(self._catalog.scan)
+            pause_s = max(POLL_S, 2 * (shell.now_s() - started_s))
+            problem = await self._catch_up()
+        except Error as error:
+            problem, pause_s = str(error), min(max(RETRY_S, 2 * (shell.now_s() - started_s)), LONGEST_RETRY_S)
+        if problem and not self._problem:
+            log.warning("cannot follow %s: %s", self._catalog.directory.url, problem)
+        self._problem = problem
+        return pause_s
 
     async def _catch_up(self) -> str:
         """Returns what is wrong with the folder, if anything."""

@@ -13,7 +13,7 @@ from psrpc.checkpoint.chain import inherits_all
 from psrpc.checkpoint.folder import Folder
 from psrpc.checkpoint.merge import Block, Merge, shards_of
 from psrpc.checkpoint.parts import KEYS
-from psrpc.errors import DeadlineError, InvalidArgumentError, UnavailableError
+from psrpc.errors import InvalidArgumentError, UnavailableError
 from psrpc.protocol.server import pieces
 from psrpc.protocol.server.node import Node
 from psrpc.protocol.server.replica import Entry
@@ -214,5 +214,5 @@ class ShardLoad:
 
     async def _await_commits(self, most: int) -> None:
         if self._in_flight > most and not await self._shell.until(lambda: self._in_flight <= most, WAIT_S):
-            raise DeadlineError(f"a replica took no rows for {WAIT_S:g} s; see `psrpc status`")
+            raise UnavailableError(f"a replica took no rows for {WAIT_S:g} s")
         await self._rest()
