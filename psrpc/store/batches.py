@@ -2,7 +2,7 @@
 
 `tables` is int64: the tables' ids in ascending order, then their descriptors' addresses. `lookup` starts as zeros and
 remembers where the batch's keys are, so a push can reuse that of the pull before it. It has a place (int64) for each
-key, a record for each operation, each key's shard (uint16) and, at its end, the address of each key's payload (int64).
+key, a record for each operation, each key's shard (uint16) and, at its end, room to list each key as unmarked (int64).
 """
 
 from typing import Any
@@ -21,7 +21,7 @@ from psrpc.kernels.columns import (
     slot_of,
 )
 from psrpc.kernels.jit import INT, Array, called, helper, kernel
-from psrpc.kernels.memory import CACHE_LINE, call, copy, pointer, prefetch_span
+from psrpc.kernels.memory import CACHE_LINE, call, copy, pointer, prefetch, prefetch_span
 from psrpc.kernels.span import IN, OUT, Span
 from psrpc.spec import IDLE_BYTES
 from psrpc.store import descriptor as field
@@ -29,12 +29,12 @@ from psrpc.store.index import buckets, directory, pool
 from psrpc.store.index.directory import BLOCK
 
 AHEAD = 32  # Records between asking for one and using it.
-_TABLE, _COUNT, _VERSION, _MISSING = range(4)
-_RECORD_BYTES = 32
+_TABLE, _COUNT, _VERSION, _MISSING, _UNMARKED = range(5)
+_RECORD_BYTES = 40
 
 
 def new_lookup(headers: bytes, key_bytes: int) -> bytearray:
-    return bytearray(2 * key_bytes + key_bytes // 4 + len(headers))  # A header is longer than a record.
+    return bytearray(2 * key_bytes + key_bytes // 4 + len(headers) + 8)  # A header is as long as a record.
 
 
 def places_and_shards(lookup: bytearray, count: int) -> tuple[Array, Array]:
@@ -52,11 +52,11 @@ def _descriptor(tables: Span, table: int) -> int:
 
 @called
 def _bind(headers: Span, keys: Span, lookup: Span) -> tuple[int, int, int]:
-    """Forget what `lookup` knows of other operations. Returns the addresses of its records, shards and payloads."""
+    """Forget what `lookup` knows of other operations. Returns the addresses of its records, shards and unmarked."""
     records, is_same = lookup.address + keys.size, True
     shards = records + _RECORD_BYTES * count_of(headers)
-    payloads = lookup.address + lookup.size - keys.size & -8
-    if shards + keys.size // 4 > payloads:
+    unmarked = lookup.address + lookup.size - keys.size & -8
+    if shards + keys.size // 4 > unmarked:
         raise ValueError("a lookup is too small for its batch")
     for position in range(count_of(headers)):
         table, _, _, count, _ = header_of(headers, position)
@@ -64,23 +64,32 @@ def _bind(headers: Span, keys: Span, lookup: Span) -> tuple[int, int, int]:
         is_same = is_same and record[_TABLE] == table and record[_COUNT] == count
         if not is_same:
             record[_TABLE], record[_COUNT], record[_VERSION] = table, count, 0
-    return records, shards, payloads
+    return records, shards, unmarked
 
 
 @helper
-def _find(table: int, record: Any, keys: int, places: int, shards: int, payloads: int) -> None:
+def _find(table: int, record: Any, keys: int, places: int, shards: int, unmarked: int) -> None:
     version = pointer(table, np.int64)[field.VERSION]
     if record[_VERSION] != version:
-        record[_VERSION], record[_MISSING] = (
-            version,
-            directory.find(table, keys, record[_COUNT], places, shards, payloads),
+        record[_MISSING], record[_UNMARKED] = directory.find(
+            table, keys, record[_COUNT], places, shards, unmarked
         )
+        record[_VERSION] = version
 
 
 @helper
 def _prefetch_first(places: int, count: int, size: int) -> None:
     for i in range(min(count, AHEAD)):
         prefetch_span(pointer(places, np.int64)[i], size)
+
+
+@helper
+def _mark(payloads: int, count: int) -> None:
+    payload = pointer(payloads, np.int64)
+    for i in range(count):
+        if i + AHEAD < count:
+            prefetch(payload[i + AHEAD])
+        buckets.mark(payload[i])
 
 
 @helper
@@ -95,13 +104,13 @@ def _gather(places: int, count: int, blank: int, out: int, size: int) -> None:
 @kernel(IN, IN, IN, OUT, OUT, INT)
 def read(headers: Span, keys: Span, tables: Span, lookup: Span, out: Span, size_field: int) -> None:
     """Answer the pulls whose tables exist, with ROW_BYTES or RECORD_BYTES for each key."""
-    (records, shards, payloads), seen, row = _bind(headers, keys, lookup), 0, out.address
+    (records, shards, unmarked), seen, row = _bind(headers, keys, lookup), 0, out.address
     for position in range(count_of(headers)):
         table_id, kind, _, count, _ = header_of(headers, position)
         table = _descriptor(tables, table_id)
         if table and kind == PULL:
             fields, record = pointer(table, np.int64), pointer(records + _RECORD_BYTES * position, np.int64)
-            size, blank, missing = fields[size_field], fields[field.BLANK], 0
+            size, blank, missing, listed = fields[size_field], fields[field.BLANK], 0, 0
             end = row + count * size
             if end > out.address + out.size:
                 raise ValueError("an answer does not fit its buffer")
@@ -112,7 +121,9 @@ def read(headers: Span, keys: Span, tables: Span, lookup: Span, out: Span, size_
                     lookup.address + 8 * start,
                     min(BLOCK, seen + count - start),
                 )
-                absent = directory.find(table, key, length, places, shards + 2 * start, payloads + 8 * start)
+                absent, more = directory.find(
+                    table, key, length, places, shards + 2 * start, unmarked + 8 * (seen + listed)
+                )
                 if size == 4:
                     _gather(places, length, blank, row, 4)
                 elif size == CACHE_LINE:  # A common size, and a known one needs no tests for each row.
@@ -124,8 +135,8 @@ def read(headers: Span, keys: Span, tables: Span, lookup: Span, out: Span, size_
                 for i in range(length if absent and fields[field.DRAW] else 0):
                     if not pointer(places, np.int64)[i]:
                         call(fields[field.DRAW], (table, pointer(key, np.int64)[i], row + i * size))
-                row, missing = row + length * size, missing + absent
-            record[_VERSION], record[_MISSING] = fields[field.VERSION], missing
+                row, missing, listed = row + length * size, missing + absent, listed + more
+            record[_VERSION], record[_MISSING], record[_UNMARKED] = fields[field.VERSION], missing, listed
             row += padded(count * size) - count * size
             for address in range(end, min(row, out.address + out.size)):
                 pointer(address, np.uint8)[0] = 0
@@ -138,7 +149,7 @@ def find(headers: Span, keys: Span, tables: Span, lookup: Span) -> tuple[int, bo
 
     Returns the most that the new ones count against --max-memory, and whether a table must `reserve` for them.
     """
-    (records, shards, payloads), size, is_short = _bind(headers, keys, lookup), 0, False
+    (records, shards, unmarked), size, is_short = _bind(headers, keys, lookup), 0, False
     for sign in (
         1,
         -1,
@@ -153,7 +164,7 @@ def find(headers: Span, keys: Span, tables: Span, lookup: Span) -> tuple[int, bo
                     pointer(records + _RECORD_BYTES * position, np.int64),
                 )
                 at = 8 * seen
-                _find(table, record, keys.address + at, lookup.address + at, shards + 2 * seen, payloads + at)
+                _find(table, record, keys.address + at, lookup.address + at, shards + 2 * seen, unmarked + at)
                 fields[field.HELD_KEYS] += sign * record[_MISSING]
                 while sign > 0 and record[_MISSING] and table:
                     d = directory.at(table)
@@ -174,10 +185,10 @@ def write(
     Returns that one's position, or -1, and what `directory.insert` lacked if that was the reason.
     With `is_manual`, the caller is a table's own store. Its values may then be whole records, or none.
     """
-    (records, all_shards, all_payloads), seen, value = _bind(headers, keys, lookup), 0, values.address
+    (records, all_shards, all_unmarked), seen, value = _bind(headers, keys, lookup), 0, values.address
     for position in range(count_of(headers)):
         table_id, kind, flags, count, width = header_of(headers, position)
-        key, places, payloads = keys.address + 8 * seen, lookup.address + 8 * seen, all_payloads + 8 * seen
+        key, places, unmarked = keys.address + 8 * seen, lookup.address + 8 * seen, all_unmarked + 8 * seen
         shards, rows = all_shards + 2 * seen, value
         seen, value = seen + count, value + carried(kind, count, width)
         if position < first:
@@ -190,18 +201,17 @@ def write(
             return position, directory.DONE
         if count and not is_manual and width != fields[field.ROW_BYTES]:
             raise ValueError("a write's rows do not have their table's size")
-        _find(table, record, key, places, shards, payloads)
+        _find(table, record, key, places, shards, unmarked)
         while record[_MISSING]:  # Once, unless another process rewrites the keys in shared memory.
             lack = directory.insert(table, key, count, places, kind == PUSH)
             if lack != directory.DONE:
                 record[_VERSION] = fields[field.VERSION]  # So that the next try goes on from here.
                 return position, lack
             record[_VERSION] = 0
-            _find(table, record, key, places, shards, payloads)
+            _find(table, record, key, places, shards, unmarked)
         place = pointer(places, np.int64)
         _prefetch_first(places, count, fields[field.RECORD_BYTES])
-        for i in range(count if fields[field.TRACKS] else 0):
-            buckets.mark(pointer(payloads, np.int64)[i])
+        _mark(unmarked, record[_UNMARKED])
         if kind == ASSIGN:
             for i in range(count):
                 if i + AHEAD < count:

@@ -170,7 +170,7 @@ class TableStore:
     def track(self) -> None:
         """From now on, every write marks its keys."""
         self._descriptor[field.TRACKS] = True
-        self._descriptor[field.VERSION] += 1  # Earlier lookups do not say where the marks are.
+        self._descriptor[field.VERSION] += 1  # Earlier lookups have not listed the keys to mark.
 
     def mark(self, keys: Array) -> None:
         """Mark those of the keys that are stored."""
@@ -178,6 +178,7 @@ class TableStore:
 
     def take_marks(self, chosen: Array, *, is_marked: bool = True) -> Array:
         """Clear the chosen shards' marks. Returns the keys that had one, or else those that had none."""
+        self._descriptor[field.VERSION] += 1
         keys = np.empty(self._index.sizes[chosen].sum(), np.uint64)
         return keys[: marks.take.run(self._index.directory, chosen, is_marked, keys)].copy()
 

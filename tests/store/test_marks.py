@@ -51,10 +51,11 @@ def test_nothing_is_marked_until_asked_and_then_a_pulls_lookup_still_serves_its_
     tables, keys, rows = Tables({1: store}), np.arange(50, dtype=np.uint64), np.ones((50, 4), np.float32)
     store.assign(keys, rows)
     assert not len(store.take_marks(ALL))
-    for _ in range(2):
+    for between in (store.track, lambda: None, lambda: store.take_marks(ALL)):
         tables.read(pull := Columns.of([Operation(1, PULL, keys[:9])]), np.empty(9 * 16, np.uint8))
-        store.track()
+        between()
         push = Columns.of([Operation(1, PUSH, keys[:9], rows[:9])])
         push.lookup = pull.lookup
         assert tables.write(push, 0) == -1
         assert sorted(store.take_marks(ALL).tolist()) == list(range(9))
+        store.mark(keys[:4])

@@ -52,8 +52,18 @@ def set_mark(bucket: int, slot: int, bit: int) -> None:
 
 
 @helper
+def _bit(payload: int) -> int:
+    return 1 << ((payload >> 2) - _PAYLOADS // 4 & 7)
+
+
+@helper
+def is_marked(payload: int) -> Any:
+    return marks(payload & -CACHE_LINE) & _bit(payload) != 0
+
+
+@helper
 def mark(payload: int) -> None:
-    pointer(payload & -CACHE_LINE, np.uint8)[_MARKS] |= 1 << ((payload >> 2) - _PAYLOADS // 4 & 7)
+    pointer(payload & -CACHE_LINE, np.uint8)[_MARKS] |= _bit(payload)
 
 
 @helper

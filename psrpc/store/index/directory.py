@@ -132,12 +132,14 @@ def _read(payload: int) -> Any:
 
 
 @called
-def find(table: int, keys: int, total: int, places: int, shards: int, payloads: int) -> int:
-    """Write each key's place (int64) and shard (uint16). Returns how many keys have no place.
+def find(table: int, keys: int, total: int, places: int, shards: int, unmarked: int) -> tuple[int, int]:
+    """Write each key's place (int64) and shard (uint16). Returns how many keys have no place, and how many no mark.
 
-    If the table tracks its changes, write the address of each key's payload (int64) too.
+    If the table tracks its changes, the payloads of those with no mark are listed at `unmarked` (int64). Their buckets
+    are in the cache now, so a write must come back to a bucket only once between two saves.
     """
-    d, missing = at(table), 0
+    d, missing, tracks = at(table), 0, pointer(table, np.int64)[field.TRACKS]
+    to_mark, listed = pointer(unmarked, np.int64), 0
     words, strays = (
         pointer(on_stack(_BLOCK_WORDS_BYTES), np.uint32),
         pointer(on_stack(_BLOCK_WORDS_BYTES), np.uint32),
@@ -160,6 +162,9 @@ def find(table: int, keys: int, total: int, places: int, shards: int, payloads: 
             # Assume that the key is in its home bucket, as 19 in 20 are, and list it if not.
             slot = buckets.slot_of(place[i], key[i])
             payload = buckets.payload_at(place[i], slot)
+            if tracks:
+                to_mark[listed] = payload
+                listed += ~(buckets.marks(place[i]) | 1 << SLOTS) >> slot & 1
             place[i], words[i], strays[count] = payload, _read(payload), i
             count += slot == SLOTS
         for stray in range(count):
@@ -172,14 +177,15 @@ def find(table: int, keys: int, total: int, places: int, shards: int, payloads: 
             )
             if place[which]:
                 words[which] = _read(place[which])
+                if tracks and not buckets.is_marked(place[which]):
+                    to_mark[listed] = place[which]
+                    listed += 1
             else:
                 missing += 1
-        for i in range(length if pointer(table, np.int64)[field.TRACKS] else 0):
-            pointer(payloads, np.int64)[start + i] = place[i]
         if not _is_inline(d):
             for i in range(length):
                 place[i] = pool.address(d.records, np.int64(words[i])) if place[i] else 0
-    return missing
+    return missing, listed
 
 
 @helper
