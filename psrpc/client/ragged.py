@@ -17,6 +17,7 @@ from numpy.typing import ArrayLike
 from psrpc.client import arrays
 from psrpc.client.driver import Driver
 from psrpc.errors import InvalidArgumentError
+from psrpc.inputs import as_lengths
 from psrpc.kernels.columns import PARTIAL
 from psrpc.kernels.keys import unique
 from psrpc.protocol.client.call import Call, OpenTable
@@ -82,7 +83,9 @@ class RaggedHandle:
         asked for again, each time with more of them. If a restore came between two calls, all are asked for again.
         """
         keys = arrays.as_keys(keys)
-        lengths = np.zeros(len(keys), np.int64) if given is None else self._as_lengths(given, len(keys))
+        lengths = np.zeros(len(keys), np.int64)
+        if given is not None:
+            lengths = as_lengths(given, len(keys), self.max_length)
         entries, fetched, states = np.arange(len(keys)), [], []
         while len(entries):
             asked, chunks = self._reach(lengths[entries]), []
@@ -107,7 +110,7 @@ class RaggedHandle:
 
     def _write(self, kind: int, keys: ArrayLike, values: ArrayLike, lengths: ArrayLike) -> Call:
         keys, spec = arrays.as_keys(keys), self._segments[0].spec
-        lengths, values = self._as_lengths(lengths, len(keys)), arrays.as_array(values, "values")
+        lengths, values = as_lengths(lengths, len(keys), self.max_length), arrays.as_array(values, "values")
         if values.shape != (total := int(lengths.sum()),):
             raise InvalidArgumentError(
                 f"the lengths add up to {total}, so values must have shape ({total},), not {values.shape}"
@@ -138,13 +141,6 @@ class RaggedHandle:
         call = Call(self._tables, list(chain(*chunks)))
         call.own_chunks = chunks
         return call
-
-    def _as_lengths(self, lengths: ArrayLike, count: int) -> Array:
-        array = arrays.as_array(lengths, "lengths")
-        is_whole = array.shape == (count,) and (array.dtype.kind in "iu" or not count)
-        if not is_whole or (count and not 0 <= array.min() <= array.max() <= self.max_length):
-            raise InvalidArgumentError(f"lengths must be {count} whole numbers from 0 to {self.max_length}")
-        return array.astype(np.int64)
 
     def _reach(self, lengths: Array) -> Array:
         """How many segments each needs."""

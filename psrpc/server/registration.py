@@ -112,7 +112,8 @@ class Registration:
 
     def _judge(self, error: Error, now_s: float) -> None:
         if isinstance(error, SessionEndedError):
-            if not any(table.store.size() for table in self._host.node.replica.tables.values()):
+            node = self._host.node  # A follower's rows are only copies of a checkpoint's.
+            if node.view.following or not any(table.store.size() for table in node.replica.tables.values()):
                 raise NewClusterError from None
         elif isinstance(error, InvalidArgumentError) or not (
             isinstance(error, UnavailableError | DeadlineError) or self._host.node.view.version

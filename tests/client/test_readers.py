@@ -9,6 +9,7 @@ import pytest
 
 import psrpc
 from psrpc.client.control import ask
+from psrpc.runtime import loop
 from psrpc.v1 import scheduler_pb2
 
 KEYS = np.arange(300)
@@ -154,6 +155,60 @@ def test_readers_and_the_caller_go_on_after_a_whole_restore(saving, name):
             later.pull([1])
         with pytest.raises(psrpc.UnavailableError, match="connect again"):
             bystander.table(name)
+
+
+def test_chosen_tables_and_files_come_back_while_sessions_go_on(saving, name, run_psrpc):
+    with psrpc.connect(saving.address) as ps, psrpc.connect(saving.address) as bystander:
+        table, other = ps.table(name, 2, codec="topk:0.5"), bystander.table(f"{name}.other")
+        table.assign(KEYS, ONES)
+        files = {"empty": b"", "large/one": bytes(range(256)) * 10_000}
+        ps.checkpoint(name, tables=iter([name]), files=files)
+        table.push(KEYS, ONES * [3, 1]), other.push([1], [5])
+        assert ps.restore(name, tables=[name]) == files
+        # What the codec held back of the push that was undone is gone too.
+        assert (table.push_pull(KEYS, 0 * ONES) == 1).all() and other.push_pull([1], [1]).item() == 6
+        assert loop.run(ps._connection.restore("absent", missing_ok=True)) is None
+        assert loop.run(ps._connection.restore(name, skip_files=True)) == {}
+
+        at = f"--scheduler={saving.address}"
+        saved = run_psrpc(
+            "checkpoint", f"{name}.2", "--incremental", "--table", name, "--table", other.name, at
+        )
+        table.assign(KEYS, 2 * ONES), other.push([1], [1])
+        assert run_psrpc("restore", saved.stdout.strip(), "--table", other.name, at).stdout == saved.stdout
+        assert other.pull([1]).item() == 6 and (table.pull(KEYS) == 2).all()
+
+
+@pytest.mark.slow
+def test_the_trainers_code_reads_from_a_follower_that_restarts(name, tmp_path):
+    def model(ps):
+        options = {"optimizer": psrpc.optim.SGD(lr=1), "consistency": "sync"}
+        return ps.table(name, 2, codec="fp16", max_rows=10**6, **options), ps.ragged_table(
+            f"{name}.r", 9, **options
+        )
+
+    with (
+        psrpc.LocalCluster(1, checkpoint_dir=tmp_path) as trainers,
+        psrpc.LocalCluster(2, scheduler_args=[f"--follow={tmp_path}"]) as follower,
+        psrpc.connect(trainers.address, workers=1) as ps,
+        psrpc.connect(follower.address, workers=1) as reader,
+        ThreadPoolExecutor(1) as pool,
+    ):
+        opening = pool.submit(model, reader)
+        table, ragged = model(ps)
+        table.push(KEYS, -ONES), ragged.push([1], [-1] * 9, [9])
+        ps.checkpoint("first")
+        served, served_ragged = opening.result()
+        assert served_ragged.pull([1])[0].sum() == 9
+        with pytest.raises(psrpc.PermissionDeniedError, match="follower"):
+            served.push(KEYS, ONES)
+        with pulling(served) as seen:
+            follower.servers["server-0"].kill(), follower.servers["server-0"].wait()
+            follower.add_server("server-0")
+            served.pull(KEYS)
+            follower.restart_scheduler()
+            reader.open_table(name)
+        assert seen == {1}
 
 
 @pytest.mark.slow
