@@ -50,6 +50,21 @@ groups:
         annotations:
           summary: "The last checkpoint is {{ $value | humanizeDuration }} old"
 
+      # A follower does not know how often the trainers save. Set this to the age that your model can bear.
+      - alert: PsrpcFollowerStale
+        expr: psrpc_follower_age_seconds > 900
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} serves rows that are {{ $value | humanizeDuration }} old"
+
+      - alert: PsrpcFollowerFailing
+        expr: psrpc_follower_failing == 1
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} cannot load new checkpoints; see psrpc status"
+
       - alert: PsrpcServerSaturated
         expr: rate(psrpc_message_seconds_sum[5m]) > 0.8
         for: 10m

@@ -96,6 +96,32 @@ tests:
           - exp_labels: {severity: warning, instance: a}
             exp_annotations: {summary: The last checkpoint is 30m 0s old}
 
+  - name: one follower's trainers stop, and another's save every five minutes
+    interval: 1m
+    input_series:
+      - {series: 'psrpc_follower_age_seconds{instance="a"}', values: 0+60x20}
+      - {series: 'psrpc_follower_age_seconds{instance="b"}', values: 10+60x4 10+60x4 10+60x4 10+60x5}
+    alert_rule_test:
+      - {eval_time: 16m, alertname: PsrpcFollowerStale}
+      - eval_time: 20m
+        alertname: PsrpcFollowerStale
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a}
+            exp_annotations: {summary: a serves rows that are 20m 0s old}
+
+  - name: one follower keeps failing to load, and another fails now and then
+    interval: 1m
+    input_series:
+      - {series: 'psrpc_follower_failing{instance="a"}', values: 0 1 1 1 1 0}
+      - {series: 'psrpc_follower_failing{instance="b"}', values: 0 1 0 1 1 0}
+    alert_rule_test:
+      - eval_time: 4m
+        alertname: PsrpcFollowerFailing
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a}
+            exp_annotations: {summary: a cannot load new checkpoints; see psrpc status}
+      - {eval_time: 5m, alertname: PsrpcFollowerFailing}
+
   - name: one server is hot
     interval: 1m
     input_series:

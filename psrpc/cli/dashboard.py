@@ -22,6 +22,13 @@ def _count(number: float) -> str:
     return f"{number:.0f}" if number >= 10 else f"{number:.2g}"
 
 
+def _duration(seconds: float) -> str:
+    for size, unit in ((86_400, "days"), (3600, "h"), (60, "min")):
+        if seconds >= 2 * size:
+            return f"{seconds / size:.1f} {unit}"
+    return f"{seconds:.1f} s"
+
+
 def _streams(lanes: dict[str, int]) -> str:
     return printable(", ".join(f"{count} {lane}" for lane, count in sorted(lanes.items()))) or "none"
 
@@ -70,6 +77,14 @@ def draw(status: Row) -> RenderableType:
 
 def _headlines(status: Row) -> Iterator[str]:
     yield "healthy" if status["healthy"] else "not healthy: " + "; ".join(status["problems"])
+    if follower := status["follower"]:
+        age = _duration(follower["age_s"])
+        if follower["checkpoint"]:
+            yield f"follower: serves {follower['checkpoint']}, age {age}"
+        else:
+            yield f"follower: has loaded nothing from {follower['directory']} in the {age} since it started"
+        if follower["problem"]:
+            yield f"follower: cannot load: {follower['problem']}"
     shares = [f"{share:.2f}x the mean {what}" for what, share in status["balance"].items() if share]
     if shares and len(status["servers"]) > 1:
         yield "balance: the largest share is " + ", ".join(shares)

@@ -127,4 +127,14 @@ def summarize(status: GetStatusResponse) -> Row:
             for w in status.workers
         ],
         "tables": tables,
+        "follower": _follower(status) if status.HasField("follower") else None,
+    }
+
+
+def _follower(status: GetStatusResponse) -> Row:
+    return {
+        "directory": status.view.following,
+        "checkpoint": status.follower.checkpoint or None,
+        "age_s": status.follower.age_s,
+        "problem": status.follower.problem or None,
     }

@@ -62,6 +62,17 @@ class Report:
             {(rank.group, str(rank.rank)): rank.waited_s for rank in meter.ranks()},
             ("group", "rank"),
         )
+        if follower := self._checkpoints.follower_status():
+            yield Metric(
+                "follower_age_seconds",
+                "Since the served checkpoint was saved; with none, since the start.",
+                follower.age_s,
+            )
+            yield Metric(
+                "follower_failing",
+                "1 while the folder cannot be read, or a later checkpoint cannot be loaded.",
+                bool(follower.problem),
+            )
         if self._settings.directory:
             age_s = time.time() - (self._checkpoints.last_saved_at or self._saved_before)
             yield Metric(

@@ -91,6 +91,8 @@ class Servicer:
     async def _describe(self, skip_rows: bool) -> pb.GetStatusResponse:
         status = await describe_cluster(self._state, self.meter, skip_rows)
         status.workers.extend(self.jobs.workers())
+        if follower := self.checkpoints.follower_status():
+            status.follower.CopyFrom(follower)
         return status
 
     async def _barrier(self, request: pb.BarrierRequest, caller: Caller) -> pb.BarrierResponse:

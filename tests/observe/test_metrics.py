@@ -34,7 +34,7 @@ def watched(tmp_path_factory):
     with ExitStack() as stack:
         patch = stack.enter_context(pytest.MonkeyPatch.context())
         patch.setenv("PS_HEARTBEAT_TIMEOUT", "120")  # A frozen replica must stay in its chain.
-        scheduler, first, second, worker = (reserve_port(stack) for _ in range(4))
+        scheduler, first, second, worker, follower = (reserve_port(stack) for _ in range(5))
         server_args = ["--max-memory=1GiB", f"--metrics-port={first}"]
         cluster = psrpc.LocalCluster(
             servers=1,
@@ -53,10 +53,19 @@ def watched(tmp_path_factory):
         )
         stack.enter_context(cluster)
         cluster._server_args = [f"--metrics-port={second}"]
+        follow = [f"--follow={folder / 'saved'}", f"--metrics-port={follower}"]
+        following = stack.enter_context(psrpc.LocalCluster(servers=1, scheduler_args=follow, wait=False))
         cluster.add_server()
+        following.wait_until_ready()
         ps = stack.enter_context(psrpc.connect(cluster.address))
         yield SimpleNamespace(
-            cluster=cluster, ps=ps, scheduler=scheduler, servers=[first, second], worker=worker
+            cluster=cluster,
+            ps=ps,
+            scheduler=scheduler,
+            servers=[first, second],
+            worker=worker,
+            follower=follower,
+            following=following,
         )
 
 
@@ -186,9 +195,41 @@ def test_a_job_on_a_running_cluster_is_measured_and_traced(watched, tmp_path, ru
     }
 
 
+def test_a_follower_reports_its_age_and_a_checkpoint_that_it_cannot_load(watched, name, run_psrpc):
+    def follower():
+        return json.loads(run_psrpc("status", "--json", f"--scheduler={watched.following.address}").stdout)[
+            "follower"
+        ]
+
+    def age_s():
+        return read(watched.follower, "psrpc_follower_age_seconds")
+
+    watched.ps.table(name).push(KEYS, np.ones(1000))
+    started_s, good = time.time(), watched.ps.checkpoint("good")
+    eventually(lambda: age_s() < time.time() - started_s)
+    assert read(watched.follower, "psrpc_follower_failing") == 0
+    assert read(watched.scheduler, "psrpc_follower_age_seconds") is None
+
+    os.kill(pid := watched.following.scheduler.pid, signal.SIGSTOP)
+    try:
+        started_s = time.time()
+        watched.ps.table(name).push(KEYS, np.ones(1000))
+        for part in Path(watched.ps.checkpoint("damaged")).rglob("*.safetensors"):
+            part.write_bytes(bytes(part.stat().st_size))
+    finally:
+        os.kill(pid, signal.SIGCONT)
+    eventually(lambda: read(watched.follower, "psrpc_follower_failing") == 1)
+    assert time.time() - started_s < age_s()
+    shown = follower()
+    assert shown["checkpoint"] == good and "damaged" in shown["problem"]
+
+    watched.ps.checkpoint("mended")
+    eventually(lambda: read(watched.follower, "psrpc_follower_failing") == 0)
+
+
 def test_the_page_lists_every_metric_and_the_alerts_use_no_other(watched, name):
     watched.ps.table(name)
-    text = "".join(map(fetch, [watched.scheduler, watched.worker, *watched.servers]))
+    text = "".join(map(fetch, [watched.scheduler, watched.follower, watched.worker, *watched.servers]))
     served = set(re.findall(r"^# TYPE (psrpc_\w+)", text, re.MULTILINE))
     assert served == set(re.findall(r"`(psrpc_\w+)`", (ROOT / "docs/monitoring.md").read_text()))
     used = re.findall(r"psrpc_\w+", (ROOT / "deploy/prometheus/alerts.yml").read_text())
@@ -197,7 +238,7 @@ def test_the_page_lists_every_metric_and_the_alerts_use_no_other(watched, name):
 
 @needs_promtool
 def test_promtool_accepts_each_role_and_the_alerts_fire_as_meant(watched):
-    for port in (watched.scheduler, watched.worker, watched.servers[0]):
+    for port in (watched.scheduler, watched.follower, watched.worker, watched.servers[0]):
         subprocess.run(["promtool", "check", "metrics"], input=fetch(port).encode(), check=True)
     rules = ROOT / "deploy/prometheus"
     subprocess.run(["promtool", "check", "rules", rules / "alerts.yml"], check=True)

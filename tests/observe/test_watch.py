@@ -41,6 +41,26 @@ def test_the_view_fits_80_columns_and_shows_names_as_text():
     assert "[red]w\\x1b[2J a:1 working 1,500 500" in lines
 
 
+@pytest.mark.parametrize(
+    ("follower", "lines"),
+    [
+        (None, []),
+        ({}, ["has loaded nothing from /saved in the 0.0 s since it started"]),
+        ({"checkpoint": "/saved/a", "age_s": 1.26}, ["serves /saved/a, age 1.3 s"]),
+        (
+            {"checkpoint": "/saved/a", "age_s": 9000, "problem": "/saved/b is damaged\x1b"},
+            ["serves /saved/a, age 2.5 h", "cannot load: /saved/b is damaged\\x1b"],
+        ),
+    ],
+)
+def test_a_follower_shows_its_age_and_its_problem(follower, lines):
+    found = GetStatusResponse(healthy=True, view={"following": "/saved"}, follower=follower)
+    console = Console(width=80)
+    with console.capture() as captured:
+        console.print(draw(status.summarize(found)))
+    assert captured.get().splitlines() == ["healthy", *(f"follower: {line}" for line in lines)]
+
+
 def test_a_restarted_server_has_no_rate():
     assert rates.server_rates(reading(1), reading(3, incarnation="b")) == {}
 
