@@ -63,6 +63,9 @@ def run_section(name: str, settings: Settings) -> bool:
 @click.argument("sections", nargs=-1, type=click.Choice(list(SECTIONS)))
 @click.option("-w", "--workload", "workloads", multiple=True, type=click.Choice(Settings.workloads))
 @click.option("-c", "--contender", "contenders", multiple=True, type=click.Choice(list(CONTENDERS)))
+@click.option(
+    "-p", "--part", "parts", multiple=True, type=click.Choice(Settings.parts), help="A part of serving."
+)
 @click.option("--transport", type=click.Choice(["auto", *LANES]), help="For sections that use one lane.")
 @click.option("--servers", multiple=True, type=COUNT, help="A server count for scaling.")
 @click.option("--clients", multiple=True, type=COUNT, help="A client count for scaling.")
@@ -78,7 +81,7 @@ def run_section(name: str, settings: Settings) -> bool:
 def main(sections: tuple[str, ...], write_docs: bool, **options: Any) -> None:
     """Run the named sections, or all. With --write-docs and no section, measure nothing.
 
-    Repeat -w, -c, --servers or --clients to choose several. A wrong result fails the run; a missed target
+    Repeat -w, -c, -p, --servers or --clients to choose several. A wrong result fails the run; a missed target
     is only reported.
     """
     for number in (signal.SIGTERM, signal.SIGHUP):

@@ -12,6 +12,7 @@ INSTALL_TIMEOUT_S = 1800
 REQUIREMENTS = {
     "torch": ["torch==2.13.0", "numpy", "psutil"],
     "mxnet": ["mxnet==1.9.1", "numpy==1.23.5", "psutil"],
+    "redis": ["redis[hiredis]", "numpy", "psutil"],
     "vowpalwabbit": ["vowpalwabbit==9.11.9"],
 }
 

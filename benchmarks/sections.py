@@ -10,6 +10,7 @@ from benchmarks import asyncio_rate, click_model, delay, model, report, schedule
 from benchmarks.contenders import CONTENDERS, LANES, SHARED_WORKLOADS
 from benchmarks.environments import peer_python
 from benchmarks.jobs import run_job
+from benchmarks.serving import section as serving
 from psrpc.bench.workloads import REAL_STEPS, WORKLOADS
 
 SETUP_TIMEOUT_S = 300
@@ -21,6 +22,7 @@ SATURATED_SECONDS = 10
 class Settings:
     workloads: tuple[str, ...] = (*REAL_STEPS, *WORKLOADS)
     contenders: tuple[str, ...] = tuple(CONTENDERS)
+    parts: tuple[str, ...] = tuple(serving.PARTS)
     servers: tuple[int, ...] = (1, 2, 4)
     clients: tuple[int, ...] = (1, 2, 8, 32)
     transport: str = "auto"
@@ -155,6 +157,7 @@ SECTIONS = {
     "idle": Section(idle, report.idle),
     "failover": Section(failover, report.failover),
     "scheduler": Section(scheduler.measure, scheduler.report),
+    "serving": Section(serving.measure, serving.report),
     "training": Section(training, report.training),
     "click_model": Section(click_model.measure, click_model.report),
     "codecs": Section(codecs, report.codecs),

@@ -1,22 +1,17 @@
 """A cluster and its clients, which stay up between turns. This runs as a job, on either version of psrpc."""
 
 import asyncio
-import sys
-import time
 from contextlib import ExitStack
-from dataclasses import asdict
 from functools import lru_cache, partial
 from typing import Any
-
-import psutil
 
 import psrpc
 from benchmarks import origin
 from benchmarks.asyncio_driver import AsyncioTables
+from benchmarks.timing import timed_turn
 from psrpc.bench.drivers import Sparse, open_driver, temporary_driver
 from psrpc.bench.workloads import Driver, Load, Workload
 
-UNTIMED_SHARE = 0.2  # Of a turn. The other side's turn has emptied the caches, and this side's threads sleep.
 _load = lru_cache(maxsize=8)(Load)  # Each lane takes the same batches.
 
 
@@ -56,15 +51,7 @@ class Testbed:
         self._drivers[side] = driver, stack
 
     def turn(self, side: str, seconds: float) -> dict[str, float]:
-        """Return a `Timing`'s fields, and the processor time of a step in this process and in its servers."""
-        driver, _ = self._drivers[side]
-        driver.run(seconds * UNTIMED_SHARE)
-        first, before = driver.steps, self._cpu_s()
-        timing = driver.run(seconds * (1 - UNTIMED_SHARE))
-        steps = driver.steps - first
-        return asdict(timing) | {
-            name: (cpu_s - before[name]) / steps for name, cpu_s in self._cpu_s().items()
-        }
+        return timed_turn(self._drivers[side][0], seconds, self._server_pids)
 
     def close(self, side: str) -> None:
         """Check the results of all the client's steps, and drop its tables."""
@@ -73,12 +60,3 @@ class Testbed:
             driver.check()
             if isinstance(driver, Sparse):
                 driver.check_every_batch()
-
-    def _cpu_s(self) -> dict[str, float]:
-        return {"client_cpu_s": time.process_time(), "server_cpu_s": sum(map(_cpu_s_of, self._server_pids))}
-
-
-def _cpu_s_of(pid: int) -> float:
-    if sys.platform == "linux":  # There, psutil counts in ticks of 10 ms, which is too coarse for a turn.
-        return time.clock_gettime(~pid << 3 | 2)  # The clock that clock_getcpuclockid(3) gives.
-    return sum(psutil.Process(pid).cpu_times()[:2])

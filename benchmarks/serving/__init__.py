@@ -1,0 +1,1 @@
+"""From training to serving: increments, followers, lookups and string ids."""
