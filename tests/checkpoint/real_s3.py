@@ -12,6 +12,7 @@ from psrpc.checkpoint.folder import Folder
 from psrpc.spec import TableSpec
 from tests.checkpoint.clusters import counts, fill
 from tests.checkpoint.files import random_columns, write_checkpoint, write_parts
+from tests.checkpoint.gated import wait_until
 
 SPEC = TableSpec("t")
 
@@ -97,3 +98,27 @@ def test_a_cluster_comes_back_from_its_bucket_and_refuses_a_mistyped_one(s3, nam
         start("mistyped")
     assert "bucket does not exist" in capfd.readouterr().err
     assert "mistyped" not in s3.ls("")
+
+
+def test_increments_are_followed_and_restored_with_their_files(s3, name):
+    url = f"s3://{name}/x"
+    with (
+        psrpc.LocalCluster(2, checkpoint_dir=url) as trainers,
+        psrpc.LocalCluster(1, scheduler_args=[f"--follow={url}"]) as follower,
+        psrpc.connect(trainers.address) as ps,
+        psrpc.connect(follower.address, read_only=True) as reader,
+    ):
+        table = ps.table("t")
+        table.push(range(1000), [1] * 1000)
+        for step in range(1, 4):  # Each replaces its own parent.
+            table.push([0], [1])
+            table.delete([step])
+            path = ps.checkpoint("now", incremental=True, files={"step": bytes([step])})
+            wait_until(lambda step=step: reader.open_table("t").pull([0, step]).tolist() == [[1 + step], [0]])
+        assert catalog.Catalog(Folder.at(url)).scan().named()[0].rows == 1
+        assert psrpc.read_checkpoint(path)["t"].keys.tolist() == [0, *range(4, 1000)]
+        table.push([0, 1], [1, 1])
+        assert ps.restore("now", tables=["t"]) == {"step": b"\3"}
+        assert table.pull([0, 1]).tolist() == [[4], [0]]
+        ps.checkpoint("now")
+        assert len(s3.find(name)) == 3

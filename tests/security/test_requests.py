@@ -38,6 +38,7 @@ def test_checkpoint_paths_stay_in_their_root(with_token, table, tmp_path):
         assert with_token.call("Scheduler", "RestoreCheckpoint", path=path)[0] is DENIED
         assert with_token.call("Server", "SaveParts", path=path, **saving)[0] is DENIED
         assert with_token.call("Server", "LoadParts", path=path, table=table)[0] is DENIED
+        assert with_token.call("Server", "LoadShards", links=[{"path": path}], tables=[table])[0] is DENIED
     assert with_token.call("Scheduler", "SaveCheckpoint", name="link")[0] is not grpc.StatusCode.OK
     for file in ("link/1", f"../{PREFIX}", f"{tmp_path}/1"):
         assert (

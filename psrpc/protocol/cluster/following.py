@@ -11,7 +11,7 @@ import math
 from psrpc.checkpoint import chain
 from psrpc.checkpoint.catalog import Catalog, Entry
 from psrpc.checkpoint.folder import Folder
-from psrpc.errors import DataLostError, Error, ResourceExhaustedError
+from psrpc.errors import DataLostError, Error, ResourceExhaustedError, UnavailableError
 from psrpc.protocol.cluster import loading
 from psrpc.protocol.cluster.heads import UNITS_AT_ONCE, lost_shards
 from psrpc.protocol.cluster.loading import Source
@@ -171,7 +171,8 @@ def _trace(entries: list[Entry], held: dict[str, str]) -> list[Source]:
     """Each unit's chain from the newest of the checkpoints that has it, back to what is held."""
     sources, found = list[Source](), set[str]()
     for entry in reversed(entries):
-        saved = entry.read()
+        if (saved := entry.read()).partial != entry.is_partial:
+            raise UnavailableError(f"checkpoint {entry.folder.url} was replaced while it was read")
         new = [[table.spec.name for table in unit] for unit in units(saved.tables)]
         new = [names for names in new if found.isdisjoint(names)]
         found.update(*new)

@@ -11,6 +11,7 @@ import numpy as np
 
 from psrpc.checkpoint.chain import inherits_all
 from psrpc.checkpoint.folder import Folder
+from psrpc.checkpoint.manifest import MAX_SHARDS
 from psrpc.checkpoint.merge import Block, Merge, shards_of
 from psrpc.checkpoint.parts import KEYS
 from psrpc.errors import InvalidArgumentError, UnavailableError
@@ -25,6 +26,7 @@ from psrpc.protocol.wire.columns import Columns
 from psrpc.protocol.wire.operation import DELETE, NO_KEYS, RESET, SET_LR, Array, Operation
 from psrpc.protocol.wire.shards import Shards, from_bitmap, to_bitmap, to_flags
 from psrpc.spec import TableSpec, rows_bytes
+from psrpc.store.layout import record_dtype
 from psrpc.v1 import checkpoint_pb2 as pb
 from psrpc.v1 import server_pb2
 
@@ -56,10 +58,7 @@ class ShardLoad:
         )
         self._targets = [(table.id, TableSpec.from_proto(table.spec)) for table in request.tables]
         self._shards, self._count = from_bitmap(request.shards), node.view.shards
-        if not request.tables or any(len(link.tables) != len(request.tables) for link in request.links):
-            raise InvalidArgumentError("a load must name one or more tables, and the same in each link")
-        if self._shards >> self._count:
-            raise InvalidArgumentError(f"this cluster has {self._count} shards")
+        _check(request, self._count)
         self._call = clocks.from_proto(request.call)
         self._is_serving = bool(
             node.view.following and request.tables[0].id and not request.tables[0].restoring
@@ -216,3 +215,19 @@ class ShardLoad:
         if self._in_flight > most and not await self._shell.until(lambda: self._in_flight <= most, WAIT_S):
             raise UnavailableError(f"a replica took no rows for {WAIT_S:g} s")
         await self._rest()
+
+
+def _check(request: pb.LoadShardsRequest, shard_count: int) -> None:
+    """What no scheduler sends."""
+    if not request.tables or from_bitmap(request.shards) >> shard_count:
+        raise InvalidArgumentError(
+            f"a load must name one or more tables, and some of the {shard_count} shards"
+        )
+    for link in request.links:
+        aged = max((shard + 1 for table in link.tables for shard in table.parent.aged_ns), default=0)
+        if len(link.tables) != len(request.tables) or not aged <= link.shards <= MAX_SHARDS:
+            raise InvalidArgumentError("each link must have the load's tables, and its own number of shards")
+    for table, saved in zip(request.tables, request.links[0].tables if request.links else (), strict=False):
+        columns, target = (record_dtype(TableSpec.from_proto(each.spec)) for each in (saved, table))
+        if not set(target.descr) <= set(columns.descr):
+            raise InvalidArgumentError(f"the links lack columns of table {table.spec.name!r}")
