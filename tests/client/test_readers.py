@@ -179,6 +179,19 @@ def test_chosen_tables_and_files_come_back_while_sessions_go_on(saving, name, ru
         assert other.pull([1]).item() == 6 and (table.pull(KEYS) == 2).all()
 
 
+def test_a_ragged_pull_starts_over_if_a_restore_comes_between_its_round_trips(saving, name):
+    with psrpc.connect(saving.address) as ps:
+        ragged = ps.ragged_table(name, 4)
+        ragged.assign([1, 2], [5, 6], [1, 1])
+        ps.checkpoint(name, tables=[name])
+        ragged.assign([1, 2], [7], [0, 1])
+        script = ragged._pull([1, 2], None)
+        ps._driver.run(next(script))  # It finds that key 1 is empty.
+        ps.restore(name)
+        values, lengths = next(ragged._follow(script))
+        assert (values.tolist(), lengths.tolist()) == ([5, 6], [1, 1])
+
+
 @pytest.mark.slow
 def test_the_trainers_code_reads_from_a_follower_that_restarts(name, tmp_path):
     def model(ps):
