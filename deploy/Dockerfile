@@ -14,7 +14,7 @@ ENV PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1 PIP_ROOT_USER_ACTION=igno
 
 # A new named volume takes its owner from the folder that it covers.
 RUN useradd --uid 10001 --user-group --no-create-home --home-dir /tmp psrpc \
-    && install -d -o psrpc -g psrpc /state /checkpoints /data /models /run/psrpc
+    && install -d -o psrpc -g psrpc /state /checkpoints /data /models /run/psrpc /run/psrpc-follower /run/psrpc-read
 
 # More to install, such as "s3fs" for checkpoints in a bucket.
 ARG PACKAGES=""

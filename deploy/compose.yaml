@@ -24,6 +24,10 @@ x-service-environment: &service-environment
   PSRPC_METRICS_PORT: "9400"
   PSRPC_LOG_LEVEL: info
 
+x-follower-environment: &follower-environment
+  <<: *service-environment
+  PSRPC_READ_TOKEN_FILE: /run/psrpc-read/token
+
 x-healthcheck: &healthcheck
   test: [CMD, psrpc, health, "127.0.0.1:7400"]
   interval: 10s
@@ -31,21 +35,26 @@ x-healthcheck: &healthcheck
   start_period: 10m
 
 services:
-  # Makes the cluster's token, once. It also builds the image for all the others.
+  # Makes the tokens, once. It also builds the image for all the others.
   token:
     <<: *container
     build:
       context: ..
       dockerfile: deploy/Dockerfile
       args: [BASE_IMAGE, PACKAGES]
-    entrypoint: [sh, -ec]
-    command:
+    entrypoint:
+      - sh
+      - -ec
       - |
         umask 077
-        test -s /run/psrpc/token || python -c "import secrets; print(secrets.token_hex(32))" > /run/psrpc/token
+        for file; do test -s "$$file" || python -c "import secrets; print(secrets.token_hex(32))" > "$$file"; done
+      - sh
+    command: [/run/psrpc/token, /run/psrpc-follower/token, /run/psrpc-read/token]
     network_mode: none
     volumes:
       - token:/run/psrpc
+      - follower-token:/run/psrpc-follower
+      - read-token:/run/psrpc-read
 
   scheduler:
     <<: *container
@@ -57,6 +66,7 @@ services:
       PSRPC_STATE_DIR: /state
       PSRPC_CHECKPOINT_DIR: /checkpoints
       PSRPC_CHECKPOINT_EVERY: ${PSRPC_CHECKPOINT_EVERY:-300}
+      PSRPC_CHECKPOINT_INCREMENTAL: ${PSRPC_CHECKPOINT_INCREMENTAL:-false}
       PSRPC_RESTORE: latest
     ports:
       - 127.0.0.1:${PSRPC_PORT:-7400}:7400
@@ -81,7 +91,7 @@ services:
       - checkpoints:/checkpoints
     # Any start order works. This sets the stop order: the last checkpoint needs the scheduler.
     depends_on: [scheduler]
-    healthcheck:
+    healthcheck: &server-healthcheck
       <<: *healthcheck
       test: [CMD, psrpc, health, "127.0.0.1:7400", --service, psrpc.v1.Server]
     deploy:
@@ -133,9 +143,71 @@ services:
       server: {condition: service_healthy}
       worker: {condition: service_healthy}
 
+  # The serving tier is a second cluster. It shares only the checkpoints with the first, and cannot write to them.
+  follower:
+    <<: *container
+    profiles: [serving]
+    command: [scheduler]
+    environment:
+      <<: *follower-environment
+      PSRPC_SERVERS: ${PSRPC_FOLLOWER_SERVERS:-2}
+      PSRPC_REPLICAS: ${PSRPC_FOLLOWER_REPLICAS:-2}
+      PSRPC_STATE_DIR: /state
+      PSRPC_FOLLOW: /checkpoints
+    networks: [serving]
+    ports:
+      - 127.0.0.1:${PSRPC_FOLLOWER_PORT:-7410}:7400
+    volumes:
+      - follower-token:/run/psrpc:ro
+      - read-token:/run/psrpc-read:ro
+      - follower-state:/state
+      - checkpoints:/checkpoints:ro
+    depends_on:
+      token: {condition: service_completed_successfully}
+    healthcheck: *healthcheck
+    restart: unless-stopped
+
+  follower-server:
+    <<: *container
+    profiles: [serving]
+    command: [server]
+    environment:
+      <<: [*client-environment, *follower-environment]
+      PSRPC_SCHEDULER: follower:7400
+      PSRPC_TCP_PORT: "7401"
+    networks: [serving]
+    volumes:
+      - follower-token:/run/psrpc:ro
+      - read-token:/run/psrpc-read:ro
+      - checkpoints:/checkpoints:ro
+    depends_on: [follower]
+    healthcheck: *server-healthcheck
+    deploy:
+      replicas: ${PSRPC_FOLLOWER_SERVERS:-2}
+    restart: unless-stopped
+    stop_grace_period: 10m  # Time to hand its shards over.
+
+  # A client of the serving tier, with only the read token: docker compose run --rm reader status
+  reader:
+    <<: *container
+    profiles: [tools]
+    command: [status]
+    environment:
+      <<: *client-environment
+      PSRPC_SCHEDULER: follower:7400
+    networks: [serving]
+    volumes:
+      - read-token:/run/psrpc:ro
+
+networks:
+  serving:
+
 volumes:
   token:
+  follower-token:
+  read-token:
   state:
+  follower-state:
   checkpoints:
   data:
   models:

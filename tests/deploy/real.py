@@ -1,5 +1,6 @@
 """What the runs on a real Docker engine and a real Kubernetes cluster share."""
 
+import json
 import os
 import re
 import subprocess
@@ -7,7 +8,7 @@ import time
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
-LOAD = Path(__file__).with_name("load.py")
+LOAD, FRESH = Path(__file__).with_name("load.py"), Path(__file__).with_name("fresh.py")
 # The shell's own PSRPC_* and COMPOSE_* could point at a cluster, a project or a folder that is in use.
 ENVIRONMENT = {
     name: value for name, value in os.environ.items() if not name.startswith(("PSRPC_", "COMPOSE_"))
@@ -22,6 +23,7 @@ READ_METRICS = [
     "import http.client, socket; page = http.client.HTTPConnection(socket.gethostname(), 9400); "
     "page.request('GET', '/metrics'); print(page.getresponse().read().decode())",
 ]
+CANNOT_WRITE_CHECKPOINTS = ["sh", "-c", "touch /checkpoints/probe 2>&1 | grep Read-only"]
 METRIC_OF = {
     "scheduler": "psrpc_healthy",
     "server": "psrpc_memory_bytes",
@@ -83,9 +85,39 @@ class Load:
 
     def goes_on(self):
         before = self.rounds()
-        until("more pushes", lambda: self.rounds() > before)
+        until("more rounds", lambda: self.rounds() > before)
 
     def ends_exact(self):
         until("the last sums", lambda: self.rounds() and self._read_log().endswith("exact\n"))
         print(self._read_log().splitlines()[-2])
         return self.rounds()
+
+
+class Reader(Load):
+    """Follows `fresh.py read` by its log. It ends at the first pull that fails."""
+
+    def sees(self, version):
+        until(
+            f"version {version}", lambda: self.rounds() and self._read_log().endswith(f"version {version}\n")
+        )
+
+
+def follower_settles(read_status, servers=2):
+    def settled():
+        status = read_status()
+        return status["healthy"] and len(status["servers"]) == servers and status["follower"]["checkpoint"]
+
+    until("a healthy follower", settled)
+
+
+def follower_serves_an_increment(read_status, read_file):
+    def parent():
+        manifest = json.loads(read_file(read_status()["follower"]["checkpoint"] + "/manifest.json"))
+        return any("parent" in table for table in manifest["tables"])
+
+    until("an increment", parent)
+
+
+def follower_ages(read_status):
+    until("the follower's rows to age", lambda: read_status()["follower"]["age_s"] > 10)
+    assert (status := read_status())["healthy"] and not status["follower"]["problem"]

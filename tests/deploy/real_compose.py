@@ -8,13 +8,19 @@ import sys
 import pytest
 
 from tests.deploy.real import (
+    CANNOT_WRITE_CHECKPOINTS,
     COMPILED_SINCE_START,
     ENVIRONMENT,
+    FRESH,
     LOAD,
     METRIC_OF,
     READ_METRICS,
     ROOT,
     Load,
+    Reader,
+    follower_ages,
+    follower_serves_an_increment,
+    follower_settles,
     run,
     streams_take_tcp,
     until,
@@ -27,12 +33,12 @@ TRAIN_ROWS, EPOCHS = 200_000, 4
 class Project:
     def __init__(self):
         self.name = f"psrpc-test-{secrets.token_hex(4)}"
-        self._env = {"PSRPC_IMAGE": f"{self.name}:local", "PSRPC_PORT": "0"}
+        self.env = {"PSRPC_IMAGE": f"{self.name}:local", "PSRPC_PORT": "0", "PSRPC_FOLLOWER_PORT": "0"}
         # An empty env file, since deploy/.env may name the user's own data folder.
         self._options = ["-p", self.name, "-f", ROOT / "deploy/compose.yaml", "--env-file", "/dev/null"]
 
     def __call__(self, *arguments, **options):
-        return run("docker", "compose", *self._options, *arguments, env=self._env, **options)
+        return run("docker", "compose", *self._options, *arguments, env=self.env, **options)
 
     def python(self, service, *arguments):
         return self("run", "--rm", "-T", "--no-deps", "--entrypoint", "python", service, *arguments)
@@ -96,7 +102,7 @@ def compose():
         label = f"label=com.docker.compose.project={project.name}"
         if containers := run("docker", "ps", "--all", "--quiet", "--filter", label).split():
             run("docker", "rm", "--force", "--volumes", *containers)
-        project("--profile", "tools", "down", "--volumes")
+        project("--profile", "tools", "--profile", "serving", "down", "--volumes")
         if run("docker", "images", "--quiet", project.name):
             run("docker", "rmi", "--no-prune", f"{project.name}:local")  # The layers speed up the next run.
 
@@ -127,6 +133,7 @@ def test_a_cluster_trains_scales_and_keeps_its_rows(compose):
     compose.settles(servers=2)
     compose.check_sums(rounds)
     the_host_connects_with_the_token_only(compose, rounds)
+    the_serving_tier_follows_and_outlives_the_trainers(compose)
 
 
 def one_command_builds_starts_and_trains(compose):
@@ -198,3 +205,53 @@ def the_host_connects_with_the_token_only(compose, rounds):
     assert run(sys.executable, LOAD, "check", str(rounds), env=env | {"PSRPC_TOKEN": token}) == "exact\n"
     with pytest.raises(AssertionError, match="PermissionDeniedError"):
         run(sys.executable, LOAD, "check", str(rounds), env=env)
+
+
+def the_serving_tier_follows_and_outlives_the_trainers(compose):
+    def write(version):
+        compose.python("client", "-c", FRESH.read_text(), "write", str(version))
+
+    def status():
+        return json.loads(compose("run", "--rm", "-T", "reader", "status", "--json"))
+
+    print("serving")
+    write(1)
+    compose("run", "--rm", "-T", "client", "checkpoint", "first")
+    compose.env |= {
+        "COMPOSE_PROFILES": "serving",
+        "PSRPC_CHECKPOINT_EVERY": "3",
+        "PSRPC_CHECKPOINT_INCREMENTAL": "true",
+    }
+    compose("up", "--detach", "--wait")
+    follower_settles(status)
+    container = compose.start("reader", "--entrypoint", "python", "reader", "-c", FRESH.read_text(), "read")
+    reader = Reader(lambda: logs(container))
+    reader.sees(1)
+    write(2)
+    reader.sees(2)
+    follower_serves_an_increment(status, lambda path: compose("exec", "-T", "follower", "cat", path))
+
+    print("kill one of the follower's servers")
+    run("docker", "kill", victim := compose.containers("follower-server")[0])
+    write(3)
+    reader.sees(3)
+    run("docker", "start", victim)
+    follower_settles(status)
+
+    print("stop the trainers")
+    compose("stop", "worker", "server", "scheduler")
+    follower_ages(status)
+    reader.goes_on()
+    for service in ("follower", "follower-server"):
+        compose("exec", "-T", service, *CANNOT_WRITE_CHECKPOINTS)
+    assert "\npsrpc_follower_age_seconds" in compose("exec", "-T", "follower", *READ_METRICS)
+    for each in (container, *compose.containers("follower-server")):
+        assert run("docker", "exec", each, *COMPILED_SINCE_START) == ""
+
+    print("stop the follower, and start it again")
+    compose("stop", "follower-server", "follower")
+    compose("up", "--detach", "--wait", "follower-server")
+    follower_settles(status)
+    reader.goes_on()
+    reader.sees(3)
+    assert not compose.containers("scheduler")

@@ -15,13 +15,19 @@ import yaml
 
 from tests.deploy.context import choose_context, image_loader
 from tests.deploy.real import (
+    CANNOT_WRITE_CHECKPOINTS,
     COMPILED_SINCE_START,
+    FRESH,
     LOAD,
     METRIC_OF,
     READ_METRICS,
     ROOT,
     Load,
+    Reader,
     build_image,
+    follower_ages,
+    follower_serves_an_increment,
+    follower_settles,
     run,
     streams_take_tcp,
     until,
@@ -38,7 +44,8 @@ class Namespace:
     def __init__(self, context, name, image, folder):
         self.name, self._context, self._image, self._folder = name, context, image, folder
         shutil.copytree(ROOT / "deploy/kubernetes", folder)
-        (folder / "token").write_text(secrets.token_hex(32) + "\n")
+        for token in ("token", "serving/token", "serving/read-token"):
+            (folder / token).write_text(secrets.token_hex(32) + "\n")
 
     def __call__(self, *arguments, **options):
         return run("kubectl", "--context", self._context, "--namespace", self.name, *arguments, **options)
@@ -62,16 +69,17 @@ class Namespace:
             stdin=yaml.safe_dump_all(resources),
         )
 
-    def pods(self, component):
-        found = self("get", "pods", "-l", f"app.kubernetes.io/component={component}", "-o", "json")
+    def pods(self, component, app="psrpc"):
+        labels = f"app.kubernetes.io/name={app},app.kubernetes.io/component={component}"
+        found = self("get", "pods", "-l", labels, "-o", "json")
         return {pod["metadata"]["name"]: pod for pod in json.loads(found)["items"]}
 
     def incarnations(self):
         return {pod["metadata"]["uid"] for pod in self.pods("server").values()}
 
-    def status(self):
+    def status(self, pod="psrpc-scheduler-0"):
         command = ["psrpc", "status", "--scheduler", "127.0.0.1:7400", "--json"]
-        return json.loads(self("exec", "psrpc-scheduler-0", "--", *command))
+        return json.loads(self("exec", pod, "--", *command))
 
     def settles(self, servers):
         for name in ("statefulset/psrpc-scheduler", SERVERS, "deployment/psrpc-worker"):
@@ -91,18 +99,31 @@ class Namespace:
         self("scale", SERVERS, f"--replicas={servers}")
         self.settles(servers)
 
-    def start_script(self, name, *arguments):
-        """Run load.py in a pod like the example Job's."""
+    def start_script(self, name, script, *arguments, is_reader=False):
+        """Run it in a pod like the example Job's, changed for a reader as the docs say."""
         (job,) = self.render("train")
         pod = copy.deepcopy(job["spec"]["template"]) | {"apiVersion": "v1", "kind": "Pod"}
         pod["metadata"]["name"] = name
-        pod["spec"]["containers"][0].update(command=["python", "-c", LOAD.read_text()], args=list(arguments))
+        pod["spec"]["containers"][0].update(
+            command=["python", "-c", script.read_text()], args=list(arguments)
+        )
+        if is_reader:
+            text = yaml.safe_dump(pod).replace("psrpc-scheduler:7400", "psrpc-follower:7400")
+            pod = yaml.safe_load(
+                text.replace("psrpc-token", "psrpc-read-token").replace("psrpc/client", "psrpc/reader")
+            )
         self.apply([pod])
         until(
             f"{name} to start",
             lambda: self("get", "pod", name, "-o", "jsonpath={.status.phase}") != "Pending",
         )
         return lambda: self("logs", name, "--tail=200")
+
+    def run_script(self, name, script, *arguments):
+        read_log = self.start_script(name, script, *arguments)
+        until(name, lambda: self("get", "pod", name, "-o", "jsonpath={.status.phase}") != "Running")
+        assert self("get", "pod", name, "-o", "jsonpath={.status.phase}") == "Succeeded", read_log()
+        return read_log()
 
 
 @pytest.fixture
@@ -121,11 +142,7 @@ def kubectl(tmp_path):
     yield namespace
     try:
         print(namespace("get", "pods,pvc", "-o", "wide"), namespace("events", "--types=Warning"))
-        print(
-            namespace(
-                "logs", "-l", "app.kubernetes.io/name=psrpc", "--prefix", "--ignore-errors", "--tail=60"
-            )
-        )
+        print(namespace("logs", "-l", "app.kubernetes.io/name", "--prefix", "--ignore-errors", "--tail=60"))
     finally:
         namespace("delete", "namespace", name, "--timeout=600s")
 
@@ -133,7 +150,7 @@ def kubectl(tmp_path):
 def test_a_cluster_trains_and_keeps_exact_sums_through_every_change(kubectl):
     deploy(kubectl)
     the_example_job_trains(kubectl)
-    load = Load(kubectl.start_script("load", "push"))
+    load = Load(kubectl.start_script("load", LOAD, "push"))
     load.goes_on()
     streams_take_tcp(kubectl.status)
     for change in (
@@ -156,6 +173,7 @@ def test_a_cluster_trains_and_keeps_exact_sums_through_every_change(kubectl):
     for role, metric in METRIC_OF.items():
         assert f"\n{metric}" in kubectl("exec", min(kubectl.pods(role)), "--", *READ_METRICS)
     stopping_every_server_loses_nothing(kubectl, rounds)
+    the_serving_tier_follows_and_outlives_the_trainers(kubectl)
 
 
 def deploy(kubectl):
@@ -236,6 +254,63 @@ def stopping_every_server_loses_nothing(kubectl, rounds):
     kubectl("scale", SERVERS, "--replicas=3")
     kubectl("rollout", "restart", "statefulset/psrpc-scheduler")  # It restores as it starts.
     kubectl.settles(servers=3)
-    read_log = kubectl.start_script("check", "check", str(rounds))
-    until("the check", lambda: kubectl("get", "pod/check", "-o", "jsonpath={.status.phase}") != "Running")
-    assert read_log() == "exact\n"
+    assert kubectl.run_script("check", LOAD, "check", str(rounds)) == "exact\n"
+
+
+def the_serving_tier_follows_and_outlives_the_trainers(kubectl):
+    scheduler, servers = "statefulset/psrpc-follower", "statefulset/psrpc-follower-server"
+
+    def write(version):
+        kubectl.run_script(f"write-{version}", FRESH, "write", str(version))
+
+    def status():
+        return kubectl.status("psrpc-follower-0")
+
+    def settles():
+        for name in (scheduler, servers):
+            kubectl("rollout", "status", name, "--timeout=600s")
+        follower_settles(status)
+
+    print("serving")
+    write(1)
+    saves = ["PSRPC_CHECKPOINT_EVERY=3", "PSRPC_CHECKPOINT_INCREMENTAL=true"]
+    kubectl("set", "env", "statefulset/psrpc-scheduler", *saves)
+    kubectl.settles(servers=3)
+    kubectl("exec", "deployment/psrpc-worker", "--", "psrpc", "checkpoint", "first")
+    kubectl(
+        "scale", "deployment/psrpc-worker", "--replicas=0"
+    )  # On a small node, the tier needs their share of it.
+    kubectl.apply(kubectl.render("serving"))
+    settles()
+    reader = Reader(kubectl.start_script("reader", FRESH, "read", is_reader=True))
+    reader.sees(1)
+    write(2)
+    reader.sees(2)
+    follower_serves_an_increment(status, lambda path: kubectl("exec", scheduler, "--", "cat", path))
+    for version, name in enumerate((servers, scheduler), start=3):
+        print(f"restart {name}")
+        kubectl("rollout", "restart", name)
+        write(version)
+        settles()
+        reader.sees(version)
+
+    print("stop the trainers")
+    kubectl("scale", SERVERS, "--replicas=0")
+    until("the servers to stop", lambda: not kubectl.pods("server"))
+    kubectl("scale", "statefulset/psrpc-scheduler", "--replicas=0")
+    until("the scheduler to stop", lambda: not kubectl.pods("scheduler"))
+    follower_ages(status)
+    reader.goes_on()
+    for name in (scheduler, servers):
+        kubectl("exec", name, "--", *CANNOT_WRITE_CHECKPOINTS)
+    assert "\npsrpc_follower_age_seconds" in kubectl("exec", scheduler, "--", *READ_METRICS)
+    for name in (servers, "reader"):
+        assert kubectl("exec", name, "--", *COMPILED_SINCE_START) == ""
+
+    print("stop every server of the follower, and start them again")
+    kubectl("scale", servers, "--replicas=0")
+    until("the servers to stop", lambda: not kubectl.pods("server", "psrpc-follower"))
+    kubectl("scale", servers, "--replicas=2")
+    settles()
+    reader.goes_on()
+    reader.sees(4)

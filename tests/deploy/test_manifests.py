@@ -28,8 +28,16 @@ def resources_of(folder):
 
 COMPOSE = yaml.safe_load((ROOT / "deploy/compose.yaml").read_text())
 SERVICES = COMPOSE["services"]
-RESOURCES = [*resources_of(KUBERNETES), *resources_of(KUBERNETES / "train")]
+FOLDERS = [KUBERNETES, KUBERNETES / "train", KUBERNETES / "serving"]
+RESOURCES = [resource for folder in FOLDERS for resource in resources_of(folder)]
 PODS = {r["metadata"]["name"]: r["spec"]["template"] for r in RESOURCES if "template" in r.get("spec", {})}
+
+CLUSTERS = {
+    "psrpc": ("psrpc-scheduler", "psrpc-server"),
+    "psrpc-follower": ("psrpc-follower", "psrpc-follower-server"),
+}
+SERVERS = [server for _, server in CLUSTERS.values()]
+LISTENING = sorted(PODS.keys() - {"psrpc-train"})
 
 
 def of_kind(kind):
@@ -47,6 +55,14 @@ def settings_of(name):
 
 def selected_by(labels):
     return {name for name, pod in PODS.items() if labels.items() <= pod["metadata"]["labels"].items()}
+
+
+def cluster_of(name):
+    return "psrpc-follower" if "follower" in name else "psrpc"
+
+
+def in_compose(name):
+    return SERVICES[name.removeprefix("psrpc-")]
 
 
 def check_command(arguments, settings):
@@ -81,10 +97,33 @@ def test_compose_has_no_unnamed_volume_for_down_to_leave_behind():
 
 
 def test_compose_can_scale_and_stops_servers_before_the_scheduler():
-    for name in ("server", "worker"):
+    for name in ("server", "worker", "follower-server"):
         assert not SERVICES[name].keys() & {"container_name", "hostname", "ports"}
-    assert "scheduler" in SERVICES["server"]["depends_on"]
-    assert SERVICES["server"]["healthcheck"]["test"][-1] == READY
+    for scheduler, server in CLUSTERS.values():
+        assert scheduler.removeprefix("psrpc-") in in_compose(server)["depends_on"]
+        assert in_compose(server)["healthcheck"]["test"][-1] == READY
+
+
+def test_the_serving_tier_shares_only_the_checkpoints_and_cannot_write_them():
+    tier = {"follower", "follower-server", "reader"}
+    assert {name for name, service in SERVICES.items() if service.get("networks") == ["serving"]} == tier
+    assert all(SERVICES[name]["profiles"] for name in tier)
+    assert SERVICES["reader"]["volumes"] == ["read-token:/run/psrpc:ro"]
+    theirs = {
+        each.split(":")[0]
+        for name in SERVICES.keys() - tier - {"token"}
+        for each in SERVICES[name]["volumes"]
+    }
+    trainers = [
+        volume for name in PODS if cluster_of(name) == "psrpc" for volume in PODS[name]["spec"]["volumes"]
+    ]
+    for name in CLUSTERS["psrpc-follower"]:
+        shared = [volume for volume in in_compose(name)["volumes"] if volume.split(":")[0] in theirs]
+        assert shared == ["checkpoints:/checkpoints:ro"]
+        assert "PSRPC_READ_TOKEN_FILE" in settings_of(name).keys() & in_compose(name)["environment"].keys()
+        for volume in PODS[name]["spec"]["volumes"]:
+            assert "emptyDir" in volume or volume not in trainers
+            assert volume.get("persistentVolumeClaim", {"readOnly": True})["readOnly"]
 
 
 def test_the_image_has_the_user_and_folders_that_the_manifests_expect():
@@ -132,11 +171,15 @@ def test_pods_meet_pod_security_restricted(name):
 
 @pytest.mark.parametrize("name", PODS)
 def test_pods_name_only_secrets_claims_and_services_that_exist(name):
-    (secret,) = yaml.safe_load((KUBERNETES / "kustomization.yaml").read_text())["secretGenerator"]
+    made = (yaml.safe_load((folder / "kustomization.yaml").read_text()) for folder in FOLDERS)
+    secrets = {secret["name"]: secret["files"] for each in made for secret in each.get("secretGenerator", [])}
     volumes = {volume["name"]: volume for volume in PODS[name]["spec"]["volumes"]}
     mounts = {mount["mountPath"]: mount["name"] for mount in container_of(name)["volumeMounts"]}
-    folder, file = settings_of(name)["PSRPC_TOKEN_FILE"].rsplit("/", 1)
-    assert volumes[mounts[folder]]["secret"]["secretName"] == secret["name"] and file in secret["files"]
+    for variable in {"PSRPC_TOKEN_FILE"} | settings_of(name).keys() & {"PSRPC_READ_TOKEN_FILE"}:
+        folder, file = settings_of(name)[variable].rsplit("/", 1)
+        assert file in [
+            each.split("=")[0] for each in secrets[volumes[mounts[folder]]["secret"]["secretName"]]
+        ]
     assert "emptyDir" in volumes[mounts["/tmp"]]  # The root is read-only.
     for volume in volumes.values():
         if claim := volume.get("persistentVolumeClaim"):
@@ -146,17 +189,16 @@ def test_pods_name_only_secrets_claims_and_services_that_exist(name):
     if address := settings_of(name).get("PSRPC_SCHEDULER"):
         host, port = address.split(":")
         service = of_kind("Service")[host]["spec"]
-        assert selected_by(service["selector"]) == {"psrpc-scheduler"} and service["ports"][0]["port"] == int(
-            port
-        )
+        assert selected_by(service["selector"]) == {CLUSTERS[cluster_of(name)][0]}
+        assert service["ports"][0]["port"] == int(port)
 
 
-@pytest.mark.parametrize("name", ["psrpc-scheduler", "psrpc-server", "psrpc-worker"])
+@pytest.mark.parametrize("name", LISTENING)
 def test_probes_ask_the_port_that_is_served(name):
     container, port = container_of(name), int(settings_of(name)["PSRPC_LISTEN"].split(":")[1])
     # A draining server is not ready, but killing it for that would lose its rows.
     assert container["startupProbe"]["grpc"] == container["livenessProbe"]["grpc"] == {"port": port}
-    ready = {"service": READY} if name == "psrpc-server" else {}
+    ready = {"service": READY} if name in SERVERS else {}
     assert container["readinessProbe"]["grpc"] == {"port": port, **ready}
 
 
@@ -176,32 +218,38 @@ def test_stateful_sets_have_headless_services():
         )
 
 
-def test_servers_can_start_and_no_disruption_takes_every_replica():
+@pytest.mark.parametrize(("scheduler", "server"), CLUSTERS.values())
+def test_servers_can_start_and_no_disruption_takes_every_replica(scheduler, server):
     servers, budget = (
-        of_kind("StatefulSet")["psrpc-server"]["spec"],
-        of_kind("PodDisruptionBudget")["psrpc-server"],
+        of_kind("StatefulSet")[server]["spec"],
+        of_kind("PodDisruptionBudget")[server],
     )
-    settings = settings_of("psrpc-scheduler")
+    settings = settings_of(scheduler)
     assert servers["podManagementPolicy"] == "Parallel"
     assert servers["replicas"] >= int(settings["PSRPC_SERVERS"]) >= int(settings["PSRPC_REPLICAS"])
     assert budget["spec"]["maxUnavailable"] < int(settings["PSRPC_REPLICAS"])
-    assert selected_by(budget["spec"]["selector"]["matchLabels"]) == {"psrpc-server"}
+    assert selected_by(budget["spec"]["selector"]["matchLabels"]) == {server}
     apart = servers["template"]["spec"]["affinity"]["podAntiAffinity"]
     (term,) = apart["preferredDuringSchedulingIgnoredDuringExecution"]
-    assert selected_by(term["podAffinityTerm"]["labelSelector"]["matchLabels"]) == {"psrpc-server"}
+    assert selected_by(term["podAffinityTerm"]["labelSelector"]["matchLabels"]) == {server}
 
 
-def test_servers_offer_the_tcp_lane():
-    port = settings_of("psrpc-server")["PSRPC_TCP_PORT"]
-    assert SERVICES["server"]["environment"]["PSRPC_TCP_PORT"] == port
-    assert {"name": "tcp-lane", "containerPort": int(port)} in container_of("psrpc-server")["ports"]
-    assert int(port) in [each["port"] for each in of_kind("Service")["psrpc-server"]["spec"]["ports"]]
+@pytest.mark.parametrize("server", SERVERS)
+def test_servers_offer_the_tcp_lane(server):
+    port = settings_of(server)["PSRPC_TCP_PORT"]
+    assert in_compose(server)["environment"]["PSRPC_TCP_PORT"] == port
+    assert {"name": "tcp-lane", "containerPort": int(port)} in container_of(server)["ports"]
+    assert int(port) in [each["port"] for each in of_kind("Service")[server]["spec"]["ports"]]
 
 
-def test_the_network_policy_admits_every_pod_here_and_no_stranger():
-    policy = of_kind("NetworkPolicy")["psrpc"]["spec"]
-    assert selected_by(policy["podSelector"]["matchLabels"]) == PODS.keys() - {"psrpc-train"}
-    server = settings_of("psrpc-server")
+@pytest.mark.parametrize("cluster", CLUSTERS)
+def test_a_network_policy_admits_its_cluster_s_pods_and_no_stranger(cluster):
+    policy, own = (
+        of_kind("NetworkPolicy")[cluster]["spec"],
+        {name for name in PODS if cluster_of(name) == cluster},
+    )
+    assert selected_by(policy["podSelector"]["matchLabels"]) == own - {"psrpc-train"}
+    server = settings_of(CLUSTERS[cluster][1])
     served, admitted = {int(server["PSRPC_LISTEN"].split(":")[1]), int(server["PSRPC_TCP_PORT"])}, set()
     for rule in policy["ingress"]:
         assert rule["from"]  # An empty list, like an empty selector, admits everyone.
@@ -210,15 +258,15 @@ def test_the_network_policy_admits_every_pod_here_and_no_stranger():
             if peer.keys() == {"podSelector"}:
                 assert {port["port"] for port in rule["ports"]} == served
                 admitted |= selected_by(peer["podSelector"]["matchLabels"])
-    assert admitted == PODS.keys()
+    assert admitted == own
 
 
-@pytest.mark.parametrize("role", ["scheduler", "server", "worker"])
-def test_metrics_are_served_where_only_monitoring_is_admitted(role):
-    port = settings_of(f"psrpc-{role}")["PSRPC_METRICS_PORT"]
-    assert SERVICES[role]["environment"]["PSRPC_METRICS_PORT"] == port
-    assert {"name": "metrics", "containerPort": int(port)} in container_of(f"psrpc-{role}")["ports"]
-    rules = of_kind("NetworkPolicy")["psrpc"]["spec"]["ingress"]
+@pytest.mark.parametrize("name", LISTENING)
+def test_metrics_are_served_where_only_monitoring_is_admitted(name):
+    port = settings_of(name)["PSRPC_METRICS_PORT"]
+    assert in_compose(name)["environment"]["PSRPC_METRICS_PORT"] == port
+    assert {"name": "metrics", "containerPort": int(port)} in container_of(name)["ports"]
+    rules = of_kind("NetworkPolicy")[cluster_of(name)]["spec"]["ingress"]
     (rule,) = (rule for rule in rules if int(port) in [each["port"] for each in rule["ports"]])
     assert len(rule["ports"]) == 1  # The page needs no token, and a scraper needs nothing else.
     assert rule["from"] == [{"namespaceSelector": {"matchLabels": {"psrpc/metrics": "true"}}}]

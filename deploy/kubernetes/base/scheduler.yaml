@@ -62,6 +62,7 @@ spec:
             - {name: PSRPC_STATE_DIR, value: /state}
             - {name: PSRPC_CHECKPOINT_DIR, value: /checkpoints}
             - {name: PSRPC_CHECKPOINT_EVERY, value: "300"}
+            - {name: PSRPC_CHECKPOINT_INCREMENTAL, value: "false"}
             - {name: PSRPC_RESTORE, value: latest}
           ports:
             - {name: grpc, containerPort: 7400}
