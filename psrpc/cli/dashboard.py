@@ -82,7 +82,7 @@ def _headlines(status: Row) -> Iterator[str]:
         if follower["checkpoint"]:
             yield f"follower: serves {follower['checkpoint']}, age {age}"
         else:
-            yield f"follower: has loaded nothing from {follower['directory']} in the {age} since it started"
+            yield f"follower: has loaded nothing from {follower['directory']} for {age}"
         if follower["problem"]:
             yield f"follower: cannot load: {follower['problem']}"
     shares = [f"{share:.2f}x the mean {what}" for what, share in status["balance"].items() if share]

@@ -45,7 +45,7 @@ def test_the_view_fits_80_columns_and_shows_names_as_text():
     ("follower", "lines"),
     [
         (None, []),
-        ({}, ["has loaded nothing from /saved in the 0.0 s since it started"]),
+        ({}, ["has loaded nothing from /saved for 0.0 s"]),
         ({"checkpoint": "/saved/a", "age_s": 1.26}, ["serves /saved/a, age 1.3 s"]),
         (
             {"checkpoint": "/saved/a", "age_s": 9000, "problem": "/saved/b is damaged\x1b"},
