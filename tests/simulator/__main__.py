@@ -20,6 +20,9 @@ def main():
         "--seeds", type=int, default=1000, help="how many; with 1, a failure prints its story"
     )
     parser.add_argument(
+        "--step", type=int, default=1, help="12 from --first 4 gives only seeds with increments"
+    )
+    parser.add_argument(
         "--planted", choices=PLANTED, metavar="NAME", help="find a seed that shows this fault of planted.py"
     )
     options = parser.parse_args()
@@ -37,7 +40,7 @@ def search(options):
 
 def run(options):
     counts, passed, failed, start_s = Counter(), 0, 0, time.process_time()
-    for seed in range(options.first, options.first + options.seeds):
+    for seed in range(options.first, options.first + options.seeds * options.step, options.step):
         try:
             counts += simulate(seed)
         except Exception as error:

@@ -1,35 +1,37 @@
 """The scheduler's queue of saves and restores, and a record of what they did."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, field
 from functools import partial
 
-import numpy as np
-
-from psrpc.checkpoint import catalog, manifest, parts
+from psrpc.checkpoint import manifest
 from psrpc.checkpoint.folder import Folder
 from psrpc.errors import Error, UnavailableError
-from psrpc.kernels.keys import mix64
-from psrpc.protocol.cluster.checkpoints import CheckpointQueue
+from psrpc.protocol.cluster.checkpoints import CheckpointQueue, _Job
 from psrpc.protocol.cluster.membership import LIVE
-from psrpc.protocol.server import eviction
-from psrpc.protocol.wire.shard_map import head_routes
-from psrpc.protocol.wire.shards import from_bitmap, to_flags
-from psrpc.spec import TableSpec
-from psrpc.store.layout import IDLE
+from psrpc.protocol.cluster.saving import EVERYTHING
+from psrpc.protocol.cluster.state import Cluster
+from psrpc.protocol.wire.shards import every_shard, from_bitmap
+from tests.simulator.contents import Resolved, check_servers, resolve
+from tests.simulator.rollbacks import Era
 from tests.simulator.shell import VirtualShell
 
-KEEP = 2
 
-
-@dataclass
-class Saved:
+@dataclass(kw_only=True)
+class Saved(Resolved):
     """A checkpoint, as read at the moment when its manifest appeared."""
 
     url: str
     started_s: float
     finished_s: float
-    tables: dict[int, dict[int, np.ndarray]]
-    """By the id that each table had then, its rows by key."""
+    table_ids: dict[str, int]
+    """Those that the tables had then."""
+    witnesses: list = field(default_factory=list)
+
+    __eq__ = object.__eq__
+
+    def describe(self):
+        return f"{self.url}, saved from {self.started_s:.3f} to {self.finished_s:.3f}"
 
 
 class SchedulerShell(VirtualShell):
@@ -56,26 +58,94 @@ class SchedulerShell(VirtualShell):
             raise UnavailableError(f"{server.host} stopped answering")
         if isinstance(answers[0], Error):
             raise answers[0]
+        if method == "SaveParts" and answers[0].shards:
+            witness = server.witnesses.pop(request.prefix)
+            witness.shards = from_bitmap(answers[0].shards)
+            self._world.witnesses[request.prefix.partition("/")[0]].append(witness)
         return answers[0]
+
+
+class WatchedCluster(Cluster):
+    """Checks each restore at the instant when its rows are all there, and no write has reached them."""
+
+    def __init__(self, world, *arguments):
+        super().__init__(*arguments)
+        self.eras = []
+        """Those that the present restore has begun."""
+        self._world = world
+        self._began_s = None
+
+    def begin_restore(self, specs, source=""):
+        self._began_s = self._world.now_s
+        if source:
+            self._world.note(f"restoring {[spec.name for spec in specs]} from {source}")
+            self._world.stir(is_restoring=True)
+        return super().begin_restore(specs, source)
+
+    def end_restore(self):
+        world, view = self._world, self.view
+        for table in [table for table in view.tables if table.restoring and not view.following]:
+            saved = world.saved_at(view.restoring or table.source)
+            content = saved.contents[table.spec.name]
+            check_servers(world, table, content.entries, content.lr)
+            world.counts["chains restored"] += saved.links > 1
+            if view.restoring:
+                world.restored[table.id] = content.lr
+            else:
+                self.eras.append(Era(content, self._began_s, world.now_s, math.inf))
+                world.eras[table.id].append(self.eras[-1])
+                world.note(f"{table.spec.name!r} is restored")
+        super().end_restore()
+
+    def drop_table(self, name, now_s):
+        before = {table.id for table in self.view.tables}
+        super().drop_table(name, now_s)
+        self._world.dropped_ids |= before - {table.id for table in self.view.tables}
+        self._world.dropped_tables.add(name)
 
 
 class Queue(CheckpointQueue):
     def __init__(self, scheduler, first):
         world = self._world = scheduler.world
-        url, every_s = world.plan.checkpoint_dir, world.plan.checkpoint_every_s
-        super().__init__(scheduler.shell, Folder.at(url), [url], first=first, every_s=every_s, keep=KEEP)
+        plan, url = world.plan, world.plan.checkpoint_dir
+        options = {"every_s": plan.checkpoint_every_s, "keep": plan.keep, "incremental": plan.increments}
+        super().__init__(scheduler.shell, Folder.at(url), [url], first=first, **options)
         self._save_started_s = None
 
     def on_commit(self, url):
-        world, ids = self._world, {table.spec.name: table.id for table in self._view.tables}
+        world = self._world
         try:
-            found = {name: _rows(columns) for name, _, candidates, columns in _read(url) if not candidates}
+            found = resolve(url)
         except Error as error:
             raise AssertionError(f"a checkpoint was committed, but {error}") from None
         # A table may be dropped while the manifest is being written.
-        tables = {ids[name]: rows for name, rows in found.items() if name in ids}
-        world.saved.append(Saved(url, self._save_started_s, world.now_s, tables))
-        world.note(f"{url} is committed")
+        ids = {table.spec.name: table.id for table in self._view.tables if table.spec.name in found.contents}
+        saved = Saved(
+            **vars(found), url=url, started_s=self._save_started_s, finished_s=world.now_s, table_ids=ids
+        )
+        saved.witnesses = world.witnesses.pop(manifest.parts_folder(found.manifest.id), [])
+        world.saved.append(saved)
+        world.note(f"{url} is committed, with id {found.manifest.id} and {found.links} links")
+        self._count(saved)
+
+    def _count(self, saved):
+        counts, by_id = self._world.counts, {each.manifest.id: each for each in self._world.saved}
+        parents = [table.parent for table in saved.manifest.tables if table.HasField("parent")]
+        counts["chains of 3 links or more"] += saved.links > 2
+        for parent in parents:
+            is_mixed = from_bitmap(parent.shards) != every_shard(saved.manifest.shards)
+            counts["increments with some shards whole" if is_mixed else "increments of every shard"] += 1
+            counts["increments on a replaced name"] += (
+                self._world.saved_at(by_id[parent.id].url) != by_id[parent.id]
+            )
+            counts["increments on other shards"] += by_id[parent.id].manifest.shards != saved.manifest.shards
+        for table in (table for table in saved.manifest.tables if table.HasField("parent")):
+            counts["increments with removals"] += any(part.removed for part in table.parts)
+            counts["increments with candidates"] += any(part.candidates for part in table.parts)
+            counts["increments with ages"] += bool(table.parent.aged_ns)
+            table_id = saved.table_ids.get(table.spec.name)
+            is_restored = table_id in self._world.restored or self._world.eras[table_id][1:]
+            counts["increments after a restore"] += bool(is_restored)
 
     async def _do(self, job):
         await super()._do(job)
@@ -85,17 +155,21 @@ class Queue(CheckpointQueue):
             self._world.note(str(job.outcome))
             self._world.checkpoint_errors.append(job.outcome)
 
-    async def save(self, name):
-        ids, called_s = {table.id for table in self._view.tables}, self._world.now_s
-        was_restoring, dropped = self.is_restoring, self._world.dropped_ids
-        url = await super().save(name)
+    async def save(self, name, wanted=EVERYTHING):
+        ids = {t.id for t in self._view.tables if wanted.tables is None or t.spec.name in wanted.tables}
+        called_s, was_restoring = self._world.now_s, self.is_restoring
+        url = await super().save(name, wanted)
         saved = [each for each in self._world.saved if each.url == url and each.started_s >= called_s]
         assert saved, "a save reported success and committed nothing"
-        assert was_restoring or ids - dropped <= saved[0].tables.keys(), (
+        assert was_restoring or ids - self._world.dropped_ids <= set(saved[0].table_ids.values()), (
             "a save lacks a table of before its call"
         )
         self._world.counts["saves"] += 1
         return url
+
+    async def save_automatic(self):
+        """As if its timer had run out."""
+        await self._outcome(self._submit(_Job(lambda: self._save_automatic(is_last=False))))
 
     async def _save(self, *arguments):
         self._save_started_s = self._world.now_s
@@ -103,70 +177,29 @@ class Queue(CheckpointQueue):
 
     async def _save_automatic(self, is_last):
         if self._world.is_work_done:  # Each save changes the view, so the cluster would never settle.
-            self._every_s = np.inf
+            self._every_s = math.inf
         if url := await super()._save_automatic(is_last):
             self._world.counts["automatic saves"] += 1
         return url
 
     async def _restore(self, folder, saved):
         await super()._restore(folder, saved)
+        assert [table.spec for table in self._view.tables] == [table.spec for table in saved.tables]
         self._world.counts["restores"] += 1
-        self._check_restored(folder.url)
 
-    def _check_restored(self, url):
-        world, view = self._world, self._view
-        members, ids = {m.id: m for m in view.servers}, {table.spec.name: table.id for table in view.tables}
-        saved = manifest.read(Folder.at(url)).tables
-        assert [table.spec for table in view.tables] == [table.spec for table in saved]
-        world.restored.update({ids[table.spec.name]: table.lr for table in saved})
-        room = min(
-            (eviction.share(eviction.LEAST_CANDIDATES, s, view.shards) for s in head_routes(view).values()),
-            default=0,
-        )
-        for name, spec, candidates, columns in _read(url):
-            is_crowded = candidates and len(columns[parts.KEYS]) > room
-            if spec.max_rows or spec.expire_after_s or is_crowded:  # Some may have been removed since.
-                continue
-            for chain in view.chains:
-                is_here = to_flags(from_bitmap(chain.shards), view.shards)[
-                    mix64(columns[parts.KEYS]) % view.shards
-                ]
-                for server in (world.servers[members[each].incarnation] for each in chain.servers):
-                    if server.is_alive and is_here.any():
-                        store = server.node.replica.tables[ids[name]].stores()[0 if candidates else -1]
-                        found = parts.to_columns(store.spec, [store.export(columns[parts.KEYS][is_here])])
-                        for column in found.keys() - {IDLE}:
-                            assert np.array_equal(found[column], columns[column][is_here]), (
-                                f"{server.host} does not have the checkpoint's {column} of {name!r}"
-                            )
+    async def _restore_tables(self, folder, saved, names):
+        cluster, cleared = self._shell.cluster, self._view.cleared
+        cluster.eras.clear()
+        await super()._restore_tables(folder, saved, names)
+        assert self._view.cleared == cleared, "a restore of chosen tables ended the sessions"
+        for era in cluster.eras:
+            era.returned_s = self._world.now_s
+        self._world.counts["restores of chosen tables"] += 1
+        self._world.note("the restore returns")
+        self._world.stir()
 
-
-def check_storage(world):
-    """Whatever looks like a checkpoint is whole, and none that was promised has gone."""
-    urls = world.storage.checkpoints()
-    for url in urls:
-        list(_read(url))
-    automatic = list(dict.fromkeys(each.url for each in world.saved if "/auto-" in each.url))
-    assert {each.url for each in world.saved} - set(automatic[:-KEEP]) <= set(urls), "a checkpoint has gone"
-    if world.saved:
-        assert catalog.latest(Folder.at(world.plan.checkpoint_dir)).url == world.saved[-1].url
-
-
-def _read(url):
-    """For each table, its rows and any candidates: (name, spec, are candidates, columns)."""
-    folder = Folder.at(url)
-    for table in manifest.read_complete(folder).tables:
-        spec = TableSpec.from_proto(table.spec)
-        for candidates in (False, True)[: 1 + (spec.admit_after > 1)]:
-            listed = [part for part in table.parts if part.candidates == candidates]
-            if read := [parts.read(folder, part, spec) for part in listed]:
-                columns = {name: np.concatenate([each[name] for each in read]) for name in read[0]}
-                yield spec.name, spec, candidates, columns
-            elif not candidates:
-                yield spec.name, spec, False, parts.empty_columns(spec, 0)
-
-
-def _rows(columns):
-    rows = dict(zip(columns[parts.KEYS].tolist(), columns["values"], strict=True))
-    assert len(rows) == len(columns[parts.KEYS]), "a checkpoint has a key twice"
-    return rows
+    async def _resume(self, path, names):
+        await super()._resume(path, names)
+        kept = [name for name in names if self._shell.cluster.table(name)]
+        self._world.counts["restores resumed"] += bool(kept)
+        assert kept or self._world.plan.may_fail_restores, "a restore that was cut short did not go on"

@@ -5,9 +5,11 @@ from collections import deque
 from functools import partial
 
 from psrpc.errors import Error
+from psrpc.protocol.client.call import OpenTable
 from psrpc.protocol.client.coalesce import take_calls
 from psrpc.protocol.client.session import Session
 from psrpc.protocol.wire.failures import SessionEndedError, session_ended
+from psrpc.spec import TableSpec
 from psrpc.v1 import common_pb2, scheduler_pb2
 from tests.simulator.exchange import REDIAL_S, Dialer
 from tests.simulator.world import Process
@@ -45,6 +47,10 @@ class Client(Process):
         self.is_finished = True
         self.was_never_expelled = yield from self.ask("close_session", self.session.id)
 
+    def adopt(self, definition):
+        table = OpenTable(definition.id, TableSpec.from_proto(definition.spec))
+        return self.session.tables.setdefault(table.id, table)
+
     def ask(self, method, *args):
         self._questions += 1
         self._question = "ask", self._questions, method, *args
@@ -57,10 +63,12 @@ class Client(Process):
         self.world.at(end_s, self, lambda: None)
         yield lambda: self.world.now_s >= end_s
 
-    def doze(self, limit_s):
+    def doze(self, limit_s, sleepers=None):
         woken = []
         self.after(limit_s, woken.append, True)
-        self.world.dozing.append(partial(self.after, self.world.latency_s(), woken.append, True))
+        (self.world.dozing if sleepers is None else sleepers).append(
+            partial(self.after, self.world.latency_s(), woken.append, True)
+        )
         yield lambda: woken
 
     def submit(self, call, on_finish):

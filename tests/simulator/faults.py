@@ -3,10 +3,11 @@
 from functools import partial
 
 from psrpc.errors import InvalidArgumentError
+from psrpc.protocol.cluster.saving import Wanted
 from psrpc.v1 import common_pb2
 from tests.simulator import memory, workload
 from tests.simulator.client import Client
-from tests.simulator.plan import DOOMED
+from tests.simulator.plan import DOOMED, INCREMENT_EVENTS
 from tests.simulator.scheduler import TIMEOUT_S, Scheduler
 from tests.simulator.server import Server
 from tests.simulator.world import Process
@@ -24,6 +25,7 @@ class Operator(Process):
         self._retired_ranks = []
         self._returns_left = 3
         self._failed_starts = 0
+        self._is_striking = True
         Scheduler(world, self._empty_state(0), self._retired_ranks)
         for _ in range(plan.servers):
             self.join()
@@ -35,6 +37,8 @@ class Operator(Process):
             self._others.append(Client(world, "dropper", workload.dropper))
         if plan.has_ragged:
             self._others.append(Client(world, "ragged", workload.ragged_writer))
+        if plan.churned:
+            self._keep_churning()
         if plan.checkpoint_dir:
             self._watch_scheduler()
         self.after(plan.latency_s * rng.uniform(0, 15), self._next_fault, list(plan.faults))
@@ -44,6 +48,7 @@ class Operator(Process):
     def is_work_done(self):
         scheduler = self.world.scheduler
         is_idle = scheduler.is_alive and not scheduler.busy and not scheduler.is_restoring
+        is_idle = is_idle and not self._is_loading()
         return is_idle and not self._workers and not any(client.is_alive for client in self._others)
 
     def break_stream(self):
@@ -110,6 +115,29 @@ class Operator(Process):
     def restore(self):
         self.world.scheduler.command("restore", self.rng.choice(["a", "latest", "latest"]))
 
+    def save_changes(self):
+        self.world.scheduler.command("save", self.rng.choice("aab"), Wanted(incremental=True))
+
+    def save_tables(self):
+        wanted = Wanted(
+            self.rng.random() < 0.7, self._some([t.spec.name for t in self.world.scheduler.view.tables])
+        )
+        self.world.scheduler.command("save", self.rng.choice("bp"), wanted)
+
+    def save_automatic(self):
+        self.world.scheduler.command("save_automatic")
+
+    def restore_tables(self):
+        world = self.world
+        world.restores_left -= 1
+        if urls := world.storage.checkpoints():
+            saved = world.saved_at(url := self.rng.choice(urls))
+            is_all = saved.manifest.partial and self.rng.random() < 0.5
+            world.scheduler.command("restore", url, None if is_all else self._some(list(saved.contents)))
+
+    def _some(self, names):
+        return tuple(self.rng.sample(names, self.rng.randint(min(len(names), 1), len(names))))
+
     def stop_cluster(self):
         self.world.scheduler.command("save_last", then=partial(self.after, 0, self.crash_cluster))
 
@@ -120,7 +148,9 @@ class Operator(Process):
         for process in (world.scheduler, *servers, *self._workers.values(), *self._others):
             process.crash()
         if self.rng.random() < 0.5:  # Versions go on, so that no two tables of a run share an id.
-            world.scheduler.saved = self._empty_state(world.scheduler.view.version)
+            world.scheduler.saved = self._empty_state(
+                world.scheduler.view.version, self.plan.shards_after_restart
+            )
         self.after(self._outage_s(), self._start_scheduler)
         for _ in range(max(self.plan.servers, self.plan.replicas if self.is_calm else 0)):
             self.join()
@@ -134,11 +164,12 @@ class Operator(Process):
     def break_storage(self):
         self.world.storage.failing_until_s = self.world.now_s + self._outage_s()
 
-    def _empty_state(self, version):
+    def _empty_state(self, version, shards=0):
         plan = self.plan
         view = common_pb2.View(
-            cluster_id="simulated", shards=plan.shards, replicas=plan.replicas, version=version
+            cluster_id="simulated", shards=shards or plan.shards, replicas=plan.replicas, version=version
         )
+        view.following = plan.checkpoint_dir if plan.is_follower else ""
         return view.SerializeToString()
 
     def _start_scheduler(self):
@@ -160,6 +191,9 @@ class Operator(Process):
 
     def _next_fault(self, faults):
         if not faults:
+            self._is_striking = False
+            if self.world.awaiting_restore:
+                self._when(lambda: not self.world.scheduler.busy, 10, self.world.stir, True)
             self.world.at(max(self._calm_s, self.world.now_s), self, self._calm_down)
             return
         self.world.stir()
@@ -168,10 +202,46 @@ class Operator(Process):
     def _strike(self, faults):
         self.world.note(faults[0])
         getattr(self, faults[0])()
+        if self.plan.increments and self.world.scheduler.busy and self.rng.random() < 0.8:
+            self._await_step(faults[0], faults[1:])
+            return
         # Most faults land on the last one's heels, or just as the scheduler notices it.
         lead_s = TIMEOUT_S - 0.3 if self._calm_s > self.world.now_s + 2 and self.rng.random() < 0.5 else 0
         gap_s = self.rng.random() * self.rng.choice([3, 15]) * self.plan.latency_s
         self.after(lead_s * self.rng.uniform(1, 1.15) + gap_s, self._next_fault, faults[1:])
+
+    def _await_step(self, last, faults):
+        """Saves and restores take long, and every fault would come before their first step."""
+        world, is_next_harmful = (
+            self.world,
+            faults and faults[0] not in ("save", "restore", *INCREMENT_EVENTS),
+        )
+
+        def is_reached():
+            is_loading = last == "restore_tables" and is_next_harmful and self._is_loading()
+            return is_loading or not world.scheduler.busy or not world.scheduler.is_alive
+
+        latencies = 300 if last == "restore_tables" else self.rng.choice([40, 300]) * self.rng.random()
+        self._when(is_reached, latencies * self.plan.latency_s, self._next_fault, faults)
+
+    def _when(self, condition, limit_s, action, *args):
+        if condition() or limit_s <= 0:
+            self.after(0, action, *args)
+        else:
+            step_s = 4 * self.world.latency_s()
+            self.after(step_s, self._when, condition, limit_s - step_s, action, *args)
+
+    def _is_loading(self):
+        return any(table.restoring for table in self.world.scheduler.view.tables)
+
+    def _keep_churning(self, last=None):
+        def is_wanted():
+            return self._is_striking or self.world.scheduler.busy
+
+        if not (last and last.is_alive):
+            self._others.append(last := Client(self.world, "churner", partial(workload.churner, is_wanted)))
+        if self._is_striking:
+            self.after(10 * self.plan.latency_s + 0.05, self._keep_churning, last)
 
     def _calm_down(self):
         staying = sum(not server.is_draining for server in self._servers())

@@ -1,13 +1,15 @@
 """Checks which writes each pull of a ledger table saw. A set of writes is a mask, with one bit per column."""
 
 from collections import defaultdict
+from functools import partial
 
 import numpy as np
 
 from psrpc.protocol.wire.operation import DELETE, PULL, PUSH
+from tests.simulator.rollbacks import check_any, eras_during
 
 
-def check_ledger(spec, records, audit):
+def check_ledger(spec, records, audit, eras, counts):
     writes = [record for record in records if record.kind != PULL]
     for pull in records:
         if pull.kind != PULL or not pull.succeeded or not pull.keys:
@@ -21,10 +23,31 @@ def check_ledger(spec, records, audit):
                 must |= _must_see(spec, pull, write) << write.column
                 may |= _may_see(spec, pull, write) << write.column
         where = f"{pull.client.host}'s pull of {spec.name!r} at {pull.started_s:.3f}, clock {pull.clock}"
-        check_rows(spec, writes, pull.keys, pull.values, must, may, where)
+        possible = eras[-1:] if pull is audit else eras_during(eras, pull.started_s, pull.finished_s)
+        seen = check_any(
+            possible, partial(check_rows, spec, writes, pull.keys, pull.values, must, may, where)
+        )
+        counts["pulls of restored rows"] += seen is not eras[0]
+        counts["pulls that met a restore"] += len(possible) > 1
 
 
-def check_rows(spec, writes, keys, values, must, may, where):
+def check_rows(spec, writes, keys, values, must, may, where, era):
+    """The rows are the era's first ones, with the writes of `must` that it owes, and none that it has undone."""
+    if era.content is None:
+        return _check_writes(spec, writes, keys, values, must, may, where)
+    must &= sum(era.must_apply(write) << write.column for write in writes)
+    may &= ~sum(era.has_undone(write) << write.column for write in writes)
+    first, added = era.content.rows(), values.copy()
+    for at, key in enumerate(keys):
+        edits = sum(1 << write.column for write in writes if write.kind != PUSH and key in write.keys)
+        if key in first and not edits & must:
+            is_kept = (values[at] >= first[key]).all()
+            assert is_kept or edits & may or spec.has_limits, f"key {key} lacks its restored row: {where}"
+            added[at] -= first[key] * is_kept
+    _check_writes(spec, writes, keys, added, must, may, f"{where}, after the restore at {era.began_s:.3f}")
+
+
+def _check_writes(spec, writes, keys, values, must, may, where):
     """The rows show every write in `must`, and none outside `may`."""
     assert values.min() >= 0 and values.max() <= 1, f"a write was applied twice: {where}"
     touched, edits = defaultdict(int), defaultdict(list)

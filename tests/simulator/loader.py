@@ -2,8 +2,6 @@
 
 from functools import partial
 
-from psrpc.protocol.client.call import OpenTable
-from psrpc.spec import TableSpec
 from tests.simulator.client import Client
 
 
@@ -21,8 +19,7 @@ class Loader:
         return self.client.is_alive and not has_ended
 
     def adopt(self, definition):
-        table = OpenTable(definition.id, TableSpec.from_proto(definition.spec))
-        return self.client.session.tables.setdefault(table.id, table)
+        return self.client.adopt(definition)
 
     async def perform(self, call):
         server, client, outcome = self._server, self.client, []

@@ -23,9 +23,24 @@ FAULTS = (
 )
 STORAGE_FAULTS = "slow_storage", "fill_storage", "break_storage"
 CHECKPOINT_EVENTS = "save", "restore", "stop_cluster", "crash_cluster", *STORAGE_FAULTS
+INCREMENT_EVENTS = "save_changes", "save_tables", "save_automatic", "restore_tables"
+FOLLOWER_FAULTS = (
+    *FAULTS[:8],
+    "squeeze_memory",
+    "crash_cluster",
+    "slow_storage",
+    "break_storage",
+    "damage_file",
+)
+HARMLESS = {"save", "restore", *INCREMENT_EVENTS, "join", "drain", "kill_worker", "slow_storage"}
+"""With only these, a save or restore has no reason to fail halfway."""
 LEDGER_COLUMNS = 96
 RAGGED = TableSpec("ragged", dtype="int32", max_length=8), TableSpec(segment_name("ragged", 0), 8, "int32")
-MODEL, DOOMED = "model", "doomed"
+MODEL, DOOMED, CHURNED = "model", "doomed", "churned"
+CHURNED_RAGGED = (
+    TableSpec(CHURNED, dtype="int32", max_length=16),
+    *(TableSpec(segment_name(CHURNED, start), 8, "int32") for start in (0, 8)),
+)
 
 
 @dataclass(frozen=True)
@@ -58,6 +73,22 @@ class Plan:
     call_bytes: int = 2**28
     room_bytes: int = 0
     """What each server's --max-memory leaves beside the empty tables. 0 is no limit."""
+    keep: int = 2
+    increments: bool = False
+    """Automatic saves are incremental, and most faults wait for a save or restore to reach some step."""
+    churned: tuple[TableSpec, ...] = ()
+    """One table, or a ragged table's parts, to which a client of their own makes every kind of write."""
+    max_links: int = 1024
+    least_removals: int = 1024
+    shards_after_restart: int = 0
+    """If set, what a cluster has that starts again with no state."""
+    is_followed: bool = False
+    """A follower is then run on the checkpoints that the cluster saved."""
+    is_follower: bool = False
+
+    @property
+    def may_fail_restores(self):
+        return bool(self.room_bytes) or not HARMLESS.issuperset(set(self.faults) - {"crash_scheduler"})
 
 
 def draw_plan(rng):
@@ -124,6 +155,64 @@ def add_checkpoints(plan, rng):
         slice_keys=rng.choice([1, 3, 2**14]),
         part_bytes=rng.choice([0, 2**23]),
         call_bytes=rng.choice([1000, 2**28]),
+    )
+
+
+def add_increments(plan, rng):
+    """Put enough saves among the plan's faults that chains grow, are restored and are pruned."""
+    kinds = [*rng.sample(CHECKPOINT_EVENTS, 2), *rng.sample(INCREMENT_EVENTS, 2)]
+    saves = rng.choices(["save_changes", "save_automatic"], k=rng.randint(2, 4))
+    faults = [*plan.faults[: rng.randint(0, 4)], *saves, *rng.choices(kinds, k=rng.randint(1, 4))]
+    rng.shuffle(faults)
+    if rng.random() < 0.5:
+        faults.insert(rng.randint(1, 3), "restore_tables")
+    if "restore_tables" in faults and rng.random() < 0.4:
+        faults.insert(
+            faults.index("restore_tables") + 1, rng.choice(["crash_scheduler", "crash_server", "join"])
+        )
+    return replace(
+        plan,
+        faults=["save_changes", *faults],
+        checkpoint_every_s=None,
+        released_servers=range(0),
+        keep=rng.choice([1, 1, 2]),
+        increments=True,
+        churned=() if plan.room_bytes else _churned(plan, rng),
+        max_links=rng.choice([2, 3, 1024, 1024]),
+        least_removals=rng.choice([2, 1024, 1024]),
+        shards_after_restart=0 if plan.room_bytes else rng.choice([0, 3, 8]),
+    )
+
+
+def follower_plan(trainers, rng):
+    plan = draw_plan(rng)
+    kinds = [*rng.sample(FOLLOWER_FAULTS, 3), rng.choice(["crash_server", "join", "damage_file"])]
+    return replace(
+        plan,
+        workers=0,
+        tables=[],
+        has_outsider=False,
+        faults=rng.choices(kinds, k=rng.randint(0, 5)),
+        released_servers=range(0),
+        shards=rng.choice([plan.shards, trainers.shards]),
+        checkpoint_dir=trainers.checkpoint_dir,
+        slice_keys=trainers.slice_keys,
+        call_bytes=trainers.call_bytes,
+        max_links=trainers.max_links,
+        is_follower=True,
+    )
+
+
+def _churned(plan, rng):
+    if rng.random() < 0.3:
+        return CHURNED_RAGGED
+    limits = {
+        "admit_after": rng.choice([1, 2, 3]),
+        "expire_after_s": rng.choice([None, 200 * plan.latency_s]),
+        "max_rows": rng.choice([None, 12]),
+    }
+    return (
+        TableSpec(CHURNED, 2, optimizer=optim.SGD(lr=0.5, momentum=0.5), **rng.choice([{}, limits, limits])),
     )
 
 

@@ -5,26 +5,38 @@ from typing import NamedTuple
 from unittest.mock import patch
 
 from psrpc import optim
+from psrpc.checkpoint import cleanup
+from psrpc.checkpoint.catalog import Catalog
 from psrpc.checkpoint.folder import Folder
 from psrpc.protocol.client import session
+from psrpc.protocol.client.call import Call
 from psrpc.protocol.client.session import Session
 from psrpc.protocol.cluster import placement, saving
+from psrpc.protocol.cluster.archive import Archive
+from psrpc.protocol.cluster.checkpoints import CheckpointQueue
 from psrpc.protocol.cluster.membership import LIVE, Membership
-from psrpc.protocol.cluster.restoring import Restore
+from psrpc.protocol.cluster.restoring import Restore, TableRestore, drop_unfinished
 from psrpc.protocol.cluster.saving import Save
+from psrpc.protocol.server import pieces
+from psrpc.protocol.server.changes import Changes
 from psrpc.protocol.server.dedup import Dedup
 from psrpc.protocol.server.eviction import Eviction
+from psrpc.protocol.server.loading import ShardLoad
 from psrpc.protocol.server.node import Node
+from psrpc.protocol.server.reads import Reads
 from psrpc.protocol.server.rounds import Rounds
 from psrpc.protocol.server.saving import ShardSave
+from psrpc.protocol.server.table_replica import TableReplica
 from psrpc.protocol.wire import clocks
 from psrpc.protocol.wire.inbox import Inbox
 from psrpc.protocol.wire.link import Link
+from psrpc.protocol.wire.operation import DELETE, NO_KEYS, Operation
 from psrpc.protocol.wire.resend import ResendPolicy
 from psrpc.spec import TableSpec
 from psrpc.store.limited import LimitedStore, ShardTimes
+from psrpc.store.table import TableStore
 from tests.simulator.memory import ROUNDS_NOT_COUNTED
-from tests.simulator.plan import LEDGER_COLUMNS, MODEL
+from tests.simulator.plan import CHURNED, CHURNED_RAGGED, LEDGER_COLUMNS, MODEL
 from tests.simulator.simulation import simulate
 from tests.simulator.storage import DISK
 
@@ -105,6 +117,75 @@ def _first_part_only(requests):
             yield request
 
     return cut_short
+
+
+def _keep_baselines_past_the_limit(note_removal):
+    def note(changes, keys):
+        kept = changes._is_tracking, changes._baselines
+        note_removal(changes, keys)
+        changes._is_tracking, changes._baselines = kept
+
+    return note
+
+
+def _keep_retired(remove):
+    return lambda entry: entry.is_retired or remove(entry)
+
+
+def _overlook_restores(is_due):
+    return lambda reads, shards, rounds, _: is_due(reads, shards, rounds, None)
+
+
+async def _return_at_once(restore, head, shards):
+    return shards
+
+
+async def _give_up(queue, *_):
+    drop_unfinished(queue._shell)
+
+
+async def _find_nothing_gone(_):
+    return NO_KEYS
+
+
+def _delete_before_each_load(alone):
+    def in_two_steps(table_id, keys, *rest):
+        yield [Operation(table_id, DELETE, keys)]
+        yield from alone(table_id, keys, *rest)
+
+    return in_two_steps
+
+
+def _one_table_at_a_time(together):
+    return lambda *arguments: ([operation] for piece in together(*arguments) for operation in piece)
+
+
+def _chains(*faults, **overrides):
+    """A cluster that is small and otherwise sound."""
+    network = {"loss": 0, "duplication": 0, "reordering": 0, "latency_s": 0.002, "limits": session.Limits()}
+    sizes = {"slice_keys": 2**14, "part_bytes": 2**23, "call_bytes": 2**28, "piece_bytes": 2**19}
+    cluster = {
+        "servers": 1,
+        "replicas": 1,
+        "shards": 4,
+        "workers": 1,
+        "has_outsider": False,
+        "has_ragged": False,
+    }
+    saves = {"checkpoint_dir": DISK, "increments": True, "keep": 1, "max_links": 1024, "least_removals": 1024}
+    work = {"tables": [], "churned": (TableSpec(CHURNED, 2, "int32"),), "faults": ["save_changes", *faults]}
+    return network | sizes | cluster | saves | work | overrides
+
+
+def _rollback(*faults, consistency="async", **overrides):
+    return _chains(
+        "restore_tables", *faults, **_ledger(consistency, churned=(), workers=3, phases=1) | overrides
+    )
+
+
+def _followed(**overrides):
+    follower = {"servers": 1, "replicas": 1, "loss": 0, "latency_s": 0.02, "faults": [], "piece_bytes": 500}
+    return _chains("save_changes", "save", is_followed=True, follower=follower, **overrides)
 
 
 def _ledger(consistency="async", **overrides):
@@ -255,6 +336,86 @@ PLANTED = {
         patch.object(Restore, "_requests", _first_part_only(Restore._requests)),
         "does not have the checkpoint's",
         _ledger(**_SAVES, faults=["join", "join", "save", "restore"]),
+    ),
+    "writes that leave no mark": Planted(
+        patch.object(TableStore, "track", lambda _: None), "as its head never had it", _chains("save_changes")
+    ),
+    "removals lost when their log overflows": Planted(
+        patch.object(Changes, "note_removal", _keep_baselines_past_the_limit(Changes.note_removal)),
+        "differs from a full save",
+        _chains("save_changes", least_removals=0),
+        first_seed=4,
+    ),
+    "inherited rows that do not age": Planted(
+        patch.object(TableReplica, "restart_changes", lambda t, *given: t.changes.restart(*given, None)),
+        "as its head never had it",
+        _chains("save_changes", churned=(TableSpec(CHURNED, 2, "int32", admit_after=2),)),
+    ),
+    "a new head that vouches for its shards' changes": Planted(
+        patch.object(Changes, "since", lambda _, since: 0b1111 * bool(since)),
+        "as its head never had it",
+        _chains("join", "save_changes"),
+        first_seed=2,
+    ),
+    "pruning that overlooks ancestors": Planted(
+        patch.object(Catalog, "needed_by", lambda *_: set()), "looks whole", _chains("save_automatic")
+    ),
+    "a parent replaced with no copy of its manifest": Planted(
+        patch.object(Archive, "_retire", lambda *_: None),
+        "was committed, but",
+        _chains("save_changes"),
+    ),
+    "replaced parents never removed": Planted(
+        patch.object(cleanup, "_remove", _keep_retired(cleanup._remove)),
+        "left for good",
+        _chains("save_changes", "save", "save"),
+    ),
+    "a restored table that keeps its newer rows": Planted(
+        patch.object(TableStore, "drop", lambda *_: None), "does not have the checkpoint's", _rollback()
+    ),
+    "held rounds that outlive a restore": Planted(
+        patch.object(Rounds, "forget", lambda *_: None),
+        "does not have the checkpoint's",
+        _rollback(consistency="sync"),
+        first_seed=6,
+    ),
+    "pulls answered from a half-loaded table": Planted(
+        patch.object(Reads, "is_due", _overlook_restores(Reads.is_due)),
+        "lacks",
+        _rollback(),
+        first_seed=4,
+    ),
+    "a pull answered from both sides of a restore": Planted(
+        patch.object(Call, "is_torn", property(lambda _: False, lambda *_: None)),
+        "neither old nor restored",
+        _rollback(servers=3, view_skipping=0.6),
+        first_seed=8,
+    ),
+    "a restore that returns while heads still drop pushes": Planted(
+        patch.object(TableRestore, "_await_view", _return_at_once),
+        "lacks",
+        _rollback(view_skipping=0.6),
+    ),
+    "a restore of chosen tables that a crash ends": Planted(
+        patch.object(CheckpointQueue, "_resume", _give_up), "did not go on", _rollback("crash_scheduler")
+    ),
+    "a follower that keeps removed rows": Planted(
+        patch.object(ShardLoad, "_survey", _find_nothing_gone),
+        "does not have the checkpoint's",
+        _followed(),
+        first_seed=3,
+    ),
+    "a follower that removes a row before it loads it": Planted(
+        patch.object(pieces, "_alone", _delete_before_each_load(pieces._alone)),
+        "a follower served",
+        _followed(),
+        first_seed=1,
+    ),
+    "a follower that loads a ragged table part by part": Planted(
+        patch.object(pieces, "_together", _one_table_at_a_time(pieces._together)),
+        "a follower served",
+        _followed(churned=CHURNED_RAGGED),
+        first_seed=2,
     ),
 }
 

@@ -6,13 +6,17 @@ from itertools import groupby
 import numpy as np
 
 from psrpc.protocol.wire.operation import ASSIGN, DELETE, PULL, PUSH, SET_LR
+from psrpc.store.layout import record_dtype
+from tests.simulator.rollbacks import eras_during
 
 
-def check_model(spec, workers, records, audit):
-    """Returns whether it could: the rows are known only if every worker's write succeeded."""
-    if not (trained := _train(spec, workers, records)):
+def check_model(spec, workers, records, audit, eras, era):
+    """Returns whether it could: the rows are known only if every worker's write succeeded, and met no restore."""
+    if not (trained := _train(spec, workers, records, era)):
         return False
     for pull in records:
+        if (eras[-1:] if pull is audit else eras_during(eras, pull.started_s, pull.finished_s)) != [era]:
+            continue
         if pull is audit:
             candidates = trained[1][-1:]
         elif pull.kind == PULL and pull.succeeded and pull.clock and pull.client.was_never_expelled:
@@ -24,8 +28,8 @@ def check_model(spec, workers, records, audit):
     return True
 
 
-def check_cut(spec, workers, records, rows, clock, where):
-    if trained := _train(spec, workers, records):
+def check_cut(spec, workers, records, rows, clock, where, era):
+    if trained := _train(spec, workers, records, era):
         zero, keys = np.zeros(spec.dim, np.float32), {key for record in records for key in record.keys}
         _check_rows(spec, [(key, rows.get(key, zero)) for key in keys], _states_at(*trained, clock), where)
 
@@ -43,14 +47,19 @@ def _check_rows(spec, rows, states, where):
         )
 
 
-def _train(spec, workers, records):
+def _train(spec, workers, records, era):
     """The rows after each round and each edit, with (clock, is an edit) for each. None if a write failed."""
     writes = [record for record in records if record.kind != PULL and record.clock]
-    if not all(write.succeeded for write in writes):
+    writes = [write for write in writes if (write.keys or write.kind == SET_LR) and not era.has_undone(write)]
+    if not all(write.succeeded and era.must_apply(write) for write in writes):
         return None
     zero, lr = np.zeros(spec.dim, np.float32), spec.optimizer.lr
     rows, velocities = {}, {}
-    clocks, states = [((0, 0), False)], [{}]
+    if era.content:
+        lr = era.content.lr
+        for key, entry in era.content.entries.items():
+            rows[key], velocities[key] = np.frombuffer(entry.record, record_dtype(spec))[0]
+    clocks, states = [((0, 0), False)], [dict(rows)]
     writes = sorted(writes, key=lambda write: (write.clock, write.kind != PUSH, write.rank))
     for (clock, is_edit), group in groupby(writes, key=lambda write: (write.clock, write.kind != PUSH)):
         totals = {}

@@ -1,6 +1,7 @@
 """The scheduler's shell around a `Cluster`. Callers name one of its methods in each message."""
 
 import contextlib
+import copy
 from functools import partial
 
 from psrpc.checkpoint import catalog
@@ -9,9 +10,10 @@ from psrpc.protocol.cluster import changes
 from psrpc.protocol.cluster.heads import lost_shards
 from psrpc.protocol.cluster.membership import GONE
 from psrpc.protocol.cluster.sessions import AWAITED
-from psrpc.protocol.cluster.state import Cluster, for_clients
+from psrpc.protocol.cluster.state import for_clients
 from psrpc.v1 import common_pb2 as pb
-from tests.simulator.checkpoints import Queue, SchedulerShell
+from tests.simulator.checkpoints import Queue, SchedulerShell, WatchedCluster
+from tests.simulator.following import WatchedFollower
 from tests.simulator.world import Process
 
 TIMEOUT_S = 3.0
@@ -25,7 +27,7 @@ class Scheduler(Process):
         world.scheduler = self
         self.saved = saved
         self.view = pb.View.FromString(saved)
-        self.cluster = Cluster(self.view, world.plan.servers, TIMEOUT_S, world.now_s)
+        self.cluster = WatchedCluster(world, self.view, world.plan.servers, TIMEOUT_S, world.now_s)
         self.retired_ranks = retired_ranks
         self._saved_version = self.view.version
         self._epoch = self.view.epoch
@@ -37,7 +39,11 @@ class Scheduler(Process):
         self._mirror = pb.View.FromString(saved)
         self.after(TICK_S, self._tick)
         self.shell = SchedulerShell(self)
-        self.queue = Queue(self, self.view.restoring or restore) if world.plan.checkpoint_dir else None
+        self.queue = None
+        if self.view.following:
+            self.queue = WatchedFollower(self)
+        elif world.plan.checkpoint_dir:
+            self.queue = Queue(self, self.view.restoring or restore)
         self.could_not_start = False
         self.busy = 0  # Saves and restores that have been asked for, and have yet to end.
         if self.queue:
@@ -107,7 +113,7 @@ class Scheduler(Process):
         self._questions[end] = number, partial(getattr(self, method), *args)
 
     def open_session(self, request):
-        if self.is_restoring and not request.restorer:
+        if self.is_restoring and not request.restorer and not self.view.following:
             return WAITING
         return self.cluster.clients.open(request, self.world.now_s)
 
@@ -119,11 +125,17 @@ class Scheduler(Process):
         tables = [self.cluster.open_table(spec, session) for spec in kept]
         return [pb.Table.FromString(table.SerializeToString()) for table in tables]
 
+    def find_tables(self, session, missing=()):
+        """With `missing`, only the tables of those names, which are made if need be. Otherwise all that are loaded."""
+        if not self.view.epoch or self.is_restoring:
+            return WAITING
+        self.cluster.clients.session(session)
+        tables = [self.cluster.table(spec.name) or self.cluster.open_table(spec) for spec in missing]
+        return [copy.copy(table) for table in tables or [t for t in self.view.tables if not t.restoring]]
+
     def drop_table(self, name):
         if self.is_restoring:
             return WAITING
-        self.world.dropped_tables.add(name)
-        self.world.dropped_ids.update(table.id for table in self.view.tables if table.spec.name == name)
         self.cluster.drop_table(name, self.world.now_s)
 
     def barrier(self, session, generation):
@@ -188,6 +200,7 @@ class Scheduler(Process):
                 end.send("view", self._for_clients())
         if view.epoch != self._epoch:
             self._epoch = view.epoch
+            self.world.epochs.append((view.epoch, self.world.now_s))
             self.world.had_lost_shards |= bool(lost_shards(view))
             self.world.stir()
             self.world.note(f"epoch {view.epoch}: " + " ".join(map(_describe, view.chains)))

@@ -4,16 +4,39 @@ from functools import partial
 
 from psrpc.errors import Error
 from psrpc.protocol.server.node import Node
+from psrpc.protocol.wire import features
 from psrpc.server.checkpoints import Checkpoints
 from psrpc.v1 import common_pb2, server_pb2
 from tests.simulator import memory
 from tests.simulator.exchange import REDIAL_S, Dialer, lend, sender
 from tests.simulator.loader import Loader
 from tests.simulator.shell import VirtualShell
+from tests.simulator.witness import Witness
 from tests.simulator.world import Process
 
 HEARTBEAT_S = 0.5
-_METHODS = {"GetRounds": "get_rounds", "SaveParts": "save_parts", "LoadParts": "load_parts"}
+
+
+class _Calls(Checkpoints):
+    """What the scheduler can ask of a server, by the names of the RPCs."""
+
+    GetRounds, LoadParts, LoadShards = Checkpoints.get_rounds, Checkpoints.load_parts, Checkpoints.load_shards
+
+    async def SaveParts(self, request):
+        witness = self._host.witnesses[request.prefix] = Witness(self._host.node, request)
+        return await witness.watch(self.save_parts(request))
+
+    async def PrepareTable(self, _):
+        return server_pb2.PrepareTableResponse()
+
+    async def GetStats(self, _):
+        node, stats = self._host.node, server_pb2.GetStatsResponse()
+        for table_id, table in node.replica.tables.items():
+            stats.tables.add(table=table_id, head_rows=table.store.size(table.flags(node.duties.headed)))
+        return stats
+
+    def _wake(self):
+        self._host.after(0, lambda: None)
 
 
 class Server(Process):
@@ -23,6 +46,7 @@ class Server(Process):
         self.me.max_memory_bytes = memory.max_memory_bytes(world.plan)
         self._check_memory = memory.MemoryCheck(self)
         self.me.takes_brief_states = not world.plan.released_servers
+        self.me.features.extend(() if world.plan.released_servers else features.ALL)
         self.node = Node(self.me, world.plan.resend)
         self.is_draining = False
         world.servers[self.me.incarnation] = self
@@ -30,7 +54,8 @@ class Server(Process):
         self._reported = []
         self.shell = VirtualShell(self)
         self.checkpoint_roots = [world.plan.checkpoint_dir]
-        self._checkpoints = Checkpoints(self, self.shell)
+        self.witnesses = {}
+        self._calls = _Calls(self, self.shell)
         self._loader = None
         self._register()
         self.after(HEARTBEAT_S * world.rng.random(), self._beat)
@@ -45,9 +70,7 @@ class Server(Process):
 
         async def answer():
             try:
-                end.send(
-                    method == "PrepareTable" or await getattr(self._checkpoints, _METHODS[method])(request)
-                )
+                end.send(await getattr(self._calls, method)(request))
             except Error as error:
                 end.send(error)
 

@@ -4,40 +4,50 @@ import random
 import re
 from dataclasses import replace
 from functools import partial
-from unittest.mock import patch
 
 import numpy as np
 
 from psrpc.errors import DataLostError, Error, InvalidArgumentError, ResourceExhaustedError
-from psrpc.kernels.keys import mix64
-from psrpc.protocol.cluster import archive, checkpoints, restoring
 from psrpc.protocol.cluster.membership import GONE
-from psrpc.protocol.server import eviction, migration, node, replica, saving
-from psrpc.protocol.wire import link
+from psrpc.protocol.server import eviction
 from psrpc.protocol.wire.failures import SessionEndedError
 from psrpc.protocol.wire.operation import PUSH
-from psrpc.protocol.wire.shards import each_shard, every_shard, from_bitmap
-from psrpc.store.index import index
+from psrpc.protocol.wire.shards import every_shard, from_bitmap
 from psrpc.v1 import server_pb2
-from tests.simulator import memory, workload
-from tests.simulator.checkpoints import check_storage
+from tests.simulator import memory, pruning, workload
 from tests.simulator.client import Client
+from tests.simulator.contents import check_servers, shard_of, stored
 from tests.simulator.faults import Operator
 from tests.simulator.ledger import check_ledger
-from tests.simulator.plan import DOOMED, MODEL, add_checkpoints, draw_plan, limit_tables
+from tests.simulator.plan import (
+    DOOMED,
+    HARMLESS,
+    MODEL,
+    add_checkpoints,
+    add_increments,
+    draw_plan,
+    follower_plan,
+    limit_tables,
+)
 from tests.simulator.reference import check_model
+from tests.simulator.scale import scaled_down
+from tests.simulator.serving import FollowerOperator
 from tests.simulator.snapshots import check_snapshot
+from tests.simulator.witness import check_witnesses
 from tests.simulator.world import World
 
 PATIENCE_S = 150.0
-LEAST_CANDIDATES = 5
-HARMLESS = {"save", "restore", "join", "drain", "kill_worker", "slow_storage"}
-"""With only these, a save or restore may fail for none but the following reasons."""
-EXPECTED_REFUSALS = "there is no checkpoint|has no tables|a restore replaced|every table was dropped"
+EXPECTED_REFUSALS = (
+    "there is no checkpoint|has no table|a restore replaced|table(s)? was dropped|drop the table first"
+)
+"""With only harmless faults, a save or restore may fail for none but these reasons."""
 
 
-def simulate(seed, **overrides):
-    """Raise if an invariant breaks, or else count what happened. `overrides` replace fields of the plan."""
+def simulate(seed, follower=None, **overrides):
+    """Raise if an invariant breaks, or else count what happened.
+
+    `overrides` replace fields of the plan, and `follower` those of a follower's.
+    """
     rng = random.Random(seed)
     plan = draw_plan(rng)
     if seed % 7 == 3 and not overrides:
@@ -46,42 +56,38 @@ def simulate(seed, **overrides):
         plan = limit_tables(plan, rng)
     if overrides.get("checkpoint_dir") if overrides else seed % 3 == 1:
         plan = add_checkpoints(plan, rng)
-    plan = replace(plan, **overrides)
-    simulation = Simulation(World(plan, rng))
+    if overrides.get("increments") if overrides else seed % 12 == 4:
+        plan = replace(add_increments(plan, rng), is_followed=seed % 24 == 4 and not overrides)
+    world = World(replace(plan, **overrides), rng)
+    counts = _run(seed, Simulation(world))
+    if world.plan.is_followed and world.saved and not world.saved[-1].manifest.partial:
+        followers = World(replace(follower_plan(world.plan, rng), **follower or {}), rng)
+        followers.saved = world.saved
+        counts += _run(seed, FollowerSimulation(followers, world.storage.changes))
+    return counts
+
+
+def _run(seed, simulation):
+    world = simulation.world
     try:
-        with (
-            patch.object(node, "HELD_BUDGET_BYTES", plan.held_budget_bytes),
-            patch.multiple(
-                saving, SLICE_KEYS=plan.slice_keys, PART_BYTES=plan.part_bytes, CALL_BYTES=plan.call_bytes
-            ),
-            patch.object(archive.log, "disabled", True),
-            patch.object(checkpoints.log, "disabled", True),
-            patch.object(node.log, "disabled", True),
-            patch.object(restoring.log, "disabled", True),
-            memory.without_allowance(plan),
-            patch.object(replica, "STATE_BYTES", 60 if plan.piece_bytes == 500 else replica.STATE_BYTES),
-            patch.object(link, "LEAST_KEPT_KEYS", 1),
-            patch.object(migration, "PIECE_BYTES", plan.piece_bytes),
-            patch.object(eviction, "LEAST_CANDIDATES", LEAST_CANDIDATES),
-            # The index's salt decides between rows that are equally cold.
-            patch.object(index.secrets, "randbits", random.Random(seed).getrandbits),
-        ):
+        with scaled_down(world.plan, seed):
             return simulation.run()
     except Exception as error:
-        error.add_note("\n".join([f"seed {seed}: {plan}", *simulation.world.log]))
+        error.add_note("\n".join([f"seed {seed}: {world.plan}", *world.log]))
         raise
     finally:
-        for process in (simulation.world.scheduler, *simulation.world.servers.values()):
+        for process in (world.scheduler, *world.servers.values()):
             process.is_alive = False
             process.shell.close()
 
 
 class Simulation:
-    def __init__(self, world):
+    def __init__(self, world, operator=Operator):
         self.world = world
         self.plan = world.plan
         self.history = {}  # By table id: its spec, and its records in the order submitted.
-        self.operator = Operator(world, self.history)
+        self.operator = operator(world, self.history)
+        world.storage.on_change = partial(pruning.check_nothing_needed_is_gone, world)
         self.counts = world.counts
 
     @property
@@ -89,12 +95,9 @@ class Simulation:
         return self.world.scheduler.view
 
     def run(self):
-        self._run_until(lambda: self.operator.is_calm, "faults stop")
-        self._run_until(lambda: self.operator.is_work_done, "the work ends")
-        self.world.is_work_done = True
-        self._run_until(self._is_settled, "the cluster is healthy")
+        self._run_until_at_rest()
         lost, audits = self._lost_shards(), {}
-        is_lost = lambda key: bool(lost >> int(mix64(np.array([key], np.uint64))[0] % self.plan.shards) & 1)  # noqa: E731
+        is_lost = lambda key: bool(lost >> shard_of(key, self.view.shards) & 1)  # noqa: E731
         auditor = Client(self.world, "auditor", partial(workload.auditor, self.history, is_lost, audits))
         self._run_until(lambda: not auditor.is_alive and self._is_settled(), "the audit ends")
         for (_, of_lost_keys), audit in audits.items():
@@ -104,18 +107,49 @@ class Simulation:
                 assert audit.succeeded, f"kept rows gave {audit.error!r}"
         for table_id, (spec, records) in self.history.items():
             self._check_errors(spec, records)
+            audit, eras = audits.get((table_id, False)), self.world.eras[table_id]
             if spec.name != MODEL:
-                check_ledger(spec, records, audits.get((table_id, False)))
-            elif check_model(spec, self.plan.workers, records, audits.get((table_id, False))):
-                self.counts["models matched"] += 1
-        self._check_checkpoints()
+                check_ledger(spec, records, audit, eras, self.counts)
+            for era in eras if spec.name == MODEL else ():
+                is_matched = check_model(spec, self.plan.workers, records, audit, eras, era)
+                self.counts["restored models matched" if era.content else "models matched"] += is_matched
         self._check_loss(lost)
         self._check_replicas(lost)
         self._check_limits()
         self._check_nothing_is_left()
+        self._check_checkpoints()
+        if self.plan.increments and self.view.tables and not lost:
+            self._compare_with_a_full_save()
+        pruning.check_storage(self.world)
         self.counts["duplicates"] = sum(server.node.duplicates for server in self.world.servers.values())
         self.counts.update(self.plan.faults)
         return self.counts
+
+    def _run_until_at_rest(self):
+        self._run_until(lambda: self.operator.is_calm, "faults stop")
+        self._run_until(lambda: self.operator.is_work_done, "the work ends")
+        self.world.is_work_done = True
+        self._run_until(self._is_settled, "the cluster is healthy")
+
+    def _compare_with_a_full_save(self):
+        """At rest, an increment equals a full save. Every restore is checked against the stores as it ends."""
+        world, errors = self.world, len(self.world.checkpoint_errors)
+        self._command("save_automatic")
+        pruning.check_nothing_else_stays(world)
+        self._command("save", "full")
+        assert world.checkpoint_errors[errors:] == [], "a save failed with no fault"
+        increment, full = world.saved[-2:]
+        assert increment.contents == full.contents, f"{increment.url} differs from a full save"
+        check_witnesses(increment, self.counts)
+        self.counts["chains equal to a full save"] += increment.links > 1
+        self._command("restore", increment.url)
+        assert world.checkpoint_errors[errors:] == [] or self.plan.room_bytes, (
+            "a restore failed with no fault"
+        )
+
+    def _command(self, *arguments):
+        self.world.scheduler.command(*arguments)
+        self._run_until(lambda: not self.world.scheduler.busy, f"{arguments[0]} ends")
 
     def _run_until(self, is_reached, goal):
         deadline_s = self.world.now_s + PATIENCE_S
@@ -158,7 +192,9 @@ class Simulation:
             is_outsiders = spec.clocked and record.kind == PUSH and record.clock is None
             assert not (is_outsiders and record.succeeded), "an outsider pushed to a group's table"
             if record.error is not None:
-                has_doomed = any(table.name == DOOMED for table in self.plan.tables)
+                has_doomed = any(
+                    t.name == DOOMED or t.name in self.world.dropped_tables for t in self.plan.tables
+                )
                 has_cause = {
                     DataLostError: self.world.had_lost_shards or (has_doomed and len(self.plan.tables) == 1),
                     ResourceExhaustedError: memory.may_refuse(self.plan),
@@ -172,8 +208,8 @@ class Simulation:
     def _check_checkpoints(self):
         world = self.world
         for saved in world.saved:
-            check_snapshot(saved, self.history, world.ragged_ids, self.plan.workers)
-        check_storage(world)
+            check_snapshot(saved, self.history, world)
+            check_witnesses(saved, self.counts)
         for error in world.checkpoint_errors:
             is_harmless = HARMLESS.issuperset(self.plan.faults) and not self.plan.room_bytes
             assert not is_harmless or re.search(EXPECTED_REFUSALS, str(error)), f"nothing explains {error!r}"
@@ -188,17 +224,13 @@ class Simulation:
 
     def _check_replicas(self, lost):
         nodes = {node.duties.member: node for node in self._nodes()}
-        assert sum(from_bitmap(chain.shards) for chain in self.view.chains) == every_shard(self.plan.shards)
+        assert sum(from_bitmap(chain.shards) for chain in self.view.chains) == every_shard(self.view.shards)
         for chain in self.view.chains:
             if not (shards := from_bitmap(chain.shards)) & lost:
                 assert len(set(chain.servers)) == self.plan.replicas
                 for table in self.view.tables:
-                    keys = {key for record in self.history.get(table.id, ((), ()))[1] for key in record.keys}
-                    keys = np.array(sorted(keys), np.uint64)
-                    keys = keys[np.isin(mix64(keys) % self.plan.shards, list(each_shard(shards)))]
                     copies = {
-                        _contents(nodes[server].replica.tables[table.id], shards, keys)
-                        for server in chain.servers
+                        _contents(nodes[server].replica.tables[table.id], shards) for server in chain.servers
                     }
                     assert len(copies) == 1, f"replicas {chain.servers} disagree on {table.spec.name!r}"
 
@@ -212,7 +244,7 @@ class Simulation:
             each.tick(self.world.now_s)  # For a head that took over when the timers had stopped.
             for table in each.replica.tables.values():
                 if limit := table.spec.max_rows:
-                    share = eviction.share(limit, each.duties.headed, self.plan.shards)
+                    share = eviction.share(limit, each.duties.headed, self.view.shards)
                     assert table.store.size(table.flags(each.duties.headed)) <= share, "too many rows"
 
     def _check_nothing_is_left(self):
@@ -224,10 +256,27 @@ class Simulation:
                 assert table.store.size() == table.store.size(table.flags(each.duties.held)), "stray rows"
 
 
-def _contents(table, shards, keys):
+class FollowerSimulation(Simulation):
+    def __init__(self, world, changes):
+        super().__init__(world, partial(FollowerOperator, changes=changes))
+
+    def run(self):
+        self._run_until_at_rest()
+        assert not self._lost_shards(), "a follower did not load its lost shards again"
+        newest = self.world.saved[-1].contents
+        assert {table.spec.name for table in self.view.tables} == newest.keys()
+        for table in self.view.tables:
+            check_servers(self.world, table, newest[table.spec.name].served())
+        self._check_replicas(0)
+        self._check_nothing_is_left()
+        self.counts.update(["followers", *(f"{fault} of a follower" for fault in self.plan.faults)])
+        return self.counts
+
+
+def _contents(table, shards):
     flags = table.flags(shards)
-    arrays = [table.store.rates[flags], *[array for store in table.stores() for array in store.export(keys)]]
+    arrays = [table.store.rates[flags]]
     if table.limited:
         arrays.append(table.limited.times.state[:, flags])
     closed = frozenset(table.clocks.closed.split(shards))
-    return table.store.size(flags), closed, *[array.tobytes() for array in arrays]
+    return frozenset(stored(table, shards).items()), closed, *[array.tobytes() for array in arrays]

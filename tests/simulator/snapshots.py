@@ -8,29 +8,37 @@ from psrpc.protocol.wire import clocks
 from psrpc.protocol.wire.operation import PULL, PUSH
 from tests.simulator import ledger, reference
 from tests.simulator.plan import LEDGER_COLUMNS, MODEL, RAGGED
+from tests.simulator.rollbacks import eras_during
 
 
-def check_snapshot(saved, history, ragged_ids, workers):
-    for table_id, rows in saved.tables.items():
+def check_snapshot(saved, history, world):
+    tables = {table_id: saved.contents[name].rows() for name, table_id in saved.table_ids.items()}
+    for table_id, rows in tables.items():
         if table_id in history:
             spec, records = history[table_id]
-            where = (
-                f"{spec.name!r} in {saved.url}, saved from {saved.started_s:.3f} to {saved.finished_s:.3f}"
-            )
+            where = f"{spec.name!r} in {saved.describe()}"
+            era = eras_during(world.eras[table_id], saved.started_s, saved.started_s)[0]
             writes = [record for record in records if record.kind != PULL]
             if spec.consistency != "sync":
                 _check_ledger(
-                    spec, writes, rows, saved, lambda write: write.finished_s < saved.started_s, None, where
+                    spec,
+                    writes,
+                    rows,
+                    saved,
+                    lambda write: write.finished_s < saved.started_s,
+                    None,
+                    where,
+                    era,
                 )
             else:
-                _check_rounds(spec, records, writes, rows, saved, workers, where)
-    for ids in ragged_ids:
-        if saved.tables.keys() >= set(ids):
-            parts = [{key: row[0] for key, row in saved.tables[each].items()} for each in ids]
+                _check_rounds(spec, records, writes, rows, saved, world.plan.workers, where, era)
+    for ids in world.ragged_ids:
+        if tables.keys() >= set(ids):
+            parts = [{key: row[0] for key, row in tables[each].items()} for each in ids]
             assert parts[0] == parts[1], f"a value of {RAGGED[0].name!r} is torn in {saved.url}"
 
 
-def _check_rounds(spec, records, writes, rows, saved, workers, where):
+def _check_rounds(spec, records, writes, rows, saved, workers, where, era):
     """There is one round, no earlier than any that was complete before the save, at which every shard is cut."""
     done = [each for each in records if each.succeeded and each.clock and each.finished_s < saved.started_s]
     pushed = Counter(clock for clock, _ in {(each.clock, each.rank) for each in done if each.kind == PUSH})
@@ -41,7 +49,7 @@ def _check_rounds(spec, records, writes, rows, saved, workers, where):
     for cut in sorted({least, *(write.clock for write in writes if write.clock and write.clock > least)}):
         try:
             if spec.name == MODEL:
-                return reference.check_cut(spec, workers, records, rows, cut, where)
+                return reference.check_cut(spec, workers, records, rows, cut, where, era)
 
             def is_due(write, cut=cut):
                 is_early = write.finished_s < saved.started_s
@@ -49,13 +57,13 @@ def _check_rounds(spec, records, writes, rows, saved, workers, where):
                     return is_early
                 return write.clock < cut or (write.clock == cut and (write.kind == PUSH or is_early))
 
-            return _check_ledger(spec, writes, rows, saved, is_due, cut, where)
+            return _check_ledger(spec, writes, rows, saved, is_due, cut, where, era)
         except AssertionError as error:
             problem = problem or error
     raise AssertionError(f"the shards are at no one round from {least} on; at that one, {problem}")
 
 
-def _check_ledger(spec, writes, rows, saved, is_due, cut, where):
+def _check_ledger(spec, writes, rows, saved, is_due, cut, where, era):
     must = may = 0
     for write in writes:
         must |= (write.succeeded and is_due(write)) << write.column
@@ -66,4 +74,4 @@ def _check_ledger(spec, writes, rows, saved, is_due, cut, where):
     keys = sorted({key for write in writes for key in write.keys})
     values = np.array([rows.get(key, np.zeros(LEDGER_COLUMNS, np.int32)) for key in keys])
     if keys:
-        ledger.check_rows(spec, writes, keys, values, must, may, where)
+        ledger.check_rows(spec, writes, keys, values, must, may, where, era)

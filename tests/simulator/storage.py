@@ -12,13 +12,21 @@ from psrpc.checkpoint import manifest
 DISK, BUCKET = "simulated:///checkpoints", "simulated://bucket/checkpoints"
 
 
+def url_of(path):
+    return f"simulated://{path}"
+
+
 class Storage:
     def __init__(self, world):
         self.files, self.folders = {}, {"bucket"}
         self.slow_until_s = self.full_until_s = self.failing_until_s = 0.0
+        self.changes = []
+        """Each write or removal: the path, and the new content or None."""
+        self.on_change = lambda: None
         self._world = world
         self._steps_left = math.inf
-        self._manifests = {}
+        self._committed = {}
+        self._problem = None
         _FileSystem.storage = self
 
     def delay_s(self):
@@ -34,14 +42,27 @@ class Storage:
             return function(*arguments)
         finally:
             self._steps_left = math.inf
-            found = {path: content for path, content in self.files.items() if path.endswith(manifest.FILE)}
-            for path, content in found.items():
-                if self._manifests.get(path) != content:
-                    world.scheduler.queue.on_commit(f"simulated://{os.path.dirname(path)}")
-            self._manifests = found
+            while self._committed:
+                world.scheduler.queue.on_commit(self._committed.popitem()[0])
+            if self._problem:  # A `Folder` would have made it one of psrpc's errors.
+                raise self._problem
 
     def checkpoints(self):
-        return [f"simulated://{os.path.dirname(path)}" for path in self._manifests]
+        return [url_of(os.path.dirname(path)) for path in self.files if path.endswith(manifest.FILE)]
+
+    def change(self, path, content):
+        if content is None:
+            del self.files[path]
+        else:
+            self.files[path] = content
+            if path.endswith(manifest.FILE):
+                self._committed[url_of(os.path.dirname(path))] = None
+        self.changes.append((path, content))
+        if content is None or path.endswith(".json"):
+            try:
+                self.on_change()
+            except AssertionError as error:
+                self._problem = self._problem or error
 
     def step(self):
         if (left := self._steps_left) < 1:
@@ -75,8 +96,11 @@ class _FileSystem(fsspec.AbstractFileSystem):
 
     def info(self, path):
         self.storage.step()
-        if not any(
-            f"{each}/".startswith(f"{path}/") for each in (*self.storage.files, *self.storage.folders)
+        files, folders, inside = self.storage.files, self.storage.folders, f"{path}/"
+        if (
+            path not in files
+            and path not in folders
+            and not any(e.startswith(inside) for e in (*folders, *files))
         ):
             raise FileNotFoundError(path)
         return self._entry(path)
@@ -92,23 +116,24 @@ class _FileSystem(fsspec.AbstractFileSystem):
     def pipe_file(self, path, content):
         storage = self.storage
         if path.startswith("/"):
-            storage.files[path] = content[: len(content) // 2]
+            storage.change(path, content[: len(content) // 2])
         storage.step()
         if storage.is_full:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-        storage.files[path] = content
+        storage.change(path, content)
         storage.step()  # The write took effect, and its answer is lost.
 
     def mv(self, source, target):
         self.info(source)
-        self.storage.files[target] = self.storage.files.pop(source)
+        self.storage.change(target, self.storage.files[source])
+        self.storage.change(source, None)
         self.storage.step()
 
     def rm(self, path, recursive):
         storage = self.storage
         for each in [each for each in storage.files if f"{each}/".startswith(f"{path}/")]:
             storage.step()
-            del storage.files[each]
+            storage.change(each, None)
         storage.folders -= {each for each in storage.folders if f"{each}/".startswith(f"{path}/")}
 
     def modified(self, path):

@@ -12,7 +12,7 @@ from psrpc.protocol.client.steps import Pull, Step, Write
 from psrpc.protocol.wire import clocks
 from psrpc.protocol.wire.operation import ASSIGN, DELETE, ENTER, PULL, PUSH, SET_LR
 from tests.simulator.history import Record
-from tests.simulator.plan import DOOMED, MODEL, RAGGED
+from tests.simulator.plan import CHURNED, DOOMED, MODEL, RAGGED
 
 SHARED_KEYS = [0, 1, 2, 3, 4, 5, 2**63, 2**64 - 1]
 
@@ -71,6 +71,12 @@ class User:
             yield from self.client.flush()
         if self.rng.random() < 0.6:
             yield from self.client.doze(25 * self.plan.latency_s)
+
+    def maybe_await_restore(self):
+        """A worker's few steps would all be over before it."""
+        world = self.client.world
+        if world.restores_left and self.rng.random() < 0.5:
+            yield from self.client.doze(1000 * self.plan.latency_s, world.awaiting_restore)
 
     def edit(self):
         table = self.rng.choice(self.tables)
@@ -160,6 +166,7 @@ def worker(history, rank, phases, client):
             user.call(*[(table, PULL, user.shared_keys(table)) for table in user.tables])
             may_pull = True
         for _ in range(rng.randint(0, 5 - plan.phases)):
+            yield from user.maybe_await_restore()
             for tables in [user.tables] if rng.random() < 0.5 else [[table] for table in user.tables]:
                 pushes, pulls = ([(table, kind) for table in tables] for kind in (PUSH, PULL))
                 style = rng.choice(["push", "push_pull", "push, pull"]) if may_pull else "push"
@@ -205,6 +212,43 @@ def ragged_writer(client):
         yield from client.flush()
         yield from client.doze(5 * world.plan.latency_s)
     yield from client.close_session()
+
+
+def churner(is_wanted, client):
+    """Writes for as long as saves go on. Its rows are checked only against the stores that hold them."""
+    world, rng, specs = client.world, client.world.rng, client.world.plan.churned
+    opened, tables, errors = (yield from client.open_session()), [], []
+    while is_wanted():
+        if not tables or any(errors):
+            found = yield from client.ask("find_tables", opened.session, [spec.to_proto() for spec in specs])
+            tables = [client.adopt(table) for table in found]
+            errors.clear()
+        (call := Call(tables, _any_write(rng, tables))).is_one_request = True
+        client.submit(call, errors.append)
+        yield from client.flush()
+        yield from client.doze(rng.choice([3, 15, 60]) * world.plan.latency_s)
+        if rng.random() < 0.02:
+            yield from client.ask("drop_table", CHURNED)
+            yield from client.doze(rng.choice([0, 60]) * world.plan.latency_s)
+            tables = []
+            if len(specs) == 1:
+                specs = [replace(specs[0], dim=rng.choice([2, 3]))]
+    yield from client.close_session()
+
+
+def _any_write(rng, tables):
+    """A ragged value is written to the first few of its tables, and deleted from all."""
+    kind = rng.choice([PUSH, PUSH, PUSH, PUSH, ASSIGN, DELETE, DELETE, SET_LR])
+    if kind == SET_LR and tables[0].spec.optimizer:
+        return [Step(tables[0].id, SET_LR, lr=rng.random())]
+    keys = np.array(rng.sample(range(20), rng.randint(1, 8)), np.uint64)
+    if kind == DELETE:
+        return [Write(table.id, DELETE, keys[:3], None, table.spec.number) for table in tables]
+    number, kind = rng.randint(1, 10**6), ASSIGN if kind == SET_LR else kind
+    return [
+        Write(t.id, kind, keys, np.full((len(keys), t.spec.dim), number, t.spec.number), t.spec.number)
+        for t in tables[: rng.randint(1, len(tables))]
+    ]
 
 
 def dropper(client):

@@ -2,8 +2,9 @@
 
 import heapq
 import itertools
-from collections import Counter
+from collections import Counter, defaultdict
 
+from tests.simulator.rollbacks import Era
 from tests.simulator.storage import Storage
 
 
@@ -19,6 +20,10 @@ class World:
         self.storage = Storage(self)
         self.saved = []
         self.restored = {}  # The rate of each table that was restored, by id.
+        self.witnesses = defaultdict(list)  # Of the calls that a save has counted on, by its parts' folder.
+        self.eras = defaultdict(lambda: [Era()])  # By table id.
+        self.loads = defaultdict(list)  # A follower's, by table name.
+        self.epochs = []  # Each, with the time when it began.
         self.ragged_ids = set()
         self.checkpoint_errors = []
         self.had_lost_shards = False
@@ -26,6 +31,8 @@ class World:
         self.log = []
         self.counts = Counter()
         self.dozing = []  # What to call just before the next fault or new shard map.
+        self.awaiting_restore = []  # And just before chosen tables are restored.
+        self.restores_left = plan.faults.count("restore_tables")
         self._events = []
         self._order = itertools.count()
 
@@ -51,10 +58,15 @@ class World:
         """A partition holds messages back until it heals, as TCP does."""
         return max(self.now_s, self.cut_until_s.get((source.host, target.host), 0)) + self.latency_s()
 
-    def stir(self):
+    def stir(self, is_restoring=False):
         """Wake dozing clients, so that their few calls meet the moments that matter."""
         while self.dozing:
             self.dozing.pop()()
+        while is_restoring and self.awaiting_restore:
+            self.awaiting_restore.pop()()
+
+    def saved_at(self, url):
+        return next(saved for saved in reversed(self.saved) if saved.url == url)
 
     def note(self, text):
         self.log.append(f"{self.now_s:8.3f} {text}")
