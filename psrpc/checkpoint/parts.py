@@ -1,6 +1,7 @@
 """A part: some of a table's records as a safetensors file, with one named column for each of their fields."""
 
 import hashlib
+import json
 from typing import Any
 
 import numpy as np
@@ -45,7 +46,9 @@ def to_columns(spec: TableSpec, slices: list[tuple[Array, Array]]) -> Columns:
 
 def to_records(columns: Columns, spec: TableSpec) -> Array:
     """The records as a store loads them."""
-    records = np.zeros((len(columns[KEYS]), 1), record_dtype(spec))
+    if (record := record_dtype(spec)).names == ("values",):
+        return columns["values"].view(np.uint8)
+    records = np.zeros((len(columns[KEYS]), 1), record)
     for name in records.dtype.names or ():
         records[name][:, 0] = columns[name]
     return records.view(np.uint8)
@@ -60,18 +63,28 @@ def write(folder: Folder, file: str, spec: TableSpec, columns: Columns) -> pb.Pa
 
 
 def read(folder: Folder, part: pb.Part, table: TableSpec) -> Columns:
-    """Refuse a file that is not exactly what the manifest describes."""
+    """Refuse a file that is not exactly what the manifest describes.
+
+    The columns are read-only views of the file's bytes. safetensors would hold the GIL while it copied them, and so
+    stop a follower's pulls for milliseconds.
+    """
     _check_file(part.file)
-    content, spec = read_file(folder, part), spec_of(part, table)
+    content, entry = read_file(folder, part), entry_dtype(spec_of(part, table))
+    start, columns = 8 + int.from_bytes(content[:8], "little"), {}
     try:
-        columns: Columns = safetensors.numpy.load(content)
-    except (safetensors.SafetensorError, KeyError) as error:
-        raise damaged(folder, f"{part.file} is not a safetensors file of numbers ({error})") from None
-    expected = {name: (c.dtype, (part.rows, *c.shape[1:])) for name, c in empty_columns(spec, 0).items()}
-    if part.removed:
-        expected = {KEYS: expected[KEYS]}
-    if {name: (column.dtype, column.shape) for name, column in columns.items()} != expected:
-        raise damaged(folder, f"{part.file} does not have the columns of table {spec.name!r}")
+        header = json.loads(content[8:start])
+        for name in [KEYS] if part.removed else entry.names or ():
+            listed, number, shape = header.pop(name), entry[name].base, [part.rows, *entry[name].shape]
+            first, end = listed["data_offsets"]
+            if (listed["dtype"], listed["shape"]) != (f"{number.kind.upper()}{8 * number.itemsize}", shape):
+                raise ValueError(name)
+            columns[name] = np.frombuffer(memoryview(content)[start + first : start + end], number).reshape(
+                shape
+            )
+        if header.keys() - {"__metadata__"}:
+            raise ValueError(header)
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
+        raise damaged(folder, f"{part.file} does not have the columns of table {table.name!r}") from None
     return columns
 
 
