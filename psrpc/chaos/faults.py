@@ -71,7 +71,14 @@ def wait_until_healed(
     deadline_s = time.monotonic() + HEAL_S
     while True:
         check()
-        status: pb.GetStatusResponse = ask(address, "GetStatus", pb.GetStatusRequest(skip_rows=True), HEAL_S)
+        try:
+            status: pb.GetStatusResponse = ask(
+                address, "GetStatus", pb.GetStatusRequest(skip_rows=True), HEAL_S
+            )
+        except (
+            UnavailableError
+        ) as error:  # On a busy machine, a scheduler takes longer to start than `ask` looks.
+            status = pb.GetStatusResponse(problems=[str(error)])
         live = {server.name for server in status.servers}
         if status.healthy and live == servers:
             return status
