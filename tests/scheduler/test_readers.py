@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from psrpc.errors import DeadlineError, InvalidArgumentError, PermissionDeniedError
-from psrpc.v1 import checkpoint_pb2, job_pb2
+from psrpc.v1 import checkpoint_pb2, common_pb2, job_pb2
 from psrpc.v1 import scheduler_pb2 as pb
 from tests.scheduler.desk import Context, Desk, settle
 
@@ -63,15 +63,14 @@ async def test_a_follower_admits_clients_at_once_and_opens_tables_once_loaded():
     await desk.open_session()
     with pytest.raises(DeadlineError, match="first checkpoint from /saved"):
         await find(desk, "t", timeout_s=0.01)
-    table = desk.cluster.open_table(pb.OpenTableRequest(spec={"name": "t"}).spec)
-    table.restoring = 1
     desk.cluster.end_restore()
+    (table,) = desk.cluster.begin_restore([common_pb2.TableSpec(name="t")], "")
     with pytest.raises(DeadlineError, match="follower to load table 't'"):
         await find(desk, "t", timeout_s=0.01)
     assert len((await find(desk, "t", "absent", missing_ok=True)).tables) == 1
     finding = asyncio.create_task(find(desk, "t"))
     await settle()
-    table.restoring = 0
+    desk.cluster.end_restore()
     desk.state.publish()
     assert (await finding).tables[0].id == table.id
 
