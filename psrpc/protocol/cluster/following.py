@@ -20,6 +20,7 @@ from psrpc.protocol.cluster.restoring import clear
 from psrpc.protocol.cluster.shell import SchedulerShell, reachable
 from psrpc.protocol.cluster.state import MAX_TABLES
 from psrpc.protocol.shell import share_out
+from psrpc.protocol.wire.shard_map import last_holders
 from psrpc.spec import TableSpec, units
 from psrpc.v1 import common_pb2
 from psrpc.v1.scheduler_pb2 import FollowerStatus
@@ -89,6 +90,8 @@ class Follower:
             log.warning("some shards have no server, so every table is loaded again")
             self._served, self._held, self._started_at = None, {}, self._shell.unix_time()
             clear(self._shell)
+        elif self._view.tables and (lost := lost_shards(self._view)):
+            return f"{last_holders(self._view, lost)} has gone; every table is loaded again once servers are there"
         later = [e for e in entries if not self._served or e.saved_at > self._served.saved_at]
         if readable := [entry for entry in later if not entry.problem]:
             try:
