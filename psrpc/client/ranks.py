@@ -33,4 +33,7 @@ def from_environment() -> tuple[int | None, int]:
         found = [pair for pair in found if pair[0] != "SLURM_PROCID"]
     if found[1:] and found[0] == _VARIABLES[0] and whole("PSRPC_WORKERS") == 1:
         del found[0]  # The one command of `psrpc launch` was itself a launcher.
+        is_torchrun = "TORCHELASTIC_RUN_ID" in os.environ or os.environ.get("WORLD_SIZE") != "1"
+        if found[1:] and found[0] == _VARIABLES[1] and not is_torchrun:
+            del found[0]  # `psrpc launch` sets torchrun's variables too.
     return (whole(found[0][0]), whole(found[0][1])) if found else (None, 0)

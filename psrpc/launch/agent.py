@@ -36,13 +36,13 @@ class Agent:
         self._processes: dict[str, subprocess.Popen[bytes]] = {}
         self._services: list[subprocess.Popen[bytes]] = []
         self._reporting = threading.Lock()
-        self._reservation: socket.socket | None = None
+        self._reservations: list[socket.socket] = []
         self._patience_s: float | None = None
 
     def run(self) -> None:
         # The third word is this host's address, as the launcher reached it.
         reached_at = os.environ.get("SSH_CONNECTION", "").split()[2:3]
-        self._report("hello", version=__version__, address="".join(reached_at))
+        self._report("hello", version=__version__, address="".join(reached_at), interfaces=_interfaces())
         pending = b""
         while select.select([0], [], [], self._patience_s)[0] and (data := os.read(0, 2**16)):
             *lines, pending = (pending + data).split(b"\n")
@@ -53,14 +53,15 @@ class Agent:
         """With no further order in this time, take the launcher's machine for lost."""
         self._patience_s = patience_s
 
-    def reserve(self, host: str) -> None:
+    def reserve(self, name: str, host: str) -> None:
         try:
-            self._reservation, port = reserve_port(host)
+            reservation, port = reserve_port(host)
         except OSError as error:
             text = f"cannot listen on {host}: {error.strerror}; give one of its own addresses"
             self._report("failed", name="scheduler", text=text)
         else:
-            self._report("reserved", port=port)
+            self._reservations.append(reservation)
+            self._report("reserved", name=name, port=port)
 
     def start(self, name: str, command: list[str], env: dict[str, str], cwd: str, is_service: bool) -> None:
         environment, (ready, announce), (failure, complain) = os.environ | env, os.pipe(), os.pipe()
@@ -144,6 +145,13 @@ class Agent:
         with self._reporting, contextlib.suppress(OSError):
             while line:
                 line = line[os.write(1, line) :]
+
+
+def _interfaces() -> dict[str, str]:
+    """Their names by address, unless this host has chosen one for gloo."""
+    if "GLOO_SOCKET_IFNAME" in os.environ:
+        return {}
+    return {each.address: name for name, own in psutil.net_if_addrs().items() for each in own}
 
 
 def _descendants() -> list[psutil.Process]:

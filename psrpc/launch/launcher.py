@@ -20,6 +20,8 @@ from psrpc.launch.services import LAST_CHECKPOINT_S, START_S
 from psrpc.transport import addresses
 
 SCHEDULER = "scheduler"
+RENDEZVOUS = "rendezvous"
+"""Where PyTorch's ranks meet. Rank 0 listens there, on the first host."""
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,8 @@ class Launcher:
         self._output = Output()
         self._links: dict[Host, Link] = {}
         self._addresses: dict[Host, str] = {}
-        self._port = launch.port
+        self._interfaces: dict[Host, dict[str, str]] = {}  # By address.
+        self._ports = {SCHEDULER: launch.port, RENDEZVOUS: 0}
         self._running: set[str] = set()
         self._ready: set[str] = set()
         self._statuses: dict[str, int] = {}
@@ -85,7 +88,7 @@ class Launcher:
 
     @property
     def _scheduler(self) -> str:
-        return addresses.join(self._addresses[self._places[SCHEDULER]], self._port)
+        return addresses.join(self._addresses[self._places[SCHEDULER]], self._ports[SCHEDULER])
 
     async def _start_cluster(self) -> bool:
         launch, first = self._launch, self._places[SCHEDULER]
@@ -94,9 +97,9 @@ class Launcher:
         near = [host for host, address in self._addresses.items() if addresses.is_spelled_loopback(address)]
         if 0 < len(near) < len(self._links):
             raise Error(f"other hosts cannot reach {near[0]} on loopback; add address=IP to its line")
-        if not self._port:
-            self._links[first].order("reserve", host=self._addresses[first])
-        if not await self._await_start(lambda: [] if self._port else [str(first)]):
+        for name in [name for name, port in self._ports.items() if not port]:
+            self._links[first].order("reserve", name=name, host=self._addresses[first])
+        if not await self._await_start(lambda: [] if all(self._ports.values()) else [str(first)]):
             return False
         flags = [
             f"--listen={self._scheduler}",
@@ -121,7 +124,22 @@ class Launcher:
                 "PSRPC_WORKERS": str(len(hosts)),
                 "PSRPC_LOCAL_RANK": str(hosts[:rank].count(host)),
             }
-            self._start(name, self._launch.command, self._launch.environments.worker | place)
+            for_torch = {
+                "RANK": place["PSRPC_RANK"],
+                "WORLD_SIZE": place["PSRPC_WORKERS"],
+                "LOCAL_RANK": place["PSRPC_LOCAL_RANK"],
+                "LOCAL_WORLD_SIZE": str(hosts.count(host)),
+                "MASTER_ADDR": self._addresses[hosts[0]],
+                "MASTER_PORT": str(self._ports[RENDEZVOUS]),
+            }
+            if not host.target:  # The user's choice stands, as the command may start ranks elsewhere.
+                for_torch |= {
+                    key: os.environ[key] for key in ("MASTER_ADDR", "MASTER_PORT") if key in os.environ
+                }
+            # Gloo would listen on the address of the host's name, which is often loopback.
+            if len(set(hosts)) > 1 and (interface := self._interfaces[host].get(self._addresses[host])):
+                for_torch["GLOO_SOCKET_IFNAME"] = interface
+            self._start(name, self._launch.command, for_torch | self._launch.environments.worker | place)
 
     def _start(self, name: str, command: Sequence[str], environment: dict[str, str]) -> None:
         self._running.add(name)
@@ -202,8 +220,9 @@ class Launcher:
             case {"kind": "hello", "address": address}:
                 found = (address or host.target.rpartition("@")[2]) if host.target else "127.0.0.1"
                 self._addresses[host] = host.address or found
-            case {"kind": "reserved", "port": port}:
-                self._port = port
+                self._interfaces[host] = report.get("interfaces", {})
+            case {"kind": "reserved", "name": name, "port": port}:
+                self._ports[name] = port
             case {"kind": "failed", "name": name, "text": text}:
                 self._running.discard(name)
                 self._may_save = False

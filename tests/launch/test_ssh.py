@@ -67,6 +67,22 @@ def test_a_job_runs_across_hosts(launch, flags, tmp_path, name):
     assert len({event["pid"] for event in events if event["name"] == "push"}) == 3
 
 
+def test_pytorch_s_ranks_meet_across_hosts(launch, flags):
+    source = """
+    import os, torch
+    torch.distributed.init_process_group("gloo")
+    torch.distributed.all_reduce(total := torch.ones(1))
+    print(total.item(), *map(os.environ.get, ["LOCAL_RANK", "LOCAL_WORLD_SIZE"]))
+    torch.distributed.destroy_process_group()
+    """
+    lines, _ = finish(launch(source, *flags, "--servers=1", "--workers=3"))
+    assert [line for line in lines if "Gloo" not in line] == [
+        "[worker-0] 3.0 0 2",
+        "[worker-1] 3.0 1 2",
+        "[worker-2] 3.0 0 1",
+    ]
+
+
 def test_a_remote_failure_is_passed_on(launch, flags, name):
     source = "import os, signal; exit(9) if os.environ['PSRPC_RANK'] == '2' else signal.pause()"
     _, errors = finish(launch(source, *flags, "--servers=1", "--workers=3"), 9)
