@@ -53,7 +53,7 @@ class ServedEmbeddings(nn.ModuleList):
         super().__init__(psrpc.torch.Embedding(ps, f"{name}/{i}", DIM, **options) for i in range(FIELDS))
 
     def inputs(self, ids):
-        return dict(zip(self, ids.T.contiguous(), strict=True))
+        return dict(zip(self, ids.unbind(1), strict=True))
 
     def forward(self, ids):
         return torch.stack(list(psrpc.torch.lookup(self.inputs(ids)).values()), dim=1)
@@ -92,15 +92,16 @@ def read_criteo(path, limit):
     return [torch.from_numpy(array) for array in (np.log1p(counts[:rows]), ids[:rows], labels[:rows])]
 
 
-def fit(model, train, test, epochs, batch_size, step=contextlib.nullcontext):
-    """Returns the log-loss on `test`. With served embeddings, the optimizer here has only the dense layers."""
+def fit(model, train, test, epochs, batch_size):
+    """Returns the log-loss on `test`."""
     optimizer = torch.optim.Adagrad(model.parameters(), **ADAGRAD)
+    if isinstance(model.embeddings, ServedEmbeddings):
+        optimizer = psrpc.torch.Optimizer(model, optimizer)
     order = torch.Generator().manual_seed(0)
     batches = DataLoader(TensorDataset(*train), batch_size, shuffle=True, generator=order, num_workers=1)
     for _ in range(epochs):
         for counts, ids, labels in batches:
-            with step():
-                log_loss(model(counts, ids), labels).backward()
+            log_loss(model(counts, ids), labels).backward()
             optimizer.step()
             optimizer.zero_grad()
     with torch.no_grad():
@@ -136,7 +137,7 @@ def main(train_path, test_path, scheduler, epochs, batch_size, rows):
             )
         numbers = torch.stack([numbers for _, numbers in vocabularies], dim=1)
 
-        loss = fit(ClickModel(served), train, test, epochs, batch_size, lambda: psrpc.torch.step(ps))
+        loss = fit(ClickModel(served), train, test, epochs, batch_size)
         print(f"psrpc: test log-loss {loss:.4f}")
     train[1], test[1] = numbers.split([len(train[1]), len(test[1])])
     print(f"one process: test log-loss {fit(ClickModel(local), train, test, epochs, batch_size):.4f}")

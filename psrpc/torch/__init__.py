@@ -9,9 +9,24 @@ except ModuleNotFoundError as error:
         "psrpc.torch needs PyTorch; install it with `pip install 'psrpc[torch]'`", name="torch"
     ) from None
 
+from psrpc.torch.collection import EmbeddingBagCollection
 from psrpc.torch.embedding import Embedding, EmbeddingBag, lookup, prefetch
+from psrpc.torch.local import to_local
 from psrpc.torch.optimizer import Optimizer
 from psrpc.torch.parameters import Parameters
+from psrpc.torch.resume import load, save
 from psrpc.torch.updates import step
 
-__all__ = ["Embedding", "EmbeddingBag", "Optimizer", "Parameters", "lookup", "prefetch", "step"]
+__all__ = [
+    "Embedding",
+    "EmbeddingBag",
+    "EmbeddingBagCollection",
+    "Optimizer",
+    "Parameters",
+    "load",
+    "lookup",
+    "prefetch",
+    "save",
+    "step",
+    "to_local",
+]

@@ -1,37 +1,46 @@
 """Embedding modules over tables: a forward pass pulls rows, and a backward pass records their gradients."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from numbers import Integral
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 import torch
 from torch import nn
 from torch.nn import functional
 
-from psrpc.client.arrays import as_keys
-from psrpc.client.blocking import Client
+from psrpc.client.blocking import Client, Table
 from psrpc.errors import InvalidArgumentError
-from psrpc.kernels.keys import unique
+from psrpc.kernels.lookups import collect, spread
 from psrpc.protocol.wire.operation import Array
 from psrpc.spec import check_choice
 from psrpc.torch.devices import Download, dtype_of, upload
+from psrpc.torch.gradients import Gradient, Part
 from psrpc.torch.private import will_accumulate
+from psrpc.torch.pulls import Pull
 from psrpc.torch.ranks import is_distributed
 from psrpc.torch.updates import Updater, updater_of
 
-_ID_DTYPES = (torch.int64, torch.int32, torch.uint64, torch.uint32)
+_ID_DTYPES = {torch.int64, torch.int32, torch.uint64, torch.uint32}
+_MODULES_WANTED = "pass a dict whose keys are psrpc.torch embeddings, as in {users: ids}"
+_T = TypeVar("_T")
 
 
-class _Selection(NamedTuple):
-    keys: Array
-    positions: Array | None
-    """Each id's row among those of `keys`, or one past them for padding. None: the same order."""
+class Local(nn.Module):
+    """What `to_local` makes of a module."""
+
+
+class Several:
+    """A module that is made of others, and that `prefetch` takes."""
+
+    def _ids_by_module(self, given: Any) -> dict[Any, torch.Tensor]:
+        raise NotImplementedError
 
 
 class _Module(nn.Module):
     _recorder: Callable[..., None] | None = None
-    """Set by an `Optimizer`."""
+    _gradient: Gradient | None = None
+    """Both are set by an `Optimizer`."""
 
     def __init__(
         self, ps: Client, name: str, dim: int, padding_idx: int | None, options: dict[str, Any]
@@ -47,6 +56,7 @@ class _Module(nn.Module):
         table = ps.table(name, dim, **options)
         self._table_dtype = dtype_of(table)
         self.table = self._updater.adopt(table)
+        self._updater.modules.add(self)
         self.embedding_dim = table.dim
         self.padding_idx = padding_idx
         # It stands for the rows in autograd, and follows `to` and `requires_grad_` on any parent module.
@@ -58,23 +68,36 @@ class _Module(nn.Module):
     def __getstate__(self) -> NoReturn:
         raise InvalidArgumentError(
             f"the rows of {self.table.name!r} are on the servers, so its module cannot be copied or pickled; "
-            "save model.state_dict() and call ps.checkpoint(name), or make another module on the same table"
+            "pass its state_dict() to psrpc.torch.save, or copy it with psrpc.torch.to_local"
         )
 
-    def _select(self, ids: torch.Tensor) -> _Selection:
-        if not isinstance(ids, torch.Tensor) or ids.dtype not in _ID_DTYPES:
-            given = ids.dtype if isinstance(ids, torch.Tensor) else type(ids).__name__
-            raise InvalidArgumentError(f"ids for {self.table.name!r} must be a tensor of int64, not {given}")
-        keys = as_keys((ids if ids.is_cpu else ids.cpu()).numpy().flatten())  # A copy: `ids` may be reused.
+    def _keys(self, ids: torch.Tensor, *inputs: Any) -> bytes:
+        """The ids that need rows, as uint64."""
         if self.padding_idx is None:
-            return _Selection(keys, None)
-        is_real = keys != np.uint64(int(self.padding_idx) % 2**64)
-        real = _distinct(keys[is_real])
-        positions = np.full(len(keys), len(real.keys))
-        positions[is_real] = real.positions
-        return _Selection(real.keys, positions)
+            return self._numbers(ids).tobytes()
+        return (numbers := self._numbers(ids))[self._is_real(numbers)].tobytes()
 
-    def _combine(self, rows: torch.Tensor, positions: Array | None, *inputs: Any) -> torch.Tensor:
+    def _numbers(self, ids: torch.Tensor) -> Array:
+        if type(ids) is not torch.Tensor or ids.dtype not in _ID_DTYPES:
+            _check_ids(ids, self.table.name)
+        return ids.numpy(force=True).astype(np.int64, "C", copy=False)
+
+    def _is_real(self, numbers: Array) -> Array:
+        return numbers != signed(self.padding_idx)  # type: ignore[no-any-return]
+
+    def _positions(self, pull: Pull, ids: torch.Tensor, device: torch.device) -> torch.Tensor:
+        """Each id's row among the pull's, or one past them for padding."""
+        positions = real = positions_of(pull)
+        if self.padding_idx is not None:
+            positions = np.full(ids.shape, len(pull.keys))
+            positions[self._is_real(self._numbers(ids))] = real
+        return upload(positions, device).view(ids.shape)
+
+    def _is_spread(self, like: torch.Tensor) -> bool:
+        """Whether on this tensor's device it takes a row for each id, and not one for each distinct id."""
+        return False
+
+    def _combine(self, rows: torch.Tensor, pull: Pull, *inputs: Any) -> torch.Tensor:
         raise NotImplementedError
 
     def _padded(self, rows: torch.Tensor) -> tuple[torch.Tensor, int | None]:
@@ -92,11 +115,14 @@ class Embedding(_Module):
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         return lookup({self: (input,)})[self]
 
-    def _combine(self, rows: torch.Tensor, positions: Array | None, *inputs: Any) -> torch.Tensor:
+    def _combine(self, rows: torch.Tensor, pull: Pull, *inputs: Any) -> torch.Tensor:
         (ids,) = inputs
-        if positions is not None:
-            rows = functional.embedding(upload(positions, rows.device), *self._padded(rows))
-        return rows if ids.ndim == 1 else rows.view(*ids.shape, self.embedding_dim)
+        if self._is_spread(rows):
+            return rows if ids.ndim == 1 else rows.view(*ids.shape, self.embedding_dim)
+        return functional.embedding(self._positions(pull, ids, rows.device), *self._padded(rows))
+
+    def _is_spread(self, like: torch.Tensor) -> bool:
+        return self.padding_idx is None and like.is_cpu
 
 
 class EmbeddingBag(_Module):
@@ -129,16 +155,14 @@ class EmbeddingBag(_Module):
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, mode={self.mode!r}"
 
-    def _select(self, ids: torch.Tensor) -> _Selection:
-        selection = super()._select(ids)
-        return _distinct(selection.keys) if selection.positions is None else selection
+    def _keys(self, ids: torch.Tensor, *inputs: Any) -> bytes:
+        return super()._keys(self._pooled(ids, *inputs)[0])
 
-    def _combine(self, rows: torch.Tensor, positions: Array | None, *inputs: Any) -> torch.Tensor:
-        assert positions is not None
-        ids, offsets, weights = inputs + (None,) * (3 - len(inputs))
+    def _combine(self, rows: torch.Tensor, pull: Pull, *inputs: Any) -> torch.Tensor:
+        ids, offsets, weights = self._pooled(*inputs)
         rows, padding = self._padded(rows)
         return functional.embedding_bag(
-            upload(positions, rows.device).view(ids.shape),
+            self._positions(pull, ids, rows.device),
             rows,
             None if offsets is None else offsets.to(rows.device),
             mode=self.mode,
@@ -147,45 +171,68 @@ class EmbeddingBag(_Module):
             padding_idx=padding,
         )
 
+    def _pooled(self, ids: Any, offsets: Any = None, weights: Any = None) -> tuple[Any, Any, Any]:
+        """Without the ids past a last offset, which some of PyTorch's kernels would add to the last bag."""
+        has_end = self.include_last_offset and isinstance(ids, torch.Tensor) and offsets is not None
+        if (
+            has_end
+            and ids.ndim == offsets.ndim == 1
+            and len(offsets)
+            and 0 <= (end := int(offsets[-1])) < len(ids)
+        ):
+            return ids[:end], offsets, None if weights is None else weights[:end]
+        return ids, offsets, weights
+
 
 class _Rows(torch.autograd.Function):
     """Puts pulled rows in the graph. One node serves all the tables of a lookup."""
 
     @staticmethod
-    def forward(ctx: Any, pulled: list[tuple[_Module, Array, Array]], *anchors: torch.Tensor) -> Any:
+    def forward(ctx: Any, pulled: Iterable[tuple[_Module, Pull, Array]], *anchors: torch.Tensor) -> Any:
         ctx.set_materialize_grads(False)  # Zeros would still step an optimizer that has momentum.
-        ctx.sources = [(module, keys) for module, keys, _ in pulled]
-        outputs = [
-            upload(rows, a.device).to(a.dtype) for (_, _, rows), a in zip(pulled, anchors, strict=True)
-        ]
-        ctx.mark_non_differentiable(
-            *(o for o, a in zip(outputs, anchors, strict=True) if not a.requires_grad)
-        )
+        outputs, sources, frozen = [], [], []
+        for (module, pull, rows), anchor in zip(pulled, anchors, strict=True):
+            positions = pull.positions if module._is_spread(anchor) else None
+            rows = rows if positions is None else spread(rows, positions)
+            output = torch.from_numpy(rows) if anchor.is_cpu else upload(rows, anchor.device)
+            outputs.append(
+                output := output if anchor.dtype is module._table_dtype else output.to(anchor.dtype)
+            )
+            sources.append((module, pull.keys, positions))
+            if not anchor.requires_grad:
+                frozen.append(output)
+        ctx.sources = sources
+        ctx.mark_non_differentiable(*frozen)
         return tuple(outputs)
 
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor | None) -> Any:
-        updater, update = ctx.sources[0][0]._updater, None
         # Optimizers spend no time on anchors with no gradient, but DistributedDataParallel needs them.
-        is_needed, results = is_distributed(), []
-        for (module, keys), gradient, (node, _) in zip(
+        is_needed = is_distributed()
+        results: list[torch.Tensor | None] = []
+        parts: list[tuple[Table, Part]] = []
+        for (module, keys, positions), gradient, (node, _) in zip(
             ctx.sources, gradients, ctx.next_functions, strict=True
         ):
-            if is_kept := gradient is not None and will_accumulate(node):
-                part = keys, Download(gradient, module._table_dtype)
-                if record := updater.recorders.get(module.table):
-                    record(part)
-                else:
-                    (update := update or updater.current()).add(module.table, part)
-            results.append(None if gradient is None or (is_kept and not is_needed) else gradient.new_empty(0))
+            if gradient is None:
+                results.append(None)
+                continue
+            is_kept, dtype = will_accumulate(node), module._table_dtype
+            results.append(None if is_kept and not is_needed else gradient.new_empty(0))
+            if is_kept and positions is None:
+                parts.append((module.table, (keys, Download(gradient, dtype))))
+            elif is_kept:
+                values = (gradient if gradient.dtype is dtype else gradient.to(dtype)).numpy(force=True)
+                parts.append((module.table, (keys, collect(values, positions, len(keys)))))
+        ctx.sources[0][0]._updater.record(parts)
         return None, *results
 
 
 def lookup(inputs: Mapping[Any, Any]) -> dict[Any, torch.Tensor]:
     """`{module: ids}` gives `{module: module(ids)}`, in one round trip. A tuple stands for several arguments."""
-    if torch.compiler.is_compiling():
-        return torch.compiler.disable(_lookup)(inputs)  # type: ignore[no-any-return, no-untyped-call]
-    return _lookup(inputs)
+    if _are_local(inputs):
+        return {module: module(*_arguments(given)) for module, given in inputs.items()}
+    return outside_compiler(_lookup, inputs)
 
 
 def prefetch(inputs: Mapping[Any, Any], *, stale: bool = False) -> None:
@@ -194,40 +241,82 @@ def prefetch(inputs: Mapping[Any, Any], *, stale: bool = False) -> None:
     The rows will reflect this client's gradients: inside a step, or under an `Optimizer`, the pull follows the
     push. With `stale` it starts at once, and may miss one push.
     """
-    if updater := _updater_of_all(inputs):
-        wanted = [
-            (module.table, module._select(_arguments(given)[0]).keys) for module, given in inputs.items()
-        ]
-        is_trained = torch.is_grad_enabled() and any(module._recorder for module in inputs)
-        updater.pulls.prefetch(wanted, stale, start=stale or not (updater.step or is_trained))
+    if not _are_local(inputs):
+        outside_compiler(_prefetch, inputs, stale)
+
+
+def outside_compiler(function: Callable[..., _T], *arguments: Any) -> _T:
+    if torch.compiler.is_compiling():
+        function = torch.compiler.disable(function)  # type: ignore[no-untyped-call]
+    return function(*arguments)
+
+
+def pull_rows(modules: Sequence[_Module], keys: list[bytes]) -> tuple[list[Pull], tuple[torch.Tensor, ...]]:
+    """Some modules' rows, in one round trip and in the graph."""
+    if torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
+        raise _traced_error(modules[0].table.name)
+    pulls, arrays = modules[0]._updater.pulls.rows([module.table for module in modules], keys)
+    anchors = [module.anchor for module in modules]
+    return pulls, _Rows.apply(zip(modules, pulls, arrays, strict=True), *anchors)  # type: ignore[no-untyped-call]
+
+
+def positions_of(pull: Pull) -> Array:
+    return np.arange(len(pull.keys)) if pull.positions is None else pull.positions.astype(np.int64)
+
+
+def signed(key: Any) -> int:
+    return (int(key) + 2**63) % 2**64 - 2**63
+
+
+def _prefetch(inputs: Mapping[Any, Any], stale: bool) -> None:
+    for module in [module for module in inputs if isinstance(module, Several)]:
+        inputs = {each: inputs[each] for each in inputs if each is not module} | module._ids_by_module(
+            inputs[module]
+        )
+    updater = _updater_of_all(inputs)
+    keys = [module._keys(*_arguments(given)) for module, given in inputs.items()]
+    waits = updater.step or (torch.is_grad_enabled() and any(module._recorder for module in inputs))
+    updater.pulls.prefetch([module.table for module in inputs], keys, stale, start=stale or not waits)
 
 
 def _lookup(inputs: Mapping[Any, Any]) -> dict[Any, torch.Tensor]:
-    if not (updater := _updater_of_all(inputs)):
-        return {}
+    _updater_of_all(inputs)
     calls = [(module, _arguments(given)) for module, given in inputs.items()]
-    selections = {module: module._select(arguments[0]) for module, arguments in calls}
-    arrays = updater.pulls.rows([(module.table, keys) for module, (keys, _) in selections.items()])
-    pulled = [(module, selections[module].keys, rows) for module, rows in zip(inputs, arrays, strict=True)]
-    tensors = _Rows.apply(pulled, *(module.anchor for module in inputs))  # type: ignore[no-untyped-call]
+    pulls, tensors = pull_rows(list(inputs), [module._keys(*arguments) for module, arguments in calls])
     return {
-        module: module._combine(rows, selections[module].positions, *arguments)
-        for (module, arguments), rows in zip(calls, tensors, strict=True)
+        module: module._combine(rows, pull, *arguments)
+        for (module, arguments), pull, rows in zip(calls, pulls, tensors, strict=True)
     }
 
 
-def _updater_of_all(inputs: Mapping[Any, Any]) -> Updater | None:
-    if not isinstance(inputs, Mapping) or not all(isinstance(module, _Module) for module in inputs):
-        raise InvalidArgumentError("pass a dict whose keys are psrpc.torch embeddings, as in {users: ids}")
+def _are_local(inputs: Mapping[Any, Any]) -> bool:
+    if not isinstance(inputs, Mapping):
+        raise InvalidArgumentError(_MODULES_WANTED)
+    return all(isinstance(module, Local) for module in inputs)
+
+
+def _updater_of_all(inputs: Mapping[Any, Any]) -> Updater:
+    if not all(isinstance(module, _Module) for module in inputs):
+        raise InvalidArgumentError(_MODULES_WANTED)
     if len(updaters := {module._updater for module in inputs}) > 1:
         raise InvalidArgumentError("these modules belong to different clients; make one call for each client")
-    return updaters.pop() if updaters else None
+    return updaters.pop()  # type: ignore[no-any-return]
 
 
 def _arguments(given: Any) -> tuple[Any, ...]:
     return given if isinstance(given, tuple) and given else (given,)
 
 
-def _distinct(keys: Array) -> _Selection:
-    distinct, inverse = unique(keys)
-    return _Selection(distinct, np.arange(len(keys)) if inverse is None else inverse.astype(np.int64))
+def _check_ids(ids: Any, name: str) -> None:
+    if not isinstance(ids, torch.Tensor) or ids.dtype not in _ID_DTYPES:
+        given = ids.dtype if isinstance(ids, torch.Tensor) else type(ids).__name__
+        raise InvalidArgumentError(f"ids for {name!r} must be a tensor of int64, not {given}")
+    if ids.untyped_storage().device.type == "meta":  # As when exporting.
+        raise _traced_error(name)
+
+
+def _traced_error(name: str) -> InvalidArgumentError:
+    return InvalidArgumentError(
+        f"the rows of {name!r} are on the servers, so they cannot be traced or exported; "
+        "do that to psrpc.torch.to_local(model)"
+    )

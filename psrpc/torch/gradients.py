@@ -1,6 +1,6 @@
 """Rows' gradients that wait for an optimizer, and the tensors through which PyTorch's tools reach them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,13 +13,17 @@ from psrpc.torch.devices import Download
 
 Rows = tuple[Array, Array]
 """Keys, which may repeat, and their gradients."""
-Part = tuple[Array, Download]
+Part = tuple[Array, Array | Download]
+"""The same, perhaps still on their way from a device."""
 _HARMLESS = ("detach_", "requires_grad_", "share_memory_")
 
 
-def joined(parts: list[Rows]) -> Rows:
-    keys, values = zip(*parts, strict=True)
-    return parts[0] if len(parts) == 1 else (np.concatenate(keys), np.concatenate(values))
+def joined(parts: Sequence[Part]) -> Rows:
+    if len(parts) == 1:
+        keys, values = parts[0]
+        return keys, values.result() if isinstance(values, Download) else values
+    all_keys, all_values = zip(*(joined([part]) for part in parts), strict=True)
+    return np.concatenate(all_keys), np.concatenate(all_values)
 
 
 class Gradient:
@@ -33,7 +37,6 @@ class Gradient:
         self.anchor = anchor
         self.has_stepped = False
         self._parts: list[Part] = []
-        self._rows: Rows | None = None
         self._proxy = Proxy.of(anchor, self)
 
     def add(self, part: Part) -> None:
@@ -42,10 +45,10 @@ class Gradient:
 
     def rows(self) -> Rows | None:
         self.notice_clearing()
-        if self._parts:
-            parts, self._parts = [(keys, values.result()) for keys, values in self._parts], []
-            self._rows = joined([self._rows, *parts] if self._rows else parts)
-        return self._rows
+        if not self._parts:
+            return None
+        self._parts = [rows := joined(self._parts)]
+        return rows
 
     def scale(self, factor: float) -> None:
         if factor != 1 and (rows := self.rows()):
@@ -54,7 +57,7 @@ class Gradient:
         self.on_change()
 
     def clear(self) -> None:
-        self._parts, self._rows = [], None
+        self._parts = []
         self.on_change()
 
     def notice_clearing(self) -> None:

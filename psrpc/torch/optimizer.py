@@ -16,9 +16,8 @@ from torch.nn.parallel import DistributedDataParallel
 from psrpc.client.blocking import Table
 from psrpc.errors import InvalidArgumentError
 from psrpc.kernels.keys import all_finite
-from psrpc.protocol.wire.operation import Array
-from psrpc.torch.embedding import _Module
-from psrpc.torch.gradients import Gradient, Part, Proxy, Rows
+from psrpc.torch.embedding import _Module, outside_compiler
+from psrpc.torch.gradients import Gradient, Part, Proxy, Rows, joined
 from psrpc.torch.joining import Shadow, join_with
 from psrpc.torch.parameters import Parameters, parameters_of
 from psrpc.torch.private import Passes
@@ -41,8 +40,10 @@ class _Meeting(NamedTuple):
     """What the ranks have told each other."""
 
     call: _Call
-    active: Array
+    active: list[int]
     """The ranks that have not run out of inputs. The first speaks for all in `numbers`."""
+    divisor: int
+    """Of the sum of their gradients."""
     has_overflow: bool
     numbers: list[float]
 
@@ -75,6 +76,10 @@ class Optimizer(torch.optim.Optimizer, Joinable):
             raise InvalidArgumentError(
                 f"dense must be one of PyTorch's optimizers, not {type(dense).__name__}"
             )
+        if isinstance(dense, torch.optim.LBFGS):
+            raise InvalidArgumentError(
+                "LBFGS would have to step the rows many times; use another dense optimizer"
+            )
         self._dense = dense
         self._members = self._find_members(model)
         self._gradients = [each.source for each in self._members if isinstance(each.source, Gradient)]
@@ -103,9 +108,7 @@ class Optimizer(torch.optim.Optimizer, Joinable):
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Step every table and `dense`. If any gradient on any rank is not finite, nothing steps."""
-        if torch.compiler.is_compiling():
-            return torch.compiler.disable(self._step)(closure)  # type: ignore[no-untyped-call]
-        return self._step(closure)
+        return outside_compiler(self._step, closure)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         for gradient in self._gradients:
@@ -124,10 +127,8 @@ class Optimizer(torch.optim.Optimizer, Joinable):
     ) -> torch.Tensor:
         """As `nn.utils.clip_grad_norm_`, on the dense and the tables' gradients together. Returns their norm."""
         order, dense = _checked_order(norm_type), self._dense_grads()
-        own = [
-            torch.linalg.vector_norm(_values(grad), order).to(self._device, torch.float64) for grad in dense
-        ]
-        meeting = self._meet(_Call.CLIP, [order, norm(torch.stack(own).tolist() if own else [], order)])
+        own = self._numbers([torch.linalg.vector_norm(_values(grad), order) for grad in dense])
+        meeting = self._meet(_Call.CLIP, [order, norm(own, order)])
         total = norm([meeting.numbers[1], *self._table_norms(meeting)], order)
         if error_if_nonfinite and not math.isfinite(total):
             raise RuntimeError(f"the gradients' norm is {total}, so they cannot be clipped")
@@ -196,8 +197,9 @@ class Optimizer(torch.optim.Optimizer, Joinable):
 
         for module in model.modules():
             if isinstance(module, _Module) and module.table not in members:
+                module._gradient = module._gradient or Gradient(module.anchor)  # Optimizers may share it.
                 own: list[torch.Tensor] = [] if id(module.anchor) in in_dense else [module.anchor]
-                add(module.table, module._updater, Gradient(module.anchor), own)
+                add(module.table, module._updater, module._gradient, own)
         for held in parameters_of(model):
             if held.table in members or not in_dense.isdisjoint(map(id, held._tensors)):
                 raise InvalidArgumentError(
@@ -216,7 +218,7 @@ class Optimizer(torch.optim.Optimizer, Joinable):
         recorders = {each.table: partial(self._record, each.source) for each in self._members}
         for table, updater, source, _ in self._members:
             updater.recorders[table] = recorders[table]
-            updater.rates.pop(table, None)
+            updater.rates.pop(table._table.id, None)
             if isinstance(source, Gradient):
                 source.norm, source.on_change = self._norm_of, self._norms.clear
         for owner in (*model.modules(), *self._parameters):
@@ -281,7 +283,7 @@ class Optimizer(torch.optim.Optimizer, Joinable):
         pushes: dict[Updater, dict[Table, Rows]] = {each.updater: {} for each in self._members}
         rates: dict[Updater, dict[Table, float]] = {updater: {} for updater in pushes}
         for member, rate in zip(self._members, meeting.numbers, strict=False):
-            table, updater, factor = member.table, member.updater, 1 / self._divisor(meeting)
+            table, updater, factor = member.table, member.updater, 1 / meeting.divisor
             if table._spec.optimizer:
                 rates[updater][table] = rate
             else:
@@ -308,18 +310,13 @@ class Optimizer(torch.optim.Optimizer, Joinable):
         if member.source not in member.updater.parameters:  # It has been closed.
             return None
         # What DistributedDataParallel has averaged is the same on every active rank, so one sends it for all.
-        weight = self._divisor(meeting) if self._ranks.rank == meeting.active[0] else 0
+        weight = meeting.divisor if self._ranks.rank == meeting.active[0] else 0
         part = member.source._gradients(lambda parameter: weight if id(parameter) in self._averaged else 1)
-        return part and (part[0], part[1].result())
-
-    def _divisor(self, meeting: _Meeting) -> int:
-        return self._ranks.size if self._counts_joined else len(meeting.active)
+        return joined([part]) if part else None
 
     def _table_norms(self, meeting: _Meeting) -> list[float]:
         tables = [self._rows(each, meeting) or no_rows(each.table) for each in self._members]
-        return [
-            size / self._divisor(meeting) for size in self._ranks.norms_of_sums(tables, meeting.numbers[0])
-        ]
+        return [size / meeting.divisor for size in self._ranks.norms_of_sums(tables, meeting.numbers[0])]
 
     def _norm_of(self, gradient: Gradient, order: float) -> float:
         """For `nn.utils.clip_grad_norm_`, which asks for one table after another."""
@@ -340,8 +337,12 @@ class Optimizer(torch.optim.Optimizer, Joinable):
             if (rows := gradient.rows()) and not all_finite.run(rows[1], rows[1].itemsize):
                 return True
         grads = (*self._dense_grads(), *self._held_grads())
-        ends = [end.to(self._device) for grad in grads for end in _values(grad).aminmax()]
-        return bool(ends) and not torch.stack(ends).isfinite().all()
+        sums = [_values(grad).sum(dtype=torch.float32 if grad.itemsize < 4 else None) for grad in grads]
+        return not all(map(math.isfinite, self._numbers(sums)))
+
+    def _numbers(self, scalars: list[torch.Tensor]) -> list[float]:
+        """With one wait for the device."""
+        return torch.stack([each.to(self._device) for each in scalars]).tolist() if scalars else []
 
     def _meet(self, call: _Call, numbers: list[float] | None = None, has_overflow: bool = False) -> _Meeting:
         """Every rank comes here before it needs the others, so one that has joined learns what to do."""
@@ -350,12 +351,13 @@ class Optimizer(torch.optim.Optimizer, Joinable):
             Join.notify_join_context(self)
         told = [float(call), has_overflow, *(numbers or ())]
         reports = ranks.gather(told + [0.0] * (len(self._members) + 3 - len(told)))
-        active = np.flatnonzero(reports[:, 0])
-        first = reports[active[0] if len(active) else 0].tolist()
-        if ranks.size > 1 and (reports[active, 0] != first[0]).any():
-            calls = ", ".join(_Call(number).name.lower() for number in reports[:, 0])
+        active = [rank for rank, report in enumerate(reports) if report[0]]
+        if len({reports[rank][0] for rank in active}) > 1:
+            calls = ", ".join(_Call(int(report[0])).name.lower() for report in reports)
             raise InvalidArgumentError(f"every rank must make the same calls, but they are at: {calls}")
-        return _Meeting(_Call(first[0]), active, bool(reports[:, 1].any()), first[2:])
+        first, has_overflow = reports[active[0] if active else 0], any(report[1] for report in reports)
+        divisor = ranks.size if self._counts_joined else len(active)
+        return _Meeting(_Call(int(first[0])), active, divisor, has_overflow, first[2:])
 
     def _follow(self) -> bool:
         """Take part in one call of the ranks that still have inputs. False once none has."""
@@ -394,15 +396,11 @@ class Optimizer(torch.optim.Optimizer, Joinable):
 
 
 def _values(grad: torch.Tensor) -> torch.Tensor:
-    """Its real numbers, of which there is at least one."""
+    """One or more real numbers with the same norms."""
     grad = grad.coalesce().values() if grad.is_sparse else grad
-    return (
-        torch.view_as_real(grad.resolve_conj())
-        if grad.is_complex()
-        else grad
-        if grad.numel()
-        else grad.new_zeros(1)
-    )
+    if grad.is_complex():
+        grad = grad.abs()
+    return grad if grad.numel() else grad.new_zeros(1)
 
 
 def _checked_order(norm_type: float) -> float:

@@ -13,11 +13,13 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import nn
 
 from psrpc.client.blocking import Client
 from psrpc.errors import DeadlineError, InvalidArgumentError
 from psrpc.optim import Optimizer
+from psrpc.protocol.wire.clocks import START
 from psrpc.protocol.wire.operation import Array
 from psrpc.torch.devices import Download, dtype_of, upload
 from psrpc.torch.gradients import Part
@@ -81,7 +83,7 @@ class Parameters:
         )
         self.table = self._updater.adopt(table)
         self._join(ps, _layout(named))
-        self.pull()
+        self._load(self._first_pull(self._keys))
         self._hooks = [self._watch(parameter) for parameter in named.values()]
         self._updater.parameters.add(self)
         _open[self] = None
@@ -141,10 +143,17 @@ class Parameters:
         for parameter, rows in self._places:
             parameter.copy_(numbers.narrow(0, rows.start * ROW, parameter.numel()).view_as(parameter))
 
+    def _first_pull(self, keys: ArrayLike) -> Array:
+        call, ps = self.table._pull(keys, None), self._updater.ps
+        if ps._connection._opened.returning and self.table._table.clock:
+            # Ranks that died in different rounds return in those. One would wait for a push that never comes.
+            call.clock = START
+        return ps._driver.run(call)  # type: ignore[no-any-return]
+
     def _join(self, ps: Client, layout: Array) -> None:
         name, timeout_s = self.table.name, ps._driver.timeout_s
         deadline_s = time.monotonic() + timeout_s
-        while not (stored := self.table.pull(_LAYOUT_KEY)).any():
+        while not (stored := self._first_pull(_LAYOUT_KEY)).any():
             if not ps.rank and self._fill(ps, layout):
                 continue
             if time.monotonic() > deadline_s:
@@ -165,7 +174,7 @@ class Parameters:
         try:
             if claims != 1:
                 return False
-            if not self.table.pull(_LAYOUT_KEY).any():
+            if not self._first_pull(_LAYOUT_KEY).any():
                 self.assign()
                 self.table.assign(_LAYOUT_KEY, layout)
         finally:

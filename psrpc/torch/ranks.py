@@ -34,13 +34,13 @@ class Ranks:
     def is_current(self) -> bool:
         return self.world is (distributed.group.WORLD if is_distributed() else None)
 
-    def gather(self, numbers: Sequence[float]) -> Array:
-        """Every rank's numbers, [size, len(numbers)]."""
+    def gather(self, numbers: list[float]) -> list[list[float]]:
+        """Every rank's numbers."""
         if self.size == 1:
-            return np.array([numbers], np.float64)
+            return [numbers]
         table = torch.zeros(self.size, len(numbers), dtype=torch.float64)
         distributed.all_gather(list(table), table.new_tensor(numbers), self._group)
-        return table.numpy()
+        return table.tolist()
 
     def norms_of_sums(self, tables: list[Rows], order: float) -> list[float]:
         """For each table, the norm of all ranks' gradients added up."""
@@ -48,7 +48,7 @@ class Ranks:
         if self.size > 1:
             tables = [_summed(rows) for rows in self._deal(tables)]
         norms = self.gather([norm(values, order) for _, values in tables])
-        return [norm(column, order) for column in norms.T]
+        return [norm(column, order) for column in zip(*norms, strict=True)]
 
     def _deal(self, tables: list[Rows]) -> list[Rows]:
         """Send each row to the rank that its key falls to, so that no rank has to hold them all."""

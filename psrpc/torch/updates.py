@@ -6,8 +6,8 @@ from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
 from numbers import Real
-from typing import Protocol
-from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
+from typing import Any, Protocol
+from weakref import WeakSet, WeakValueDictionary
 
 import numpy as np
 
@@ -54,7 +54,7 @@ class Update:
             parameters._drop_gradients()
         pushes = {}
         for table, parts in self.rows.items():
-            _, values = pushes[table] = joined([(keys, gradients.result()) for keys, gradients in parts])
+            _, values = pushes[table] = joined(parts)
             if scale != 1:
                 values *= scale
         return pushes
@@ -66,12 +66,13 @@ class Updater:
     def __init__(self, ps: Client) -> None:
         self.ps = ps
         self.pulls = Pulls(ps)
+        self.modules: WeakSet[Any] = WeakSet()
         self.parameters: WeakSet[DenseParameters] = WeakSet()
         self.step: Update | None = None
         self.recorders: WeakValueDictionary[Table, Callable[..., None]] = WeakValueDictionary()
         """What takes the gradients of each table that an `Optimizer` steps. Its model's modules keep it alive."""
-        self.rates: WeakKeyDictionary[Table, float] = WeakKeyDictionary()
-        """Those that the servers are known to have."""
+        self.rates: dict[int, float] = {}
+        """Those that the servers are known to have, by table id."""
         self._tables: WeakValueDictionary[str, Table] = WeakValueDictionary()
         self._passes: Passes[Update] = Passes()
         self._unawaited: Future[None] | None = None
@@ -88,6 +89,22 @@ class Updater:
         with _lock:
             return list(self._tables.values())
 
+    def after_restore(self) -> None:
+        """Forget what was known of the tables."""
+        self.pulls = Pulls(self.ps)
+        self.rates.clear()
+        for parameters in self.parameters:
+            parameters.pull()
+
+    def record(self, parts: list[tuple[Table, Part]]) -> None:
+        """Take gradients from the running backward pass."""
+        update, has_recorders = None, bool(self.recorders)
+        for table, part in parts:
+            if has_recorders and (recorder := self.recorders.get(table)):
+                recorder(part)
+            else:
+                (update := update or self.current()).add(table, part)
+
     def current(self) -> Update:
         """Where the running backward pass leaves its gradients."""
         return self.step or self._passes.current(Update, lambda u: self.send(u.pushes(1), u.parameters, {})())
@@ -100,6 +117,7 @@ class Updater:
         wait: bool = True,
     ) -> Callable[[], None]:
         """Set the rates, push, and ask for what that changes. Returns what waits, and loads `parameters`."""
+        rates = {table: rate for table, rate in rates.items() if self.rates.get(table._table.id) != rate}
         rated = self._set_rates(rates)
         try:
             sent = self.ps.push_many_async(pushes, copy=False)
@@ -117,7 +135,7 @@ class Updater:
             for outcome in (earlier, *rated, sent if wait else None):
                 if outcome:
                     outcome.result()
-            self.rates.update(rates)
+            self.rates.update((table._table.id, rate) for table, rate in rates.items())
             if dense:
                 for each in parameters:
                     each._load(dense.result()[each.table])
@@ -127,9 +145,8 @@ class Updater:
     def _set_rates(self, rates: dict[Table, float]) -> list[Future[None]]:
         changed: dict[float, list[OpenTable]] = {}
         for table, rate in rates.items():
-            if self.rates.get(table) != rate:
-                self.rates.pop(table, None)
-                changed.setdefault(rate, []).append(table._table)
+            self.rates.pop(table._table.id, None)
+            changed.setdefault(rate, []).append(table._table)
         calls = [set_lr(self.ps._driver, tables, rate) for rate, tables in changed.items()]
         return [self.ps._driver.start(call) for call in calls]
 

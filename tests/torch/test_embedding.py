@@ -98,6 +98,15 @@ def test_bags_take_weights_that_learn_and_a_last_offset(ps, name):
     assert_close(stored(served), plain.weight)
 
 
+@pytest.mark.parametrize("mode", ["sum", "mean", "max"])
+def test_ids_past_the_last_offset_are_left_out(ps, name, mode):
+    served = EmbeddingBag(ps, name, DIM, mode=mode, include_last_offset=True, **OPTIONS)
+    bags = served(ALL[:4], ALL[:3])
+    assert_close(bags, stored(served)[:2])
+    bags.sum().backward()
+    assert served.table.size() == 2
+
+
 def test_padding_reads_as_zeros_and_is_never_stored(ps, name):
     served = Embedding(ps, name, DIM, padding_idx=-1, **OPTIONS)
     rows = served(torch.tensor([[4, -1], [-1, 4]]))
@@ -178,6 +187,15 @@ def test_nothing_is_pushed_without_a_backward_pass_to_the_rows(ps, served):
         rows = served(ALL)
         torch.autograd.grad(rows.square().sum(), rows)
     assert served.table.size() == 0
+
+
+def test_only_a_pass_that_accumulates_trains_the_rows(ps, name, other):
+    model = nn.Sequential(Embedding(ps, name, 1), nn.Linear(1, 1))
+    torch.autograd.grad(model(ALL).square().sum(), list(model.parameters()), create_graph=True)
+    model(ALL).sum().backward(inputs=[model[1].weight])
+    assert model[0].table.size() == 0
+    sum(lookup({model[0]: ALL, other: ALL}).values()).sum().backward(inputs=[other.anchor])
+    assert (model[0].table.size(), other.table.size()) == (0, ROWS)
 
 
 def test_freezing_a_parent_freezes_the_rows(served, other):

@@ -146,6 +146,7 @@ def test_the_state_brings_back_rates_and_the_dense_state(rows):
     model(ONE).backward()
     optimizer.step()
     schedule.step()
+    optimizer.zero_grad()
     torch.save(optimizer.state_dict(), file := io.BytesIO())
     wanted, before = copy.deepcopy(dense.state_dict()["state"]), value(rows)
     _, dense, optimizer, schedule = make()
@@ -179,6 +180,15 @@ def test_a_prefetch_waits_for_the_push(rows, calls):
     assert calls == [("pull", 1)] + [("push", 1), ("pull", 1)] * 3
 
 
+def test_two_optimizers_step_the_same_gradient_at_their_own_rates(rows):
+    first, second = Optimizer(rows), Optimizer(rows)
+    second.param_groups[0]["lr"] = 10
+    rows(ONE).backward()
+    for optimizer in (first, second, first):
+        optimizer.step()
+    assert value(rows) == -12
+
+
 def test_a_later_module_pushes_on_backward_once_the_model_has_gone(ps, name):
     first = Embedding(ps, name, 1)
     later = Embedding(ps, name, 1)
@@ -194,6 +204,7 @@ def test_mistakes_are_explained(ps, name, rows):
     for mistake, words in [
         (lambda: Optimizer(rows.parameters()), "model itself"),
         (lambda: Optimizer(rows, psrpc.optim.SGD()), "PyTorch's optimizers"),
+        (lambda: Optimizer(rows, torch.optim.LBFGS([held.bias])), "LBFGS"),
         (lambda: Optimizer(nn.Linear(1, 1)), "no psrpc.torch module"),
         (lambda: Optimizer(held, torch.optim.SGD(held.parameters())), "step twice"),
         (lambda: Optimizer(rows).add_param_group({"params": [held.bias]}), "dense optimizer"),

@@ -5,7 +5,6 @@ import os
 import secrets
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import pytest
@@ -13,39 +12,22 @@ import pytest
 from tests.torch.two_ranks import checks
 
 
-def run_ranks(cluster, folder, extent, workers=2):
+def run_ranks(cluster, folder, extent, size=2):
     """Each rank's results by case, and what the ranks wrote to stderr."""
     command = [
         sys.executable,
         "-m",
         "tests.torch.two_ranks",
+        str(size),
         "t" + secrets.token_hex(6),
-        folder / "store",
+        folder,
         extent,
     ]
-    env = os.environ | {
-        "PSRPC_SCHEDULER": cluster.address,
-        "PSRPC_WORKERS": str(workers),
-        "GLOO_SOCKET_IFNAME": "lo",
-    }
-    ranks = []
-    try:
-        for rank in range(workers):
-            with (folder / f"{rank}.out").open("w") as out, (folder / "err").open("a") as err:
-                own = env | {"PSRPC_RANK": str(rank)}
-                ranks.append(
-                    subprocess.Popen(command, cwd=Path(__file__).parents[2], env=own, stdout=out, stderr=err)
-                )
-        while None in (statuses := [rank.poll() for rank in ranks]) and not any(statuses):
-            time.sleep(0.05)
-    finally:
-        for rank in ranks:
-            rank.kill()
-            rank.wait()
-    lines = [(folder / f"{rank}.out").read_text().splitlines() for rank in range(workers)]
-    return [dict(json.loads(line) for line in own if line.startswith('["')) for own in lines], (
-        folder / "err"
-    ).read_text()
+    env = os.environ | {"PSRPC_SCHEDULER": cluster.address, "GLOO_SOCKET_IFNAME": "lo"}
+    ran = subprocess.run(command, cwd=Path(__file__).parents[2], env=env, capture_output=True, text=True)
+    files = list(folder.glob("*.out"))
+    assert len(files) == size, ran.stderr
+    return [dict(map(json.loads, file.read_text().splitlines())) for file in files], ran.stderr
 
 
 def assert_passed(outcome, labels):

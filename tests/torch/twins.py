@@ -86,14 +86,15 @@ def stored(module):
 def compare(ps, name, case):
     ours, theirs = KINDS[case.kind]
     options = {"optimizer": ours(lr=LR), "consistency": "sync", "reduce": case.reduce}
-    random = psrpc.init.Normal(std=1)
     torch.manual_seed(0)
     served = Model(
-        Embedding(ps, f"{name}/users", DIM, init=random, **options),
+        Embedding(ps, f"{name}/users", DIM, **options),
         EmbeddingBag(ps, f"{name}/users", DIM),
-        Embedding(ps, f"{name}/tags", DIM, init=random, **options),
+        Embedding(ps, f"{name}/tags", DIM, **options),
         nn.Linear(DIM, 1),
     )
+    for module in (served.users, served.tags):
+        module.table.assign(ALL.numpy(), torch.randn(ROWS, DIM).numpy())
     users, tags = (nn.Embedding.from_pretrained(stored(m), freeze=False) for m in (served.users, served.tags))
     plain = Model(users, nn.EmbeddingBag(ROWS, DIM, mode="sum"), tags, copy.deepcopy(served.head))
     plain.friends.weight = users.weight

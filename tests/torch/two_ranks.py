@@ -1,4 +1,4 @@
-"""Run by test_ranks.py as each rank. It prints a line of JSON for each case: its name, and what went wrong."""
+"""Run by test_ranks.py. Each of its ranks writes a line of JSON for each case: its name, and what went wrong."""
 
 import datetime
 import itertools
@@ -95,20 +95,28 @@ def checks(is_full):
     return found if is_full else found | {check.__name__: check for check in CHECKS}
 
 
-def main(name, store, extent):
-    warnings.simplefilter("ignore")
-    torch.set_num_threads(1)
-    with psrpc.connect(group=name) as ps:
+def run_rank(rank, size, name, folder, extent):
+    with (
+        psrpc.connect(rank=rank, workers=size, group=name) as ps,
+        open(f"{folder}/{rank}.out", "w", 1) as out,
+    ):
         distributed.init_process_group(
-            "gloo", f"file://{store}", datetime.timedelta(seconds=120), ps.workers, ps.rank
+            "gloo", f"file://{folder}/store", datetime.timedelta(seconds=120), size, rank
         )
         for index, (label, check) in enumerate(checks(extent == "full").items()):
             try:
                 check(ps, f"{name}/{index}")
-                print(json.dumps([label, ""]), flush=True)
+                print(json.dumps([label, ""]), file=out)
             except AssertionError:  # After any other error, the ranks are out of step.
-                print(json.dumps([label, traceback.format_exc()]), flush=True)
+                print(json.dumps([label, traceback.format_exc()]), file=out)
         distributed.destroy_process_group()
+
+
+def main(size, *arguments):
+    warnings.simplefilter("ignore")
+    torch.set_num_threads(1)
+    torch.optim.SGD([torch.empty(0)])  # It imports much, which the ranks then inherit.
+    torch.multiprocessing.start_processes(run_rank, (int(size), *arguments), int(size), start_method="fork")
 
 
 if __name__ == "__main__":
