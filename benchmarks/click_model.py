@@ -1,31 +1,59 @@
-"""The example's click model on psrpc, on a PyTorch RPC parameter server, and in one process."""
+"""The example's click model on psrpc, on a PyTorch RPC parameter server, on TorchRec, and in one process."""
 
 import math
+import subprocess
 import sys
+from pathlib import Path
+from statistics import median
 from typing import Any
 
 from benchmarks.cells import at_least, rate, rate_and_spread, table
 from benchmarks.contenders import CONTENDERS
+from benchmarks.environments import INSTALL_TIMEOUT_S, ROOT, SCRATCH
 from benchmarks.jobs import JobError
 
-MIN_SPEEDUP = 2
-STEPS_PER_SECOND = 40  # Contenders must take the same steps, so --seconds sets their number.
+MIN_SPEEDUP, MIN_PERCENT = 2, 90
+STEPS_PER_SECOND = 64  # Contenders must take the same steps, so --seconds sets their number.
 MAX_LOSS_ERROR, MAX_STALE_LOSS_ERROR = 1e-3, 0.02  # Relative.
 LAYOUTS = {"fields": "A table per field", "joined": "One table"}
-LABELS = {name: contender.label for name, contender in CONTENDERS.items()} | {
-    "stale": "psrpc shm, `stale=True`",
-    "local": "One process, no server",
-}
+VARIANTS = {"step": "psrpc shm, `step(wait=False)`", "stale": "psrpc shm, `stale=True`"}
+OTHERS = {"local": "One process, no server", "torchrec": "TorchRec on gloo, two ranks"}
+LABELS = {name: contender.label for name, contender in CONTENDERS.items()} | VARIANTS | OTHERS
 PEERS = ("torch", "torch-tcp")
 
 Timings = dict[str, dict[str, list[dict[str, float]]]]
 """By contender, then layout: each round's `steps_per_s` and last `loss`."""
 
 
+def install_torchrec() -> Path | None:
+    """The folder that has it, or None, having said why, if it cannot be installed."""
+    wanted, folder = ROOT / "tests" / "torch" / "torchrec.txt", SCRATCH / "torchrec"
+    if not (ready := folder / "ready").exists() or ready.read_text() != wanted.read_text():
+        print(f"Installing TorchRec into {folder}", file=sys.stderr)
+        install = [
+            sys.executable,
+            "-m",
+            "pip",
+            "install",
+            "--quiet",
+            "--no-deps",
+            "--upgrade",
+            "--target",
+            folder,
+        ]
+        if subprocess.run([*install, "-r", wanted], timeout=INSTALL_TIMEOUT_S).returncode:
+            print("Skipping TorchRec: it cannot be installed here", file=sys.stderr)
+            return None
+        ready.write_text(wanted.read_text())
+    return folder
+
+
 def measure(settings: Any) -> Timings:
     # A job for each system, since PyTorch RPC's threads spin even when idle.
     jobs = [("click_model_psrpc:measure", {"lanes": settings.lanes})]
     jobs += [("click_model_rpc:measure", {"name": name}) for name in PEERS if name in settings.contenders]
+    if len(jobs) == 1 + len(PEERS) and (packages := install_torchrec()):
+        jobs.append(("click_model_torchrec:measure", {"packages": str(packages)}))
     steps = math.ceil(STEPS_PER_SECOND * settings.seconds)
     timings: Timings = {}
     for index in range(settings.rounds):
@@ -51,15 +79,19 @@ def check(timings: Timings) -> None:
 
 
 def report(timings: Timings) -> str:
-    def cells(name: str, layout: str) -> list[str]:
-        rounds = timings[name][layout]
+    def speedup(name: str, layout: str) -> str:
         peers = [rate(timings[peer][layout]) for peer in PEERS if peer in timings]
-        is_judged = peers and name not in (*PEERS, "local")
-        return [
-            rate_and_spread(rounds),
-            at_least(rate(rounds) / max(peers), MIN_SPEEDUP, "x") if is_judged else "",
-        ]
+        is_judged = peers and name not in (*PEERS, *OTHERS)
+        return at_least(rate(timings[name][layout]) / max(peers), MIN_SPEEDUP, "x") if is_judged else ""
+
+    def share(name: str) -> str:
+        rounds = zip(timings[name]["fields"], timings[name]["joined"], strict=True)
+        percent = median(100 * fields["steps_per_s"] / joined["steps_per_s"] for fields, joined in rounds)
+        return f"{percent:.0f}%" if name in (*PEERS, *OTHERS) else at_least(percent, MIN_PERCENT, "%")
+
+    def cells(name: str) -> list[str]:
+        pairs = ((rate_and_spread(timings[name][layout]), speedup(name, layout)) for layout in LAYOUTS)
+        return [LABELS[name], *(cell for pair in pairs for cell in pair), share(name)]
 
     header = [title for layout in LAYOUTS.values() for title in (layout, "Over the faster PyTorch RPC")]
-    rows = ([LABELS[n], *(cell for layout in LAYOUTS for cell in cells(n, layout))] for n in timings)
-    return table(["Steps per second", *header], rows)
+    return table(["Steps per second", *header, "Per field over one table"], map(cells, timings))

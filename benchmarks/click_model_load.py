@@ -2,7 +2,7 @@
 
 import itertools
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -10,7 +10,7 @@ from torch import nn
 
 from examples.click_model import COUNTS, DIM, FIELDS, LocalEmbeddings
 
-BATCH_ROWS, WARMUP_STEPS = 1024, 8
+BATCH_ROWS, WARMUP_STEPS, TURN_STEPS = 1024, 8, 12
 FEWEST_IDS, MOST_IDS = 10, 10**6  # Fields' sizes are spread evenly between these, on a log scale.
 
 torch.set_num_threads(1)  # As torchrun sets when processes share a machine.
@@ -21,6 +21,10 @@ class Batch(NamedTuple):
     counts: torch.Tensor
     ids: torch.Tensor
     labels: torch.Tensor
+
+
+Train = Callable[[Batch, Batch], torch.Tensor]
+"""Takes a batch and the one after it, and returns the loss."""
 
 
 def sizes(shrink: int) -> torch.Tensor:
@@ -51,11 +55,19 @@ def batches(layout: str, steps: int, shrink: int) -> list[Batch]:
     return list(map(Batch, torch.rand(*shape, COUNTS, generator=random), ids, labels))
 
 
-def timed(train: Callable[[Batch, Batch], torch.Tensor], load: Sequence[Batch]) -> dict[str, float]:
-    """`train` takes a batch and the one after it, and returns the loss."""
-    pairs = list(itertools.pairwise(load))
-    for pair in pairs[:WARMUP_STEPS]:
-        train(*pair)
-    start_s = time.perf_counter()
-    losses = [train(*pair).item() for pair in pairs[WARMUP_STEPS:]]
-    return {"steps_per_s": len(losses) / (time.perf_counter() - start_s), "loss": losses[-1]}
+def timed(runs: Mapping[str, tuple[Train, Sequence[Batch]]]) -> dict[str, dict[str, float]]:
+    """The runs take turns, so that the machine's drift is the same for each.
+
+    A turn's first step is not timed, since a server has had a rest before it.
+    """
+    pairs = {name: list(itertools.pairwise(load)) for name, (_, load) in runs.items()}
+    times_s: dict[str, list[float]] = {name: [] for name in runs}
+    losses = {}
+    for first in range(0, max(map(len, pairs.values())), TURN_STEPS):
+        for name, (train, _) in runs.items():
+            for step, pair in enumerate(pairs[name][first : first + TURN_STEPS], first):
+                start_s = time.perf_counter()
+                losses[name] = train(*pair).item()
+                if step > first and step >= WARMUP_STEPS:
+                    times_s[name].append(time.perf_counter() - start_s)
+    return {name: {"steps_per_s": len(own) / sum(own), "loss": losses[name]} for name, own in times_s.items()}

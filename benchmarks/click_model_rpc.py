@@ -13,7 +13,7 @@ from torch.distributed import autograd, rpc
 from torch.distributed.optim import DistributedOptimizer
 
 from benchmarks.click_model import LAYOUTS
-from benchmarks.click_model_load import Batch, batches, plain_embeddings, timed
+from benchmarks.click_model_load import Batch, Train, batches, plain_embeddings, timed
 from benchmarks.contenders import CONTENDERS
 from benchmarks.contenders.torch_rpc import join
 from examples.click_model import ADAGRAD, ClickModel, log_loss
@@ -27,7 +27,7 @@ def weights_of(tables: rpc.RRef) -> list[rpc.RRef]:
     return [rpc.RRef(weight) for weight in tables.local_value().parameters()]
 
 
-def train_remotely(layout: str, steps: int, shrink: int) -> dict[str, float]:
+def remote(layout: str, shrink: int) -> Train:
     tables = rpc.remote("server", plain_embeddings, (layout, shrink))
     model = ClickModel(lambda ids: rpc.rpc_sync("server", look_up, (tables, ids)))
     weights = rpc.rpc_sync("server", weights_of, (tables,)) + [rpc.RRef(p) for p in model.parameters()]
@@ -40,7 +40,7 @@ def train_remotely(layout: str, steps: int, shrink: int) -> dict[str, float]:
             optimizer.step(context)
         return loss
 
-    return timed(train, batches(layout, steps, shrink))
+    return train
 
 
 def measure(name: str, steps: int, shrink: int) -> dict[str, dict[str, dict[str, float]]]:
@@ -49,7 +49,7 @@ def measure(name: str, steps: int, shrink: int) -> dict[str, dict[str, dict[str,
     rendezvous = os.path.join(tempfile.mkdtemp(), "rendezvous")
     server = subprocess.Popen([sys.executable, "-m", __name__, channels, rendezvous])
     join("worker", 1, channels, rendezvous)
-    timings = {layout: train_remotely(layout, steps, shrink) for layout in LAYOUTS}
+    timings = timed({layout: (remote(layout, shrink), batches(layout, steps, shrink)) for layout in LAYOUTS})
     rpc.shutdown()
     server.wait()
     return {name: timings}

@@ -19,6 +19,13 @@ def test_psrpc_is_judged_against_the_faster_peer():
     assert "2.5x (≥ 2: met)" in report and "1.5x (≥ 2: **missed**)" in report
 
 
+def test_a_table_per_field_is_judged_against_one_table():
+    measured = timings({"shm": 50, "torchrec": 40}, {})
+    measured["shm"]["fields"][0]["steps_per_s"] = 44
+    report = click_model.report(measured)
+    assert "88% (≥ 90: **missed**)" in report and report.count("≥") == 1
+
+
 def test_a_contender_that_learns_something_else_fails_the_run():
     rates = dict.fromkeys(["local", "stale", "torch"], 1)
     click_model.check(timings(rates, {"stale": 0.505}))
