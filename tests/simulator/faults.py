@@ -164,6 +164,10 @@ class Operator(Process):
     def break_storage(self):
         self.world.storage.failing_until_s = self.world.now_s + self._outage_s()
 
+    def stop_removals(self):
+        """Saves still succeed, so the chores after them are reached, and each is cut short."""
+        self.world.storage.stops_removals = True
+
     def _empty_state(self, version, shards=0):
         plan = self.plan
         view = common_pb2.View(
@@ -248,6 +252,7 @@ class Operator(Process):
         for _ in range(max(self.plan.replicas, self.plan.servers) - staying):
             self.join()
         self.is_calm = True
+        self.world.storage.stops_removals = False
 
     def _ask_to_drain(self, server):
         try:

@@ -1,6 +1,8 @@
 """A follower's scheduler, and the checks on what its cluster serves."""
 
 import math
+from functools import partial
+from types import SimpleNamespace
 from typing import NamedTuple
 
 from psrpc.checkpoint.folder import Folder
@@ -43,11 +45,19 @@ class WatchedFollower(Follower):
             self.loading -= 1
 
     async def _serve(self, entries):
-        world, before, wanted = self._world, self._served, {}
-        await super()._serve(entries)
+        world, before, wanted, found = self._world, self._served, {}, []
+
+        def read(entry):
+            """A later save may have taken its name since the scan, and is then served in its place."""
+            found.append(self._by_id[(saved := entry.read()).id])
+            return saved
+
+        listed = [SimpleNamespace(**vars(entry), read=partial(read, entry)) for entry in entries]
+        await super()._serve(listed)
         assert not before or before.saved_at < self._served.saved_at, "a follower went back"
-        for saved in (self._by_id[entry.id] for entry in entries):
-            wanted = (wanted if saved.manifest.partial else {}) | dict.fromkeys(saved.contents, saved)
+        for entry in entries:
+            saved = next((each for each in found if each.url == entry.folder.url), self._by_id[entry.id])
+            wanted = (wanted if entry.is_partial else {}) | dict.fromkeys(saved.contents, saved)
         live = {table.spec.name: table for table in self._view.tables}
         assert wanted.keys() <= live.keys(), "a follower lacks a table"
         assert wanted.keys() == live.keys() or all(e.is_partial for e in entries), "a follower kept a table"

@@ -32,7 +32,16 @@ FOLLOWER_FAULTS = (
     "break_storage",
     "damage_file",
 )
-HARMLESS = {"save", "restore", *INCREMENT_EVENTS, "join", "drain", "kill_worker", "slow_storage"}
+HARMLESS = {
+    "save",
+    "restore",
+    *INCREMENT_EVENTS,
+    "join",
+    "drain",
+    "kill_worker",
+    "slow_storage",
+    "stop_removals",
+}
 """With only these, a save or restore has no reason to fail halfway."""
 LEDGER_COLUMNS = 96
 RAGGED = TableSpec("ragged", dtype="int32", max_length=8), TableSpec(segment_name("ragged", 0), 8, "int32")
@@ -160,7 +169,7 @@ def add_checkpoints(plan, rng):
 
 def add_increments(plan, rng):
     """Put enough saves among the plan's faults that chains grow, are restored and are pruned."""
-    kinds = [*rng.sample(CHECKPOINT_EVENTS, 2), *rng.sample(INCREMENT_EVENTS, 2)]
+    kinds = [*rng.sample(CHECKPOINT_EVENTS, 2), *rng.sample(INCREMENT_EVENTS, 2), "stop_removals"]
     saves = rng.choices(["save_changes", "save_automatic"], k=rng.randint(2, 4))
     faults = [*plan.faults[: rng.randint(0, 4)], *saves, *rng.choices(kinds, k=rng.randint(1, 4))]
     rng.shuffle(faults)

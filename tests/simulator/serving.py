@@ -83,7 +83,9 @@ class FollowerOperator(Operator):
                         saved = self._commits.popleft()
         if not self._changes:
             self._when(lambda: self.is_calm, math.inf, self._mend_the_newest)
-        elif saved and self.rng.random() < 0.7:
+        elif self.rng.random() < 0.3:
+            world.storage.interruption = self.rng.randint(0, 25), self._replay
+        elif saved and self.rng.random() < 0.8:
             limit_s = math.inf if self.is_calm and not self._damaged else 1 + 100 * self.plan.latency_s
             self._when(lambda: world.scheduler.queue.serves(saved), limit_s, self._replay)
         else:

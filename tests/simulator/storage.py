@@ -20,11 +20,14 @@ class Storage:
     def __init__(self, world):
         self.files, self.folders = {}, {"bucket"}
         self.slow_until_s = self.full_until_s = self.failing_until_s = 0.0
+        self.stops_removals = False
+        self.interruption = None
+        """After so many more steps, call this, as another process may act in the middle of any function."""
         self.changes = []
         """Each write or removal: the path, and the new content or None."""
         self.on_change = lambda: None
         self._world = world
-        self._steps_left = math.inf
+        self._steps_left = self._removals_left = math.inf
         self._committed = {}
         self._problem = None
         _FileSystem.storage = self
@@ -38,10 +41,14 @@ class Storage:
         world = self._world
         if world.now_s < self.failing_until_s:
             self._steps_left = world.rng.choice([0, 1, 2, 3, 5, math.inf, math.inf])
+            if self._steps_left == 5 and (world.plan.increments or world.plan.is_follower):
+                self._steps_left = world.rng.randint(4, 30)
+        if self.stops_removals:
+            self._removals_left = world.rng.choice([0, 1, 1, 2, 3, math.inf])
         try:
             return function(*arguments)
         finally:
-            self._steps_left = math.inf
+            self._steps_left = self._removals_left = math.inf
             while self._committed:
                 world.scheduler.queue.on_commit(self._committed.popitem()[0])
             if self._problem:  # A `Folder` would have made it one of psrpc's errors.
@@ -64,10 +71,16 @@ class Storage:
             except AssertionError as error:
                 self._problem = self._problem or error
 
-    def step(self):
-        if (left := self._steps_left) < 1:
+    def step(self, is_removal=False):
+        if self.interruption:
+            steps, action = self.interruption
+            self.interruption = (steps - 1, action) if steps else None
+            if not steps:
+                action()
+        self._steps_left -= 1
+        self._removals_left -= is_removal
+        if min(self._steps_left, self._removals_left) < 0:
             raise OSError(errno.EIO, os.strerror(errno.EIO))
-        self._steps_left = left - 1
 
     @property
     def is_full(self):
@@ -132,7 +145,7 @@ class _FileSystem(fsspec.AbstractFileSystem):
     def rm(self, path, recursive):
         storage = self.storage
         for each in [each for each in storage.files if f"{each}/".startswith(f"{path}/")]:
-            storage.step()
+            storage.step(is_removal=True)
             storage.change(each, None)
         storage.folders -= {each for each in storage.folders if f"{each}/".startswith(f"{path}/")}
 

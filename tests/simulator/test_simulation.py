@@ -9,6 +9,7 @@ from tests.simulator.simulation import simulate
 SEEDS_SEARCHED = 2000
 RARE = (
     *INCREMENT_EVENTS,
+    "stop_removals",
     "increments of every shard",
     "increments with some shards whole",
     "increments with removals",
