@@ -38,7 +38,7 @@ def sweep(folder: Folder) -> None:
     if not is_finished and unused == names.keys():
         folder.remove()
         return
-    for name in unused:
+    for name in sorted(unused):
         folder.remove(name)
     for inner in in_use:
         for name in folder.child(inner).list():
@@ -74,10 +74,15 @@ def prune(catalog: Catalog, keep: int, newest: str | None = None) -> None:
 
 
 def _remove(entry: Entry) -> None:
-    """Its manifest goes first, so that a crash leaves nothing that looks whole."""
+    """Its manifest goes first, so that a crash leaves nothing that looks whole.
+
+    A retired one's goes last, since nothing else would lead a later call to its parts.
+    """
     folder = entry.folder
     if entry.is_retired:
-        folder.remove(inner := manifest.parts_folder(entry.id), manifest.RETIRED)
+        inner = manifest.parts_folder(entry.id)
+        for name in sorted(folder.child(inner).list().keys() - {manifest.RETIRED}):
+            folder.remove(inner, name)
         folder.remove(inner)
     else:
         folder.remove(manifest.FILE)
