@@ -9,10 +9,10 @@ import pytest
 from click.testing import CliRunner
 
 from psrpc import init, optim, read_checkpoint
-from psrpc.checkpoint import catalog
+from psrpc.checkpoint import catalog, cleanup
 from psrpc.checkpoint.folder import Folder
 from psrpc.cli import checkpoints as listing
-from psrpc.errors import DataLostError, InvalidArgumentError
+from psrpc.errors import DataLostError, Error, InvalidArgumentError
 from psrpc.protocol.cluster import tips
 from psrpc.spec import TableSpec
 from tests.checkpoint.files import files_under, flip_last_byte
@@ -107,6 +107,15 @@ async def test_after_a_failover_only_the_shards_with_a_new_head_are_written_whol
     assert as_state(cluster.path / "d") == cluster.state()
 
 
+async def test_a_head_that_gets_its_shards_back_writes_them_whole(cluster):
+    for _ in range(2):
+        for chain in cluster.view.chains:
+            chain.servers.reverse()
+        cluster.cluster.servers._new_epoch()
+        cluster.publish()
+    assert not (await cluster.save("d"))["t"].HasField("parent")
+
+
 async def test_too_many_removals_give_a_full_save_and_then_increments_again(tmp_path):
     cluster = InProcess(tmp_path, "a")
     cluster.push(SCALAR, range(20_000))
@@ -146,6 +155,23 @@ async def test_replacing_a_parent_breaks_nothing_and_it_goes_once_nothing_builds
     assert sum(file.endswith("retired.json") for file in files_under(cluster.path)) == 2
     await cluster.save("c", incremental=False)
     assert [len(list((cluster.path / name).iterdir())) for name in "abc"] == [2, 2, 2]
+
+
+async def test_a_replaced_parent_whose_removal_is_cut_short_goes_after_a_restart(cluster, monkeypatch):
+    remove = Folder.remove
+
+    def keep_parts(folder, *names):
+        if names[-1:] != ("retired.json",):
+            raise Error("the storage is away")
+        remove(folder, *names)
+
+    for name in "ab":
+        await cluster.save(name, incremental=False)
+    with monkeypatch.context() as patch:
+        patch.setattr(Folder, "remove", keep_parts)
+        await cluster.save("c", incremental=False)
+    cleanup.prune(catalog.Catalog(Folder.at(cluster.path)).scan(), keep=1)
+    assert [len(list((cluster.path / name).iterdir())) for name in "ab"] == [2, 2]
 
 
 async def test_an_increment_may_replace_its_own_parent(cluster):

@@ -83,7 +83,10 @@ class Node:
         was_restoring, (tables, groups) = replica.restoring, replica.set_view(view, changes)
         may_have_freed = is_new_epoch or not tables <= replica.tables.keys()
         if is_new_epoch or tables or not held:
-            self.duties = Duties.of(view, self._me.incarnation)
+            headed, self.duties = self.duties.headed, Duties.of(view, self._me.incarnation)
+            if handed_over := headed & ~self.duties.headed:  # The next head may restore them.
+                for table in replica.tables.values():
+                    table.changes.forget(handed_over)
             if released := held & ~self.duties.held:
                 replica.forget(released)
             self.budget.set_view(view, self.duties, tables, may_have_freed)
