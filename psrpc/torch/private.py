@@ -43,6 +43,11 @@ def will_accumulate(node: Any) -> bool:
         return False
 
 
+def default_store() -> Any:
+    """Where the ranks of the default process group have met."""
+    return torch.distributed.distributed_c10d._get_default_store()
+
+
 def uncompiled(module: nn.Module) -> nn.Module:
     """The module that `torch.compile` has wrapped, or else `module`."""
     return dict(module.named_children()).get("_orig_mod", module)

@@ -1,15 +1,19 @@
 """What the ranks of PyTorch's default process group work out together."""
 
 import math
+import secrets
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from torch import distributed
+from torch.distributed.constants import default_pg_timeout
 
 from psrpc.kernels.keys import add_rows, partition, take_rows, unique
 from psrpc.protocol.wire.operation import Array
 from psrpc.torch.gradients import Rows, joined
+from psrpc.torch.private import default_store
 
 
 def is_distributed() -> bool:
@@ -28,7 +32,7 @@ class Ranks:
         self.rank, self.size = (
             (distributed.get_rank(), distributed.get_world_size()) if self.world else (0, 1)
         )
-        self._group = distributed.new_group(backend="gloo") if self.size > 1 else None
+        self._group: Any = _new_group(self.rank, self.size) if self.size > 1 else None
 
     @property
     def is_current(self) -> bool:
@@ -39,7 +43,7 @@ class Ranks:
         if self.size == 1:
             return [numbers]
         table = torch.zeros(self.size, len(numbers), dtype=torch.float64)
-        distributed.all_gather(list(table), table.new_tensor(numbers), self._group)
+        self._group.allgather([list(table)], [table.new_tensor(numbers)]).wait()
         return table.tolist()
 
     def norms_of_sums(self, tables: list[Rows], order: float) -> list[float]:
@@ -60,12 +64,10 @@ class Ranks:
             for column in rows
         ]
         sent = torch.tensor([len(piece) for piece in pieces]).view(self.size, -1)
-        distributed.all_to_all_single(sizes := torch.empty_like(sent), sent, group=self._group)
+        self._group.alltoall_base(sizes := torch.empty_like(sent), sent, [], []).wait()
         received = torch.empty(int(sizes.sum()), dtype=torch.uint8)
         data = torch.from_numpy(np.concatenate(pieces))
-        distributed.all_to_all_single(
-            received, data, sizes.sum(1).tolist(), sent.sum(1).tolist(), self._group
-        )
+        self._group.alltoall_base(received, data, sizes.sum(1).tolist(), sent.sum(1).tolist()).wait()
         arrived = iter(np.split(received.numpy(), sizes.numpy().cumsum()[:-1]))
         parts: list[list[Rows]] = [[] for _ in tables]
         for _ in range(self.size):
@@ -77,6 +79,13 @@ class Ranks:
                     )
                 )
         return [joined(own) for own in parts]
+
+
+def _new_group(rank: int, size: int) -> Any:
+    """Unlike `new_group`, it cannot find the addresses of ranks that died before a restart."""
+    distributed.broadcast_object_list(prefix := [f"psrpc/{secrets.token_hex()}"], 0)
+    store = distributed.PrefixStore(prefix[0], default_store())  # type: ignore[attr-defined]
+    return distributed.ProcessGroupGloo(store, rank, size, default_pg_timeout)
 
 
 def norm(numbers: Array | Sequence[float], order: float) -> float:

@@ -92,6 +92,16 @@ def test_a_compiled_module_gives_back_its_original():
     assert private.uncompiled(torch.compile(module, backend="eager")) is module, changed("_orig_mod")
 
 
+def test_the_default_group_gives_its_store(monkeypatch):
+    assert hasattr(torch.distributed.distributed_c10d, "_get_default_store"), changed("_get_default_store")
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    try:
+        assert isinstance(private.default_store(), torch.distributed.Store), changed("_get_default_store")
+    finally:
+        torch.distributed.destroy_process_group()
+
+
 def test_no_other_file_names_a_private_part_of_pytorch():
     files = [path for path in Path(private.__file__).parent.glob("*.py") if path.name != "private.py"]
     pattern = r"(?<![.\w])(?:torch|nn|distributed|functional)(?:\.\w+)*\._[A-Za-z]\w*"

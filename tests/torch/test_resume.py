@@ -189,7 +189,7 @@ def test_torchrun_restarts_end_with_the_same_bits(tmp_path, unbroken):
     plan = [[1, "in a push", 4], [0, "in a save", 1], [0, "in a push", 12]]
     torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
     output = launched(tmp_path, plan, through=[*torchrun, "--max-restarts=3"])
-    assert [digest for *_, digest in results(output)] == [unbroken] * 2, output
+    assert [digest for *_, digest in results(output)] == [unbroken] * 2, output[-4000:]
     assert len(list(tmp_path.glob("crashed-*"))) == len(plan)
 
 
