@@ -4,6 +4,8 @@ from collections.abc import Callable
 
 import click
 
+from psrpc.cli.options import setting
+
 Command = Callable[..., None]
 _FORMATS = ("libsvm", "libffm", "vw", "csv", "tsv", "jsonl", "parquet")
 
@@ -14,10 +16,16 @@ def reading_options(command: Command) -> Command:
         click.option(
             "--format", type=click.Choice(_FORMATS, case_sensitive=False), help="[default: from the content]"
         ),
-        click.option("--encoding", metavar="NAME", help="Such as cp1252 or utf-16.  [default: UTF-8]"),
-        click.option("--header/--no-header", default=None, help="Whether the first row names the columns."),
-        click.option("--delimiter", metavar="C", help="What separates cells, such as ';', tab or space."),
-        click.option("--quote", metavar="C|none", help="What encloses cells, or none if quotes are text."),
+        setting("encoding", metavar="NAME", help="Such as cp1252 or utf-16.  [default: UTF-8]"),
+        click.option(
+            "--header/--no-header",
+            default=None,
+            envvar="PSRPC_HEADER",
+            show_envvar=True,
+            help="Whether the first row names the columns.",
+        ),
+        setting("delimiter", metavar="C", help="What separates cells, such as ';', tab or space."),
+        setting("quote", metavar="C|none", help="What encloses cells, or none if quotes are text."),
     ]
     for option in reversed(options):
         command = option(command)
@@ -25,9 +33,9 @@ def reading_options(command: Command) -> Command:
 
 
 def training_reading_options(command: Command) -> Command:
-    weight = click.option("--weight", metavar="COLUMN", help="Weigh each row by this column.")
-    skip = click.option(
-        "--skip-bad-rows",
+    weight = setting("weight", metavar="COLUMN", help="Weigh each row by this column.")
+    skip = setting(
+        "skip-bad-rows",
         type=int,
         default=0,
         metavar="N",

@@ -1,10 +1,11 @@
-"""Rows cut into cells, whatever file they came from."""
+"""Rows cut into cells, whatever they came from."""
 
 import math
 import unicodedata
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, Final
+from dataclasses import dataclass, field, replace
+from itertools import accumulate
+from typing import Final, NamedTuple
 
 import numpy as np
 
@@ -13,64 +14,53 @@ from psrpc.data.values import EITHER, POINT, category, date, number, of_number, 
 from psrpc.errors import InvalidArgumentError
 
 BOUNDS = reads(np.int32, 2)
-MAX_COLUMNS = 20_000
 # Makes one of the two ways to store an accent, and plain ones of no-break spaces and full-width digits.
-_FORM: Final = "NFKD"
+FORM: Final = "NFKD"
+# Parts the elements of a list within its cell. It also stands in for a delimiter that is not one byte.
+UNIT: Final = "\x1f"
+
+Features = tuple[Array, Array, Array]  # Offsets, keys and values.
 
 
-def check_width(path: str, width: int) -> None:
-    if width > MAX_COLUMNS:
-        raise InvalidArgumentError(
-            f"{path} has {width:,} columns and the limit is {MAX_COLUMNS:,}; write it in LIBSVM format"
-        )
+class Survey(NamedTuple):
+    """Per cell: its category, its value as a number and as a date (else NaN), and its count of words."""
 
-
-def _normalized(column: Any) -> Any:
-    if str(column.type) != "string" or bytes(column.buffers()[2] or b"").isascii():
-        return column
-    import pyarrow.compute
-
-    return pyarrow.compute.utf8_normalize(column, _FORM)
+    categories: Array
+    numbers: Array
+    dates: Array
+    words: Array
 
 
 @dataclass(frozen=True)
 class Cells:
-    """Some rows of a file, cut into cells but not yet interpreted.
+    """Some rows, cut into cells but not yet interpreted.
 
     Attributes:
         starts: int32 [rows, columns], into `data`; likewise `stops`.
         locate: Names a row's file and line. Slow, so only for errors.
-        skipped: How many rows were left out because every cell was blank.
+        sparse: The unscaled features of LIBSVM and its like, whose two cells are the label and the weight.
     """
 
     data: Array
     starts: Array
     stops: Array
-    locate: Callable[[int], str]
+    locate: Callable[[int], str] = str
     mark: int = POINT
     order: int = EITHER
-    skipped: int = 0
+    sparse: Features | None = None
 
     def __len__(self) -> int:
         return len(self.starts)
 
     @staticmethod
-    def of(words: Sequence[str]) -> "Cells":
-        """One column of words that did not come from a file."""
-        encoded = [unicodedata.normalize(_FORM, word).encode(errors="replace") for word in words]
-        ends = np.cumsum([0, *map(len, encoded)], dtype=np.int32)
-        return Cells(np.frombuffer(b"".join(encoded), np.uint8), ends[:-1, None], ends[1:, None], str)
-
-    @staticmethod
-    def of_arrow(columns: Sequence[Any], locate: Callable[[int], str]) -> "Cells":
-        """Lay Arrow string and binary arrays end to end, so that one kernel call can reach every cell."""
-        import pyarrow
-
-        joined = pyarrow.concat_arrays([_normalized(column).view(pyarrow.binary()) for column in columns])
-        _, offsets, data = joined.buffers()
-        ends = np.frombuffer(offsets, np.int32, len(joined) + 1)
-        starts, stops = (side.reshape(len(columns), -1).T.copy() for side in (ends[:-1], ends[1:]))
-        return Cells(np.frombuffer(data or b"", np.uint8), starts, stops, locate)
+    def of(
+        words: Sequence[str], width: int = 1, locate: Callable[[int], str] = str, order: int = EITHER
+    ) -> "Cells":
+        """Cells from strings, row after row."""
+        encoded = [unicodedata.normalize(FORM, word).encode(errors="replace") for word in words]
+        ends = np.array([0, *accumulate(map(len, encoded))], np.int32)
+        data = np.frombuffer(b"".join(encoded), np.uint8)
+        return Cells(data, ends[:-1].reshape(-1, width), ends[1:].reshape(-1, width), locate, POINT, order)
 
     def text(self, column: int, row: int) -> str:
         cell = self.data[self.starts[row, column] : self.stops[row, column]]
@@ -81,30 +71,34 @@ class Cells:
         starts, stops = (side[:, columns].ravel()[:, None] for side in (self.starts, self.stops))
         return replace(self, starts=starts, stops=stops)
 
-    def survey(self, column: int, *, as_label: bool = False) -> "Survey":
+    def survey(self, column: int, *, as_label: bool = False) -> Survey:
         """Read a column in every way at once."""
         n = len(self)
         found = Survey(np.empty(n, np.uint64), np.empty(n), np.full(n, np.nan), np.zeros(n, np.int32))
-        _survey.run(self.data, self.starts, self.stops, column, self.mark, self.order, as_label,
-                    found.categories, found.numbers, found.dates, found.words)  # fmt: skip
+        _survey.run(self.data, self.starts, self.stops, column, self.mark, self.order, as_label, *found)
         return found
 
 
-@dataclass(frozen=True)
-class Survey:
-    """Per cell: its category, its value as a number and as a date (else NaN), and its count of words."""
+@dataclass
+class BadRows:
+    """Counts the rows that are passed over, and raises at one too many. `allowed` is None in prediction."""
 
-    categories: Array
-    numbers: Array
-    dates: Array
-    words: Array
+    allowed: float | None
+    count: int = 0
+    first_faults: list[str] = field(default_factory=list)
 
-    @staticmethod
-    def by_column(parts: list["Survey"], width: int) -> list["Survey"]:
-        """Join surveys of flattened cells, and part them into their columns."""
-        fields = zip(*(vars(part).values() for part in parts), strict=True)
-        grids = [np.concatenate(field).reshape(-1, width).T for field in fields]
-        return [Survey(*column) for column in zip(*grids, strict=True)]
+    def add(self, locate: Callable[[int], str], row: int, fault: str) -> None:
+        self.count += 1
+        if self.count > (self.allowed or 0):
+            hint = "" if self.allowed is None else ". To pass over such rows, give --skip-bad-rows N"
+            hint = f". That is more bad rows than --skip-bad-rows {self.allowed}" if self.allowed else hint
+            raise InvalidArgumentError(f"{locate(row)}: {fault}{hint}")
+        if self.count <= 3 and self.allowed != math.inf:
+            self.first_faults.append(f"{locate(row)}: {fault.partition('; ')[0]}")
+
+    def __str__(self) -> str:
+        more = "; and others" if self.count > len(self.first_faults) else ""
+        return f"{self.count:,} bad row{'s' * (self.count != 1)} ({'; '.join(self.first_faults)}{more})"
 
 
 @kernel(

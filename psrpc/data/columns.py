@@ -6,10 +6,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from psrpc.data.cells import Survey
-from psrpc.data.header import plain_name
 from psrpc.data.jit import Array
 from psrpc.data.scaling import fit_scale
-from psrpc.data.schema import Column, listing
+from psrpc.data.schema import Column, listing, plain_name
 from psrpc.data.values import MISSING, NO_NUMBER
 from psrpc.errors import InvalidArgumentError
 
@@ -25,6 +24,13 @@ _ID_NAME = re.compile(r"(^|[\W_])(?i:id|zip|zipcode|postcode|code)$|[a-z](Id|ID)
 _TIME_NAME = re.compile(r"time|date|created|updated|^ts$")
 # With more numeric columns than this, as with pixels, keys for their ranges only add noise.
 _MAX_RANGED_COLUMNS = 100
+
+
+def is_usual_name(name: str) -> bool:
+    plain = plain_name(name)
+    return plain in (*_LABEL_NAMES, *_ROW_NAMES) or bool(
+        re.fullmatch(rf"({_USER.pattern}|{_ITEM.pattern})(id)?", plain)
+    )
 
 
 def find_column(names: Sequence[str], wanted: str, flag: str) -> int:
@@ -60,7 +66,16 @@ def choose_label(
     first, last = (len(np.unique(surveys[i].categories)) for i in (free[0], free[-1]))
     ends_in_words = np.isnan(surveys[free[-1]].numbers).any()
     leads = not named and 2 <= first <= min(last, 26) and (first < last or not ends_in_words)
-    return free[0] if leads else free[-1], True
+    if leads:
+        return free[0], True
+    rows = len(surveys[free[-1]].categories)
+    mostly_words = np.isnan(surveys[free[-1]].numbers).mean() > 0.5
+    if last > max(5, rows / 2) and (mostly_words or _ID_NAME.search(names[free[-1]])):
+        raise InvalidArgumentError(
+            f"cannot tell which column is the label: none has a usual name for one, and the last, {names[free[-1]]}, "
+            f"has {last:,} different values in {rows:,} rows; give --label with one of {listing(names)}"
+        )
+    return free[-1], True
 
 
 def _are_times(survey: Survey) -> bool:
@@ -71,7 +86,8 @@ def _are_times(survey: Survey) -> bool:
 def choose_user_and_item(names: Sequence[str], free: list[int]) -> tuple[int, int]:
     if len(free) < 2:
         raise InvalidArgumentError(
-            f"ratings need a user, an item and a rating, but the columns are {listing(names)}"
+            f"ratings need a user, an item and a rating, but the columns are {listing(names)}; "
+            "for pairs with no rating, give --task implicit"
         )
     free = [i for i in free if plain_name(names[i]) not in _ROW_NAMES] if len(free) > 2 else free
     user = next((i for i in free if _USER.search(plain_name(names[i]))), None)

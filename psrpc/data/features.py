@@ -1,13 +1,16 @@
 """Turning cells and sparse rows into keys and scaled values."""
 
 import math
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 import numpy as np
 
-from psrpc.data.cells import BOUNDS, Cells
+from psrpc.data.cells import BOUNDS, Cells, Features
+from psrpc.data.columns import find_column
 from psrpc.data.jit import BYTES, FLOAT, INT, Array, called, inlined, kernel, reads, writes
-from psrpc.data.libsvm import SparseRows
-from psrpc.data.schema import Scale, Scaling, Schema
+from psrpc.data.records import spell
+from psrpc.data.schema import LINEAR_RANGE, Column, Scale, Scaling, Schema
 from psrpc.data.values import (
     AMBIGUOUS,
     NO_NUMBER,
@@ -21,19 +24,16 @@ from psrpc.data.values import (
 )
 from psrpc.errors import InvalidArgumentError
 
-# Scaled values grow only logarithmically past this, so one wild value cannot wreck a model.
-LINEAR_RANGE = 8.0
 _TEXT_LENGTH = 2.0
 
-_NUMERIC, _CATEGORICAL, _ID, _TEXT, _DATE = range(5)
+_NUMERIC, _CATEGORICAL, _ID, _TEXT, _DATE, _LIST, _VECTOR = range(7)
 _KINDS = {
     "numeric": _NUMERIC, "categorical": _CATEGORICAL, "user": _ID, "item": _ID, "text": _TEXT, "date": _DATE,
+    "list": _LIST, "vector": _VECTOR,
 }  # fmt: skip
 # A column's keys are a multiple of this plus one of those below, or plus a category's hash.
 _COLUMN_STEP = 0x9E3779B97F4A7C15
 _VALUE, _NO_VALUE, _MONTH, _WEEKDAY, _HOUR, _RANGES = 8, 9, 100, 200, 300, 10_000
-
-Features = tuple[Array, Array, Array]  # Offsets, keys and values.
 _FEATURES = writes(np.int64), writes(np.uint64), writes(np.float32)
 
 
@@ -61,7 +61,7 @@ def _fitted(offsets: Array, keys: Array, values: Array) -> Features:
 class TableEncoder:
     """Encodes one file's cells. `places` gives each of the schema's columns' position in them."""
 
-    def __init__(self, schema: Schema, places: list[int]) -> None:
+    def __init__(self, schema: Schema, places: Sequence[int]) -> None:
         used = [i for i, column in enumerate(schema.columns) if column.role in _KINDS]
         used.sort(key=lambda i: schema.columns[i].role == "item")
         self._columns = [schema.columns[i] for i in used]
@@ -75,33 +75,56 @@ class TableEncoder:
             4 if c.role == "date" else 2 if c.ranges or (c.scale and c.role == "categorical") else 1
             for c in self._columns
         )
-        self._texts = self._plan[self._plan[:, 0] == _TEXT, 1]
+        self._texts = [place for kind, place, *_ in plan if kind in (_TEXT, _LIST, _VECTOR)]
 
-    def __call__(self, cells: Cells) -> Features:
-        text_bytes = int((cells.stops[:, self._texts] - cells.starts[:, self._texts]).sum())
-        room = len(cells) * self._keys_per_row + (text_bytes + len(cells) * len(self._texts)) // 2
-        offsets = np.zeros(len(cells) + 1, np.int64)
+    def __call__(self, cells: Cells, faults: dict[int, str]) -> Features:
+        """Adds to `faults` what is wrong with each bad row."""
+        room = len(cells) * self._keys_per_row
+        if self._texts:
+            room += int((cells.stops[:, self._texts] - cells.starts[:, self._texts] + 1).sum()) // 2
+        offsets, bad = np.zeros(len(cells) + 1, np.int64), np.zeros(len(cells), np.int32)
         keys, values = np.empty(room, np.uint64), np.empty(room, np.float32)
-        row, at = _encode.run(cells.data, cells.starts, cells.stops, cells.mark, cells.order,
-                              self._plan, self._scales, offsets, keys, values)  # fmt: skip
-        if row >= 0:
-            raise InvalidArgumentError(f"{cells.locate(row)}: {self._fault(cells, row, at)}")
+        _encode.run(cells.data, cells.starts, cells.stops, cells.mark, cells.order,
+                    self._plan, self._scales, bad, offsets, keys, values)  # fmt: skip
+        for row in bad.nonzero()[0].tolist():
+            faults.setdefault(row, self._fault(cells, row, bad[row] - 1))
         return _fitted(offsets, keys, values)
 
     def _fault(self, cells: Cells, row: int, at: int) -> str:
         column, place = self._columns[at], self._plan[at, 1]
         if column.role in ("user", "item"):
             return f"the {column.role} (column {column.name}) is blank; fill it in or delete the row"
-        found = cells.survey(place)
+        found = replace(cells, starts=cells.starts[row : row + 1], stops=cells.stops[row : row + 1]).survey(
+            place
+        )
         cell = f"{cells.text(place, row)[:60]!r} in column {column.name}"
         flags = "or name the column in --categorical or --ignore when training"
-        if found.numbers[row] == AMBIGUOUS:
+        if found.numbers[0] == AMBIGUOUS:
             return f"{cell} could have a decimal or a thousands mark; drop thousands marks, {flags}"
         if column.role == "numeric":
             return f"{cell} is not a finite number written like the others; mend or empty the cell, {flags}"
-        if found.dates[row] == AMBIGUOUS:
+        if found.dates[0] == AMBIGUOUS:
             return f"{cell} could be day first or month first; write dates as 2024-12-31, {flags}"
         return f"{cell} is not a date written like the others; mend or empty the cell, {flags}"
+
+
+def column_keys(schema: Schema, column: str | int, values: Iterable[object]) -> Array:
+    """The keys of these ids in a column of categories, given by name, by position from 1, or as "user" or "item"."""
+    roles: list[str] = [c.role for c in schema.columns]
+    names = [c.name for c in schema.columns]
+    by_role = column in ("user", "item") and column not in names and column in roles
+    at = roles.index(str(column)) if by_role else find_column(names, str(column), "column")
+    if _KINDS.get(roles[at]) not in (_CATEGORICAL, _ID, _LIST):
+        raise InvalidArgumentError(
+            f"column {names[at]} is {roles[at]}, so it has no ids; name a column of categories"
+        )
+    only = [replace(c, role="ignored") for c in schema.columns]
+    only[at] = Column(names[at], "user" if _KINDS[roles[at]] == _ID else "categorical")
+    try:
+        cells = Cells.of([spell(value) or "NA" for value in values])
+    except ValueError:
+        raise InvalidArgumentError("an id is a list or a record; give strings or numbers") from None
+    return TableEncoder(replace(schema, columns=tuple(only)), [0] * len(only))(cells, {})[1]
 
 
 @called
@@ -137,12 +160,34 @@ def _put(keys: Array, values: Array, n: int, key: np.uint64, value: float) -> in
     return n + (value != 0)
 
 
-@kernel(BYTES, BOUNDS, BOUNDS, INT, INT, reads(np.int64, 2), reads(np.float64, 2), *_FEATURES)
+@called
+def _elements(
+    data: Array, start: int, stop: int, mark: int, base: np.uint64, scale: Array, keys: Array, values: Array
+) -> int:
+    """Write a key for each element of a list or, with a scale, for each position. Count them."""
+    n, key = 0, base + np.uint64(_RANGES)
+    while start < stop:
+        end = start
+        while end < stop and data[end] != 31:
+            end += 1
+        first, last = trim(data, start, end)
+        value = number(data, first, last, mark) if scale[2] else math.nan
+        if math.isfinite(value):
+            n = _put(keys, values, n + 0, key, _scaled(value, scale[0], scale[1], scale[2]))
+        elif first < last:
+            n = _put(keys, values, n + 0, base + category(data, first, last, mark, True), 1.0)
+        start, key = end + 1, key + np.uint64(1)
+    return n
+
+
+@kernel(
+    BYTES, BOUNDS, BOUNDS, INT, INT, reads(np.int64, 2), reads(np.float64, 2), writes(np.int32), *_FEATURES
+)
 def _encode(
     data: Array, starts: Array, stops: Array, mark: int, order: int,
-    plan: Array, scales: Array, offsets: Array, keys: Array, values: Array,
-) -> tuple[int, int]:  # fmt: skip
-    """Fill the last three arrays. Return the row and plan entry of the first bad cell, or -1."""
+    plan: Array, scales: Array, bad: Array, offsets: Array, keys: Array, values: Array,
+) -> None:  # fmt: skip
+    """Fill the last three arrays. For a row with a bad cell, `bad` gets that cell's plan entry plus 1."""
     n = 0
     for row in range(len(starts)):
         for at in range(len(plan)):
@@ -150,7 +195,7 @@ def _encode(
             start, stop = trim(data, starts[row, place] + 0, stops[row, place] + 0)
             if kind in (_CATEGORICAL, _ID):
                 if kind == _ID and start == stop:
-                    return row, at
+                    bad[row] = at + 1
                 n = _put(keys, values, n, base + category(data, start, stop, mark, kind != _ID), 1.0)
                 value = number(data, start, stop, mark) if scales[at, 2] else math.nan
                 if not math.isfinite(value):
@@ -158,12 +203,16 @@ def _encode(
             elif kind == _TEXT:
                 n += _words(data, start, stop, mark, base, keys[n:], values[n:])
                 continue
+            elif kind >= _LIST:
+                n += _elements(data, start, stop, mark, base, scales[at], keys[n:], values[n:])
+                continue
             else:
                 value = few_digits(data, start, stop) if kind == _NUMERIC else math.nan
                 if math.isnan(value) and start < stop:
                     value = _quantity(data, start, stop, mark, order, kind == _DATE)
                 if math.isinf(value):
-                    return row, at
+                    bad[row] = at + 1
+                    break
                 if math.isnan(value):
                     n = _put(keys, values, n, base + np.uint64(_NO_VALUE), 1.0)
                     continue
@@ -177,7 +226,6 @@ def _encode(
             elif plan[at, 3]:
                 n = _put(keys, values, n, base + np.uint64(_RANGES + math.floor(scaled * plan[at, 3])), 1.0)
         offsets[row + 1] = n
-    return -1, -1
 
 
 class SparseEncoder:
@@ -191,12 +239,13 @@ class SparseEncoder:
         self._slots = np.full(1 << (4 * len(pairs)).bit_length(), -1, np.int64)
         _index.run(self._keys, self._slots)
 
-    def __call__(self, rows: SparseRows) -> Features:
-        room = len(rows.keys) + len(rows.labels) * self._centred
-        offsets = np.zeros_like(rows.offsets)
+    def __call__(self, cells: Cells, faults: dict[int, str]) -> Features:
+        assert cells.sparse
+        room = len(cells.sparse[1]) + len(cells) * self._centred
+        offsets = np.zeros(len(cells) + 1, np.int64)
         keys, values = np.empty(room, np.uint64), np.empty(room, np.float32)
         counts, factor = self._scaling.counts, 1 / self._scaling.spread
-        _scale.run(rows.offsets, rows.keys, rows.values, counts, factor, self._slots, self._keys,
+        _scale.run(*cells.sparse, counts, factor, self._slots, self._keys,
                    self._scales, np.empty(self._centred), offsets, keys, values)  # fmt: skip
         return _fitted(offsets, keys, values)
 

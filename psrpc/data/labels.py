@@ -1,15 +1,17 @@
 """Labels: choosing the task and the classes, and reading label cells."""
 
+import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from psrpc.data.cells import Cells
+from psrpc.data.cells import BadRows, Cells
 from psrpc.data.jit import Array
 from psrpc.data.schema import Schema, Task, listing
-from psrpc.data.sources import ABSENT, SAMPLE_BYTES, Source
+from psrpc.data.sources import SAMPLE_BYTES
+from psrpc.data.table import ABSENT, Table
 from psrpc.data.values import MISSING
 from psrpc.errors import InvalidArgumentError
 
@@ -43,8 +45,9 @@ class _Label:
 
 @dataclass
 class Tally:
-    """The distinct labels met so far, up to just past MAX_CLASSES."""
+    """The distinct labels met so far, up to just past MAX_CLASSES. `strays` rows may be bad."""
 
+    strays: int = 1
     labels: dict[int, _Label] = field(default_factory=dict)
     rows: int = 0
     words: int = 0
@@ -70,7 +73,7 @@ class Tally:
     @property
     def numeric(self) -> bool:
         """A few words among numbers are faults, to be reported by line, rather than classes."""
-        return self.words <= max(1, self.rows // 1000) and self.rows > 3 * self.words
+        return self.words <= max(self.strays, self.rows // 1000) and self.rows > 3 * self.words
 
     def drop_stray(self) -> None:
         """A lone third label beside two common ones is a fault, to be reported by line, and not a class."""
@@ -162,62 +165,55 @@ def choose_classes(
 
 
 class LabelReader:
-    """Turns one file's label cells into `Examples.labels`."""
+    """Turns one table's label cells into `Examples.labels`."""
 
-    def __init__(self, source: Source, schema: Schema, required: bool) -> None:
-        if required and source.label_place == ABSENT:
+    def __init__(self, table: Table, schema: Schema, required: bool) -> None:
+        self._table, self._schema, self._required = table, schema, required
+        self.place, self._may_respell = table.place(schema, "label"), schema.task == "binary"
+        if required and self.place == ABSENT and schema.task != "implicit":
             raise InvalidArgumentError(
-                f"{source.path} lacks the label column {schema.label}; only predicting can do without it"
+                f"{table.name} lacks the label column {schema.label}; only predicting can do without it"
             )
-        self._source, self._schema, self._required = source, schema, required
-        self._may_respell = schema.task == "binary"
         self._use(identify(schema.classes))
 
     def _use(self, identities: list[int]) -> None:
         self._indices = np.argsort(np.array(identities, np.uint64))
         self._identities = np.array(identities, np.uint64)[self._indices]
 
-    def _respell(self) -> bool:
-        """Switch to another pair of synonyms, if the file uses it throughout and so has no third class."""
-        ours = identify(self._schema.classes)
-        pair = _pair_holding(set(ours))
-        if pair is None:
-            return False
-        tally = Tally()
-        for block in self._source.sample(SAMPLE_BYTES)[0]:
-            tally.add(block.cells, self._source.label_place)
-        theirs = _pair_holding(set(tally.labels))
-        if theirs is None or set(tally.labels) <= set(ours):
-            return False
-        self._use(identify(theirs if identify(pair) == ours else theirs[::-1]))
-        return True
+    def _respell(self, cells: Cells) -> None:
+        """Switch to another pair of synonyms, if the table uses it throughout and so has no third class."""
+        ours, tally = identify(self._schema.classes), Tally()
+        if pair := _pair_holding(set(ours)):
+            for block in [cells, *self._table.sample(SAMPLE_BYTES, BadRows(math.inf))[0]]:
+                tally.add(block, self.place)
+            if (theirs := _pair_holding(set(tally.labels))) and not set(tally.labels) <= set(ours):
+                self._use(identify(theirs if identify(pair) == ours else theirs[::-1]))
 
-    def __call__(self, cells: Cells) -> Array:
-        place = self._source.label_place
-        if place == ABSENT:
-            return np.full(len(cells), np.nan, np.float32)
-        found = cells.survey(place, as_label=True)
+    def __call__(self, cells: Cells, faults: dict[int, str]) -> Array:
+        """Adds to `faults` what is wrong with each label that is required."""
+        if self.place == ABSENT:
+            return np.full(len(cells), 1 if self._schema.task == "implicit" else np.nan, np.float32)
+        found = cells.survey(self.place, as_label=True)
         if self._schema.task == "regression":
             labels = np.where(np.abs(found.numbers) < 1e30, found.numbers, np.nan)
         else:
             at = np.searchsorted(self._identities, found.categories) % len(self._identities)
             labels = np.where(self._identities[at] == found.categories, self._indices[at], np.nan)
-        bad = np.isnan(labels)
-        if self._may_respell and (bad & (found.categories != MISSING)).any():
+        bad = np.isnan(labels).nonzero()[0] if self._required else ()
+        if self._may_respell and len(bad) and (found.categories[bad] != MISSING).any():
             self._may_respell = False
-            if self._respell():
-                return self(cells)
-        if self._required and bad.any():
-            row = int(bad.argmax())
-            fault = self._fault(cells.text(place, row), found.categories[row], found.numbers[row])
-            raise InvalidArgumentError(f"{cells.locate(row)}: {fault}")
+            self._respell(cells)
+            return self(cells, faults)
+        for row in map(int, bad):
+            faults[row] = self._fault(cells.text(self.place, row), found.categories[row], found.numbers[row])
         return labels.astype(np.float32)
 
     def _fault(self, text: str, identity: int, number: float) -> str:
         schema = self._schema
         if identity == MISSING:
-            column = f", or choose another column than {schema.label} with --label" if schema.label else ""
-            return f"the row has no label; fill it in or delete the row{column}"
+            other = f", or choose another column than {schema.label} with --label" if schema.label else ""
+            weights = ", or give --weight label if rows begin with label:weight" * (schema.format == "libsvm")
+            return f"the row has no label; fill it in or delete the row{other}{weights}"
         if np.isinf(number):
             return f"the label {text!r} could have a decimal mark or a thousands mark; save it with neither"
         if schema.task == "regression":

@@ -2,9 +2,8 @@
 
 import numpy as np
 
-from psrpc.data.features import LINEAR_RANGE
 from psrpc.data.jit import Array
-from psrpc.data.schema import Scale, Scaling
+from psrpc.data.schema import LINEAR_RANGE, Scale, Scaling
 
 _MAX_OWN_SCALES = 4096
 # A feature this many times larger or smaller than most gets a scale of its own.

@@ -1,17 +1,86 @@
 """What was decided about the training files, and how every later file is read."""
 
+import codecs
 import json
+import re
+import unicodedata
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
+from psrpc.data.values import EITHER, POINT
 from psrpc.errors import InvalidArgumentError
 
-# Saved models depend on hashing and scaling staying the same. Raise this whenever either changes.
-VERSION = 1
+# Saved models depend on hashing and scaling staying the same. Version 1 had no layout, weights or lists.
+VERSION = 2
+# Scaled values grow only logarithmically past this, so one wild value cannot wreck a model.
+LINEAR_RANGE = 8.0
 
-Task = Literal["binary", "multiclass", "regression"]
-Role = Literal["label", "numeric", "categorical", "text", "date", "ignored", "user", "item"]
+Format = Literal["libsvm", "libffm", "vw", "table"]
+Task = Literal["binary", "multiclass", "regression", "implicit"]
+Role = Literal[
+    "label", "weight", "numeric", "categorical", "text", "date", "list", "vector", "ignored", "user", "item"
+]
+FORMATS: dict[str, Format] = {
+    "libsvm": "libsvm", "libffm": "libffm", "vw": "vw", "csv": "table", "tsv": "table", "jsonl": "table",
+    "parquet": "table",
+}  # fmt: skip
+_DELIMITER_NAMES = {"tab": "\t", "\\t": "\t", "space": " ", "comma": ",", "semicolon": ";"}
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How files are read: the flags of these names. None leaves it open, and a `quote` of "" is none."""
+
+    format: str | None = None
+    encoding: str | None = None
+    header: bool | None = None
+    delimiter: str | None = None
+    quote: str | None = None
+    skip_bad_rows: int = 0
+
+    def __post_init__(self) -> None:
+        def settle(name: str, value: object, good: object, wanted: str) -> None:
+            if getattr(self, name) is not None:
+                if not good:
+                    flag = f"--{name.replace('_', '-')} {getattr(self, name)!s:.60}"
+                    raise InvalidArgumentError(f"{flag} is not {wanted}")
+                object.__setattr__(self, name, value)
+
+        format, delimiter = str(self.format).lower(), str(self.delimiter)
+        delimiter = _DELIMITER_NAMES.get(delimiter.lower(), delimiter)
+        quote = "" if str(self.quote).lower() == "none" else str(self.quote)
+        try:
+            encoding = (
+                codecs.lookup(str(self.encoding)).name
+                if self.encoding and "a".encode(self.encoding)
+                else None
+            )
+        except (LookupError, TypeError, ValueError):
+            encoding = None
+        count = self.skip_bad_rows
+        settle("format", format, format in FORMATS, f"one of {', '.join(FORMATS)}")
+        settle(
+            "encoding",
+            encoding and encoding.removesuffix("-sig"),
+            encoding,
+            "a text encoding, such as cp1252",
+        )
+        settle("header", self.header, isinstance(self.header, bool), "True or False")
+        settle(
+            "delimiter",
+            delimiter,
+            re.fullmatch(r"[^\r\n\da-zA-Z]{1,8}", delimiter),
+            "a character, tab or space",
+        )
+        settle(
+            "quote",
+            quote,
+            re.fullmatch(r"[!-/:-@\[-`{-~]?", quote) and quote != delimiter,
+            "a quote mark or none",
+        )
+        settle("skip_bad_rows", count, type(count) is int and count >= 0, "a whole number from 0")
 
 
 @dataclass(frozen=True)
@@ -62,10 +131,10 @@ class Schema:
     """Everything needed to turn a file into examples, decided from the training files alone.
 
     Attributes:
-        format: "table" covers CSV, TSV, `::` and Parquet files, which can stand in for each other.
+        format: "table" covers delimited text, JSON Lines, Parquet and frames, which can stand in for each other.
         classes: As spelled in the training files; (negative, positive) if binary, empty for regression.
         class_shares: The fraction of the sampled rows in each class.
-        label: The label column's name; None for LIBSVM and libffm.
+        label: The label column's name; None for formats with no columns, and for the implicit task.
         named: The columns have names, rather than only positions.
         partitions: Columns that exist only in folder names, and so are not read.
         ratings: Every example is exactly (user, item), both with value 1.
@@ -73,9 +142,13 @@ class Schema:
         estimated_rows: In all training files. Exact unless `sampled`.
         features_per_row: The mean number of keys in an example.
         row_norm: The root mean square length of a scaled example. Good learning rates vary inversely with it.
+        layout: That of the first training file, as are `decimal_mark` and `date_order`. Later files are
+            read in the same way, unless they show that they differ.
+        reading: The flags of the present run, which override `layout`.
+        skipped: Tells of the bad rows in the training files, if there are any.
     """
 
-    format: Literal["libsvm", "libffm", "table"]
+    format: Format
     task: Task
     classes: tuple[str, ...] = ()
     class_shares: tuple[float, ...] = ()
@@ -94,6 +167,16 @@ class Schema:
     sampled: bool = False
     features_per_row: float = 0.0
     row_norm: float = 1.0
+    weight_mean: float = 1.0
+    layout: Reading = Reading()
+    decimal_mark: int = POINT
+    date_order: int = EITHER
+    reading: Reading = Reading()
+    skipped: str = ""
+
+    @property
+    def features(self) -> list[Column]:
+        return [column for column in self.columns if column.role not in ("label", "weight", "ignored")]
 
     def to_json(self) -> str:
         return json.dumps({"version": VERSION, **asdict(self)}, allow_nan=False)
@@ -104,7 +187,7 @@ class Schema:
             fields: dict[str, Any] = json.loads(text)
             fields.update({k: tuple(v) for k, v in fields.items() if isinstance(v, list)})
             version = fields.pop("version")
-            if version == VERSION:
+            if version in (1, VERSION):
                 scaling = fields["scaling"]
                 scaling.update(
                     keys=tuple(scaling["keys"]), scales=tuple(Scale(**s) for s in scaling["scales"])
@@ -113,17 +196,19 @@ class Schema:
                     Column(**{**c, "scale": c["scale"] and Scale(**c["scale"])}) for c in fields["columns"]
                 )
                 fields.update(scaling=Scaling(**scaling), columns=columns)
+                fields.update({name: Reading(**fields.get(name, {})) for name in ("layout", "reading")})
                 return Schema(**fields)
         except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
             raise InvalidArgumentError(f"the feature settings are damaged ({error!r}); train again") from None
         raise InvalidArgumentError(
-            f"the feature settings have version {version!r} and this psrpc reads version {VERSION}; "
+            f"the feature settings have version {version!r} and this psrpc reads up to {VERSION}; "
             "use the psrpc release that wrote them"
         )
 
     def describe(self) -> list[str]:
         """Say what was decided and which flag changes it. The lines hold users' text: print them as is."""
-        kind = {"libsvm": "LIBSVM", "libffm": "libffm", "table": f"{len(self.columns)} columns"}[self.format]
+        kind = {"libsvm": "LIBSVM", "libffm": "libffm", "vw": "Vowpal Wabbit"}.get(self.format)
+        kind = kind or f"{len(self.columns)} columns"
         if self.columns and not self.named:
             kind += " with no header, named by position"
         rows = f"{'about ' if self.sampled else ''}{self.estimated_rows:,} rows"
@@ -131,12 +216,19 @@ class Schema:
         if self.label is not None:
             guess = "a guess; " if any(c.role == "label" and c.reason for c in self.columns) else ""
             lines.append(f"Label: column {listing([self.label])} ({guess}change with --label)")
+        if self.skipped:
+            lines.append(f"Skipped: {self.skipped}")
+        if self.weighted:
+            names = [f"column {column.name}" for column in self.columns if column.role == "weight"]
+            lines.append(f"Weights: {listing(names) or 'after the labels'}, mean {self.weight_mean:.4g}")
         if self.partitions:
             lines.append(f"Not read: {listing(self.partitions)} (only in folder names; write into the files)")
         lines.append(f"Task: {self._describe_task()}")
         return lines + (self._describe_columns() if self.columns else [f"Values: {self._describe_scaling()}"])
 
     def _describe_task(self) -> str:
+        if self.task == "implicit":
+            return "implicit, from pairs of a user and an item"
         if self.task == "regression":
             span = f"{self.label_min:g} to {self.label_max:g}, mean {self.label_mean:.4g}"
             return f"regression, labels {span}" + ("" if self.ratings else " (change with --task)")
@@ -153,6 +245,8 @@ class Schema:
             "categorical": "Categorical, hashed: {} (change with --numeric or --ignore)",
             "text": "Text, hashed word by word: {} (change with --categorical or --ignore)",
             "date": "Dates, as trend, month, weekday and hour: {} (change with --categorical or --ignore)",
+            "list": "Lists, hashed element by element: {} (change with --ignore)",
+            "vector": "Lists of numbers, scaled: {} (change with --categorical or --ignore)",
             "ignored": "Ignored: {}" + ("" if self.ratings else " (use with --categorical or --numeric)"),
         }
         lines = []
@@ -169,6 +263,20 @@ class Schema:
         if self.scaling.keys:
             return f"{len(self.scaling.keys):,} features are scaled one by one; any others are {rest}"
         return rest
+
+
+def plain_name(name: str) -> str:
+    """Column names match whatever their case, accents' encoding, spaces, hyphens and underscores."""
+    return re.sub(r'[\s_\-"#]+', "", unicodedata.normalize("NFKC", name)).casefold()
+
+
+def distinct_names(names: Sequence[str]) -> list[str]:
+    """Give blank and repeated names a name of their own."""
+    seen, result = Counter[str](), []
+    for name in (" ".join(name.split()) or "unnamed" for name in names):
+        seen[plain := plain_name(name)] += 1
+        result.append(name if seen[plain] == 1 else f"{name} ({seen[plain]})")
+    return result
 
 
 def listing(names: Sequence[str], most: int = 20) -> str:

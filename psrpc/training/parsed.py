@@ -1,10 +1,10 @@
 """Keeps small data parsed between a worker's passes, where parsing would be most of the work."""
 
-import os
 import threading
 from collections.abc import Iterator
 
 from psrpc.data import Examples, Schema, Split, read
+from psrpc.data.files import file_version
 
 MOST_BYTES = 2**26
 
@@ -19,13 +19,10 @@ class ParsedSplits:
         self._bytes = 0
 
     def read(self, split: Split, schema: Schema) -> Iterator[Examples]:
-        if schema.estimated_rows * 12 * (schema.features_per_row + 1) > MOST_BYTES or not os.path.isfile(
-            split.path
-        ):
+        if schema.estimated_rows * 12 * (schema.features_per_row + 1) > MOST_BYTES:
             yield from read(split, schema)
             return
-        status = os.stat(split.path)
-        key = split, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+        key = split, file_version(split.path)
         with self._lock:
             if schema != self._schema:
                 self._schema, self._blocks, self._bytes = schema, {}, 0

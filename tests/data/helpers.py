@@ -3,7 +3,7 @@ import random
 import numpy as np
 import pytest
 
-from psrpc.data import Examples, infer_schema, make_splits, read
+from psrpc.data import Examples, Reader, Schema, infer_schema, make_splits, read
 from psrpc.errors import InvalidArgumentError
 
 HEADER = ["city", "age", "spend", "joined", "label"]
@@ -37,6 +37,11 @@ def load(path, schema=None, target_bytes=1 << 24, **options):
     return concatenate([block for split in splits for block in read(split, schema, **options)])
 
 
+def predicted(schema, data, **reading):
+    """The examples that a saved model would score."""
+    return concatenate(list(Reader(Schema.from_json(schema.to_json()), **reading).read(data)))
+
+
 def roles(schema):
     return {column.name: column.role for column in schema.columns}
 
@@ -58,6 +63,10 @@ def concatenate(blocks):
         return np.concatenate([np.empty(0, dtype), *(getattr(block, field) for block in blocks)])
 
     offsets = np.cumsum(np.concatenate([[0], *(np.diff(block.offsets) for block in blocks)]))
-    return Examples(
-        joined("labels", np.float32), offsets, joined("keys", np.uint64), joined("values", np.float32)
+    weights = joined("weights", np.float32) if blocks and blocks[0].weights is not None else None
+    labels, keys, values = (
+        joined("labels", np.float32),
+        joined("keys", np.uint64),
+        joined("values", np.float32),
     )
+    return Examples(labels, offsets, keys, values, weights)

@@ -3,8 +3,8 @@ import random
 import numpy as np
 import pytest
 
-from psrpc.data import infer_schema
-from tests.data.helpers import assert_same, load, refused, roles, shop, text
+from psrpc.data import Reader, column_keys, infer_schema
+from tests.data.helpers import assert_same, concatenate, load, refused, roles, shop, text
 
 WORDS = ["red", "green", "blue", "fast", "slow", "cheap", "dear", "good", "bad"]
 
@@ -153,9 +153,35 @@ def test_typographic_marks_part_words_as_plain_ones_do(write):
     assert_same(load(write(sentences("\u2019", "\u2014")), schema), expected)
 
 
-def test_a_blank_row_that_would_shift_later_predictions_is_reported(write, caplog):
-    schema = infer_schema([write("a,b,label\n" + "x,1,0\ny,2,1\n" * 5)])
-    assert len(load(write("a,b\nx,1\nNA,\ny,2\n"), schema, labels="optional")) == 3
-    assert not caplog.text
-    assert len(load(write("a,b\nx,1\n,\ny,2\n"), schema, labels="optional")) == 2
-    assert "no prediction (1 of them)" in caplog.text
+def test_a_doubtful_label_is_not_guessed(write):
+    path = write(table(["mood", "remark"], lambda r, i: [i % 2, " ".join(r.sample(WORDS, 5))]))
+    with refused("cannot tell which column is the label.*give --label with one of mood, remark"):
+        infer_schema([path])
+    assert roles(infer_schema([path], label="mood")) == {"mood": "label", "remark": "text"}
+    with refused("give --label"):
+        infer_schema([write(table(["won", "bid", "auction_id"], lambda r, i: [i % 2, r.random(), 7 * i]))])
+
+
+def test_pairs_with_no_rating_need_the_implicit_task(write):
+    ones = write(table(["user", "item", "rating"], lambda r, i: [*rating(r, i)[:2], 1]))
+    pairs = write(table(["user", "item"], lambda r, i: rating(r, i)[:2]))
+    for path in (ones, pairs):
+        with refused("--task implicit"):
+            infer_schema([path], ratings=True)
+        schema = infer_schema([path], ratings=True, task="implicit")
+        assert (schema.task, schema.label) == ("implicit", None)
+        assert load(path, schema).labels.tolist() == [1] * 400
+        assert_same(load(ones, schema), load(pairs, schema))
+
+
+def test_ids_keep_their_text_and_give_their_keys(write):
+    path = write("user,item,rating\nAnn,007,1\nann,Amélie,2\nBo,7,NA\nAnn,12345678901234567890,3\n")
+    schema = infer_schema([path], ratings=True, skip_bad_rows=1)
+    reader = Reader(schema, "required", ids=True, skip_bad_rows=1)
+    keys = concatenate(list(reader.read(path))).keys.tolist()
+    assert [reader.ids["user"][key] for key in keys[::2]] == ["Ann", "ann", "Ann"]
+    assert [reader.ids["item"][key] for key in keys[1::2]] == ["007", "Amélie", "12345678901234567890"]
+    assert column_keys(schema, "item", [7, "Amélie", 12345678901234567890]).tolist() == keys[1::2]
+    assert column_keys(schema, 1, ["Ann", "ann"]).tolist() == keys[:4:2]
+    with refused("column rating is label, so it has no ids"):
+        column_keys(schema, "rating", [1])

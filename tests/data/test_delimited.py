@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from psrpc.data import infer_schema
-from psrpc.data.cells import MAX_COLUMNS
+from psrpc.data.table import MAX_COLUMNS
 from tests.data.helpers import HEADER, assert_same, load, refused, roles, shop, shop_rows, text
 
 ROWS = shop_rows()
@@ -111,6 +111,7 @@ def test_a_totals_row_is_not_an_example(write):
     rows = "".join(f"shop{i % 5},{i * 1.5}\n" for i in range(30))
     with refused("line 32: the last row holds totals"):
         load(write(f"shop,sales\n{rows}Total,652.5\n"))
+    assert len(load(write(f"shop,sales\n{rows}Sum,7\n"))) == 31
     assert len(load(write(f"shop,sales\nTotal,1\n{rows}Total,2\n"))) == 32
 
 

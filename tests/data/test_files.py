@@ -5,12 +5,16 @@ import random
 import tracemalloc
 import zipfile
 
+import fsspec
 import pyarrow as pa
+import pyarrow.csv
+import pyarrow.parquet
 import pytest
 
 from psrpc.data import find_files, infer_schema, make_splits, read
-from psrpc.data.files import CHUNK_BYTES, MAX_ROW_BYTES
-from tests.data.helpers import assert_same, load, refused, shop
+from psrpc.data.files import CHUNK_BYTES
+from psrpc.data.text import MAX_ROW_BYTES
+from tests.data.helpers import assert_same, load, predicted, refused, shop
 
 CODECS = ["gzip", "bz2", "zstd", "lz4", "xz", "zip"]
 SPARSE = "".join(f"{i % 2} {i}:1 {i + 7}:0.5\n" for i in range(200))
@@ -48,8 +52,8 @@ def test_what_is_not_a_data_file_is_refused(tmp_path):
         find_files([tmp_path / "*.csv"])
     with refused("holds no data files"):
         find_files([tmp_path])
-    with refused("is a URL"):
-        find_files(["s3://bucket/rows.csv"])
+    with refused("cannot read nosuch://bucket/rows.csv.*Protocol not known"):
+        find_files(["nosuch://bucket/rows.csv"])
     os.mkfifo(tmp_path / "pipe")
     with refused("not a regular file"):
         find_files([tmp_path / "pipe"])
@@ -78,12 +82,11 @@ def test_joined_archives_are_read_to_the_end(write, codec):
         ("", "is empty"),
         ("x,y\n", "no rows to train on"),
         ("1\n0\n1\n", "both a label and a feature"),
-        (shop().encode("utf-16"), "UTF-16"),
-        ((shop() + "Köln,1,1,,1\n").encode("latin-1"), "line 62: the text is not UTF-8"),
+        (shop().encode("utf-16"), "give --encoding utf-16"),
+        ((shop() + "Köln,1,1,,1\n").encode("latin-1"), "line 62: the text is not UTF-8.*--encoding"),
         (zipped({"a": shop(), "b": shop()}), "just one file"),
-        ('{"x": 1, "y": 0}\n{"x": 2, "y": 1}\n', "JSON"),
+        ('[{"x": 1, "y": 0},\n{"x": 2, "y": 1}]\n', "one JSON document; write one object on each line"),
         ("% About\n@RELATION r\n@attribute x real\n@data\n1,0\n2,1\n", "ARFF"),
-        ("1 |f a:1 b |g c\n-1 |f a:2 |g d\n", "Vowpal Wabbit"),
         ("<!DOCTYPE html>\n<p>Sign in, please</p>\n", "HTML"),
     ],
     ids=lambda value: value[:12] if isinstance(value, str) else "bytes",
@@ -91,6 +94,58 @@ def test_joined_archives_are_read_to_the_end(write, codec):
 def test_files_that_are_not_data_are_named_for_what_they_are(write, content, message):
     with refused(message):
         load(write(content))
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16", "utf-8-sig"])
+@pytest.mark.parametrize("packed", [False, True])
+def test_an_encoding_is_named_once_and_remembered(write, encoding, packed):
+    content = shop().replace("Rome", "Köln")
+    path = write(lzma.compress(content.encode(encoding), preset=0) if packed else content.encode(encoding))
+    schema, expected = infer_schema([path], encoding=encoding.upper()), load(write(content))
+    assert_same(load(path, schema, target_bytes=100), expected)
+    assert_same(predicted(schema, path), expected)
+    assert_same(predicted(schema, write(content), encoding="utf-8"), expected)
+
+
+def test_a_wrong_encoding_is_refused(write):
+    with refused("is not ascii text.*--encoding"):
+        infer_schema([write(shop() + "Köln,1,1,,1\n")], encoding="ascii")
+    for name in ("klingon", "hex"):
+        with refused(f"--encoding {name} is not a text encoding"):
+            infer_schema([write(shop())], encoding=name)
+
+
+def test_zstandard_may_begin_with_a_skippable_frame(write):
+    frame = b"\x50\x2a\x4d\x18\x04\0\0\0size" + compress(SPARSE, "zstd")
+    assert_same(load(write(frame * 2)), load(write(SPARSE * 2)))
+
+
+@pytest.mark.parametrize("pattern", ["", "/*/*.csv", "/day=1"])
+def test_a_delta_lake_table_is_refused(write, tmp_path, pattern):
+    write(shop(), "t/day=1/a.csv")
+    write("{}", "t/_delta_log/0.json")
+    with refused("_delta_log"):
+        find_files([f"{tmp_path}/t{pattern}"])
+
+
+def test_files_may_be_urls(write, tmp_path):
+    fs, root = fsspec.filesystem("memory"), f"memory://{tmp_path}"
+    expected = load(local := write(shop()))
+    fs.pipe(
+        {
+            f"{root}/a.csv": shop().encode(),
+            f"{root}/b/c.gz": compress(shop(), "gzip"),
+            f"{root}/_SUCCESS": b"",
+        }
+    )
+    with fs.open(f"{root}/b/d.parquet", "wb") as file:
+        pa.parquet.write_table(pa.csv.read_csv(local), file)
+    paths = find_files([root])
+    assert paths == [f"{root}/{name}" for name in ("a.csv", "b/c.gz", "b/d.parquet")]
+    assert find_files([f"{root}/b/*.gz"]) == paths[1:2]
+    for path in paths:
+        assert_same(load(path, target_bytes=300), expected)
+    fs.rm(root, recursive=True)
 
 
 SHAPES = {

@@ -5,7 +5,7 @@ import pytest
 from sklearn.datasets import dump_svmlight_file
 
 from psrpc.data import Schema, infer_schema
-from tests.data.helpers import load, refused
+from tests.data.helpers import assert_same, load, predicted, refused
 
 UNSCALED = Schema("libsvm", "regression")
 
@@ -45,7 +45,7 @@ def test_libffm_fields_keep_equal_indices_apart(write):
 
 @pytest.mark.parametrize(
     "item",
-    ["3:x", "3:", "3", "-3:1", "3:nan", "3:inf", "3:1e999", "3:0,5", "1:2:3", "18446744073709551616:1"],
+    ["3:x", "3:", "3", "-3:1", "3:inf", "3:1e999", "3:0,5", "1:2:3", "18446744073709551616:1"],
 )
 def test_a_bad_item_is_reported_by_line(write, item):
     path = write("# top\n" + "1 1:1\n0 2:1\n" * 5 + f"1 1:1 {item} 9:1\n")
@@ -83,6 +83,56 @@ def test_word_counts_give_rows_of_length_one(write):
     rows = [" ".join(f"{word}:{count}" for word, count in zip(*d, strict=True)) for d in documents]
     found = load(write("".join(f"{i % 2} {row}\n" for i, row in enumerate(rows))))
     np.testing.assert_allclose(np.add.reduceat(found.values**2, found.offsets[:-1]), 1, rtol=1e-5)
+
+
+def test_nan_is_no_value(write):
+    assert_same(load(write("1 1:1 2:nan\n0 2:NaN 3:1\n")), load(write("1 1:1\n0 3:1\n")))
+
+
+@pytest.mark.parametrize("labels", [("0", "1"), ("-1", "+1"), ("3", "1", "2"), ("0.5", "2", "7.25")])
+@pytest.mark.parametrize("item", ["{}:1", "0:{}:1"], ids=["libsvm", "libffm"])
+def test_a_weight_may_follow_the_label(write, labels, item):
+    rows = [(labels[i % len(labels)], 1 + i % 4, item.format(2 + i % 5)) for i in range(24)]
+    path = write("".join(f"{label}:{weight} {item}\n" for label, weight, item in rows))
+    plain = write("".join(f"{label} {item}\n" for label, _, item in rows))
+    schema = infer_schema([path])
+    found = load(path, schema)
+    assert found.weights.tolist() == [weight for _, weight, _ in rows] and schema.weight_mean == 2.5
+    assert_same(found, load(plain))
+    for same in (path, plain):
+        assert_same(predicted(schema, same), found)
+
+
+def test_features_are_not_taken_for_labels_and_weights(write):
+    schema = infer_schema([write("1:2 11:1\n0:1 12:1\n")])
+    assert predicted(schema, write("11:1 12:1\n12:1\n")).keys.tolist() == [11, 12, 12]
+    even = write("1:2 11:1\n0:2 12:1\n")
+    with refused("line 1: the row has no label.*--weight label"):
+        infer_schema([even])
+    assert load(even, infer_schema([even], weight="label")).weights.tolist() == [2, 2]
+    with refused("could be a feature, or a label and a weight"):
+        predicted(infer_schema([write("0.5:2 11:1\n2:1 12:1\n3:1 12:1\n")]), write("3:1 11:1\n"))
+
+
+VW = "1 |user ann age:0.5 |ad ann\n-1 2.5 'second |user bo\n\n1 third|user:2 ann age:.25 zero:0|ad:1 x\n-1 | bo\n"
+
+
+def test_vowpal_wabbit_rows_have_namespaces_values_weights_and_tags(write):
+    assert infer_schema([write(VW)]).format == "vw"
+    found = load(write(VW), Schema("vw", "regression", weighted=True))
+    assert (found.labels.tolist(), found.weights.tolist()) == ([1, -1, 1, -1], [1, 2.5, 1, 1])
+    assert (found.offsets.tolist(), found.values.tolist()) == ([0, 3, 4, 7, 8], [1, 0.5, 1, 1, 2, 0.5, 1, 1])
+    assert found.keys[4:6].tolist() == found.keys[:2].tolist() and len(set(found.keys)) == 6
+    unlabelled = predicted(Schema("vw", "regression"), write("|user ann\n'tag |ad ann\n|\n"))
+    assert (unlabelled.keys.tolist(), len(unlabelled)) == (found.keys[[0, 2]].tolist(), 3)
+
+
+@pytest.mark.parametrize(
+    "line", ["1 |f a:x", "1 a b", "1 2 3 |f a", "1:0.5 |f a", "1 |f:1e99 a:1e99", "1 -2 |f a"]
+)
+def test_a_bad_vowpal_wabbit_row_is_reported_by_line(write, line):
+    with refused("line 6: "):
+        load(write(f"{VW}{line}\n"))
 
 
 def test_column_flags_need_columns(write):

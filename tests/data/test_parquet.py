@@ -6,7 +6,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from psrpc.data import find_files, infer_schema, make_splits
+from psrpc.data import column_keys, find_files, infer_schema, make_splits
 from tests.data.helpers import HEADER, assert_same, load, refused, roles, shop, shop_rows, text
 
 CITY, AGE, SPEND, JOINED, LABEL = map(list, zip(*shop_rows(), strict=True))
@@ -65,13 +65,37 @@ def test_nulls_and_nans_are_empty_cells(write, parquet):
     assert_same(load(path), load(write(text([HEADER, *rows]))))
 
 
-def test_lists_records_and_null_columns_are_left_out_aloud(parquet):
-    path = parquet(tags=[["a"]] * 60, place=[{"x": 1}] * 60, nothing=pa.nulls(60))
+def test_records_and_null_columns_are_left_out_aloud(parquet):
+    path = parquet(place=[{"x": 1}] * 60, grid=[[[1]]] * 60, nothing=pa.nulls(60))
     schema = infer_schema([path])
-    assert "tags (lists or records), place (lists or records), nothing (empty)" in schema.describe()[-1]
+    assert "place (records), grid (records), nothing (empty)" in schema.describe()[-1]
     assert_same(load(path, schema), load(parquet()))
-    with refused("column tags holds list"):
-        infer_schema([path], categorical=["tags"])
+    with refused("column place holds records"):
+        infer_schema([path], categorical=["place"])
+
+
+@pytest.mark.parametrize(
+    "kind", [pa.list_(pa.string()), pa.large_list(pa.string()), pa.list_(pa.int64())], ids=str
+)
+@pytest.mark.parametrize("flags", [{}, {"categorical": ["tags"]}])
+def test_each_element_of_a_list_has_a_key(write, kind, flags):
+    lists = [["1", "2"], ["2"], [], None, ["3", "1", "2"]]
+    tags = pa.array(lists).cast(kind)
+    pq.write_table(pa.table({"tags": tags, "label": [0, 1, 0, 1, 1]}), path := write(""))
+    schema = infer_schema([path], **flags)
+    found = load(path, schema)
+    assert found.offsets.tolist() == [0, 2, 3, 3, 3, 6] and set(found.values) == {1}
+    assert found.keys.tolist() == column_keys(schema, "tags", [1, 2, 2, 3, 1, 2]).tolist()
+    with refused("column tags holds single values"):
+        load(write("tags,label\n1|2,0\n"), schema)
+
+
+def test_a_list_of_fractions_is_a_vector(write):
+    vectors = pa.array([[0.5, -1.5], [2.5, None], [0.0, 1.0]], pa.list_(pa.float32(), 2))
+    pq.write_table(pa.table({"v": vectors, "label": [0, 1, 0]}), path := write(""))
+    found = load(path)
+    assert found.keys[0] == found.keys[2] != found.keys[1] == found.keys[4]
+    assert found.values[[1, 2, 4]] / found.values[0] == pytest.approx([-3, 5, 2])
 
 
 def test_splits_cover_each_row_once(parquet):

@@ -24,7 +24,7 @@ def test_settings_survive_json(write, content):
 
 
 @pytest.mark.parametrize(
-    ("saved", "message"), [('{"version": 2}', "version 2"), ('{"version": 1}', "damaged"), ("[", "damaged")]
+    ("saved", "message"), [('{"version": 3}', "version 3"), ('{"version": 1}', "damaged"), ("[", "damaged")]
 )
 def test_unreadable_settings_are_refused(saved, message):
     with refused(message):

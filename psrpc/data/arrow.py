@@ -1,0 +1,155 @@
+"""Parquet files and data frames. Values are spelled as text, so that they read exactly as in a CSV export."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet
+
+from psrpc.data.cells import FORM, UNIT, BadRows, Cells
+from psrpc.data.files import CHUNK_BYTES, Split, open_file
+from psrpc.data.schema import Role, plain_name
+from psrpc.data.table import Table
+from psrpc.errors import InvalidArgumentError
+
+_BATCH_CELLS = 200_000
+
+
+def _nesting(kind: Any) -> Role | None:
+    kind = getattr(kind, "storage_type", kind)  # UUIDs and other extension types.
+    if not pa.types.is_nested(kind):
+        return None
+    flat = "list" in str(kind).partition("<")[0] and not (_nesting(kind.value_type) or "binary" in str(kind))
+    return "list" if flat else "ignored"
+
+
+def _spelled(column: Any) -> Any:
+    column = getattr(column, "storage", column)
+    if pa.types.is_dictionary(column.type):
+        return _spelled(column.dictionary).take(column.indices)
+    if pa.types.is_nested(column.type):
+        offsets = np.r_[0, pc.list_value_length(column).fill_null(0).to_numpy().cumsum()].astype(np.int32)
+        items = _spelled(pc.list_flatten(column)).fill_null("NA")
+        return pc.binary_join(pa.ListArray.from_arrays(offsets, items), UNIT)
+    if pa.types.is_timestamp(column.type) and column.type.tz:
+        column = column.cast(pa.timestamp(column.type.unit))  # UTC, which needs no table of zones.
+    if "binary" in str(column.type):
+        return column.cast(pa.binary())
+    column = column.cast(pa.string())
+    return column if bytes(column.buffers()[2] or b"").isascii() else pc.utf8_normalize(column, FORM)
+
+
+class _ArrowTable(Table):
+    def __init__(self, name: str, schema: Any, rows: int, size: int) -> None:
+        self.name, self.names, self.width, self.filled = name, schema.names, len(schema), len(schema)
+        if len({plain_name(name) for name in schema.names}) < self.width:
+            raise InvalidArgumentError(f"{name} has two columns with the same name; rename one")
+        self.nested = {i: role for i, kind in enumerate(schema.types) if (role := _nesting(kind))}
+        self._row_bytes = max(4 * self.width, size // max(1, rows), 1)
+        self._batch_rows = max(1, min(CHUNK_BYTES // self._row_bytes, _BATCH_CELLS // max(1, self.width)))
+
+    def _cells(self, batch: Any, first_row: int) -> Cells:
+        """Lay the columns end to end, so that one kernel call can reach every cell."""
+        columns = [
+            _spelled(batch.column(name)).view(pa.binary())
+            if i in self.wanted
+            else pa.nulls(len(batch), pa.binary())
+            for i, name in enumerate(self.names or ())
+        ]
+        _, offsets, data = pa.concat_arrays(columns).buffers()
+        ends = np.frombuffer(offsets, np.int32, self.width * len(batch) + 1)
+        starts, stops = (side.reshape(self.width, -1).T.copy() for side in (ends[:-1], ends[1:]))
+        data = np.frombuffer(data or b"", np.uint8)
+        return Cells(data, starts, stops, lambda row: f"{self.name}, row {first_row + row}", order=self.order)
+
+
+class FrameTable(_ArrowTable):
+    def __init__(self, frame: Any) -> None:
+        super().__init__("the data frame", frame.schema, len(frame), frame.get_total_buffer_size())
+        self._frame = frame
+
+    def read(self, split: Split | None, bad: BadRows) -> Iterator[Cells]:
+        first_row = 1
+        for batch in filter(len, self._frame.to_batches(self._batch_rows)):
+            yield self._cells(batch, first_row)
+            first_row += len(batch)
+
+
+class ParquetTable(_ArrowTable):
+    def __init__(self, path: str) -> None:
+        self.name = path
+        with self._open() as file:
+            groups = [file.metadata.row_group(i) for i in range(file.num_row_groups)]
+            self._rows = [group.num_rows for group in groups]
+            super().__init__(path, file.schema_arrow, sum(self._rows), sum(g.total_byte_size for g in groups))
+
+    @contextmanager
+    def _open(self) -> Iterator[Any]:
+        with open_file(self.name) as raw:
+            try:
+                yield pyarrow.parquet.ParquetFile(raw, pre_buffer=False, buffer_size=64 << 10)
+            except pa.ArrowException as error:
+                raise InvalidArgumentError(
+                    f"{self.name} is damaged or cut short ({error}); copy it again"
+                ) from None
+
+    def splits(self, target_bytes: int) -> list[Split]:
+        splits, start, size = [], 0, 0
+        for group, rows in enumerate(self._rows, 1):
+            size += rows * self._row_bytes
+            if size >= target_bytes or group == len(self._rows):
+                splits.append(Split(self.name, start, group))
+                start, size = group, 0
+        return splits
+
+    def read(self, split: Split | None, bad: BadRows) -> Iterator[Cells]:
+        if split and split.stop > len(self._rows):
+            raise InvalidArgumentError(f"{self.name} has shrunk since the job began; run it again")
+        with self._open() as file:
+            for group in range(split.start, split.stop) if split else range(len(self._rows)):
+                yield from (self._cells(*batch) for batch in self._batches(file, group, self._batch_rows))
+
+    def sample(self, budget_bytes: int, bad: BadRows) -> tuple[list[Cells], float]:
+        total, budget = sum(self._rows), max(1, budget_bytes // self._row_bytes)
+        if total <= 2 * budget:
+            return list(self.read(None, bad)), 1.0
+        full = [group for group, rows in enumerate(self._rows) if rows]
+        groups = sorted({full[i * (len(full) - 1) // 15] for i in range(16)})
+        share, blocks = max(1, budget // len(groups)), []
+        with self._open() as file:
+            for group in groups:
+                # A row group cannot be sought in. Take the front of each batch, for a bounded distance.
+                reach = min(self._rows[group], 64 * share)
+                rows = min(max(share, reach // 16), 8 * CHUNK_BYTES // self._row_bytes + 1)
+                for _, (batch, first_row) in zip(
+                    range(0, reach, rows), self._batches(file, group, rows), strict=False
+                ):
+                    blocks.append(self._cells(batch.slice(0, share * rows // reach + 1), first_row))
+        return blocks, max(1.001, total / sum(map(len, blocks)))
+
+    def _batches(self, file: Any, group: int, rows: int) -> Iterator[tuple[Any, int]]:
+        names = [name for i, name in enumerate(self.names or ()) if i in self.wanted]
+        first_row = sum(self._rows[:group]) + 1
+        for batch in file.iter_batches(rows, [group], names, use_threads=False):
+            yield batch, first_row
+            first_row += len(batch)
+
+
+def as_table(frame: Any) -> Any:
+    """An Arrow table or, if a pandas column mixes types, a list of dicts. A pandas index is not a column."""
+    if not hasattr(frame, "iloc"):
+        return pa.table(frame)
+    if frame.ndim != 2 or not frame.columns.is_unique:
+        raise InvalidArgumentError("give a DataFrame whose columns each have a name of their own")
+    try:
+        return pa.Table.from_pandas(frame, preserve_index=False, nthreads=1).replace_schema_metadata()
+    except (pa.ArrowException, OverflowError):
+        return frame.to_dict("records")
+
+
+def write_parquet(table: Any, path: str) -> None:
+    # Small row groups, so that workers can share them out.
+    pyarrow.parquet.write_table(table, path, row_group_size=1 << 16)

@@ -1,0 +1,222 @@
+"""Settling a delimited file's delimiter, quoting and header: by flags, by the model, or by its first lines."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from itertools import pairwise
+from statistics import median_high
+from typing import NamedTuple
+
+import numpy as np
+
+from psrpc.data.cells import Cells
+from psrpc.data.columns import is_usual_name
+from psrpc.data.parser import split_rows, with_one_byte
+from psrpc.data.schema import Reading, Schema, listing, plain_name
+from psrpc.data.text import Text
+from psrpc.data.values import EITHER, NO_NUMBER
+from psrpc.errors import InvalidArgumentError
+
+_DELIMITERS = ("\t", "::", ";", ",", "|")
+_HEAD_LINES = 200
+_MAX_TITLE_ROWS = 30
+
+
+class _Row(NamedTuple):
+    cells: list[str]
+    filled: list[str]
+    first_line: int
+    stop_line: int
+
+
+class _Trial:
+    """The first rows that are not empty, as one delimiter cuts them.
+
+    Attributes:
+        width: The most common number of cells above 1, which `share` of the rows have.
+        header: The number of the first row that holds most of the `known` names.
+    """
+
+    def __init__(self, lines: list[bytes], delimiter: str, schema: Schema, known: Collection[str]) -> None:
+        text, byte = with_one_byte(b"".join(lines), delimiter)
+        quote = _choose_quote(text, delimiter, byte, schema)
+        self.layout = replace(schema.reading, delimiter=delimiter, quote=quote, skip_bad_rows=0)
+        found = split_rows(text, byte, b'"' if quote is None else quote.encode())
+        data = Cells(found.data, found.ends[:-1, None] + 1, found.ends[1:, None])
+        self.rows: list[_Row] = []
+        for row in np.flatnonzero(found.filled):
+            cells = [data.text(0, at) for at in range(*found.firsts[row : row + 2])]
+            self.rows.append(_Row(cells, [cell for cell in cells if cell], *found.lines[row : row + 2]))
+        widths = Counter(len(row.cells) for row in self.rows if len(row.cells) > 1)
+        self.width = max(widths, key=widths.__getitem__, default=1)
+        titles = next((i for i, row in enumerate(self.rows) if len(row.cells) > 1), 0)
+        self.share = widths[self.width] / max(1, len(self.rows) - titles / 2)
+        features = {plain_name(column.name) for column in schema.features if schema.named} or known
+        hits = [{plain_name(cell) for cell in row.filled} for row in self.rows[:_MAX_TITLE_ROWS]]
+        self.header = next(
+            (
+                i
+                for i, names in enumerate(hits)
+                if len(names & set(known)) > len(known) / 2 or (known and set(features) <= names)
+            ),
+            None,
+        )
+
+
+def _choose_quote(text: bytes, delimiter: str, byte: bytes, schema: Schema) -> str | None:
+    """None stands for the double quote, where nothing says otherwise."""
+    if schema.reading.quote is not None:
+        return schema.reading.quote
+    lines = [line.split(byte) for line in text.splitlines() if line.strip()]
+    even = len(set(map(len, lines[1:]))) <= 1
+    if (
+        delimiter == schema.layout.delimiter
+        and schema.layout.quote is not None
+        and (schema.layout.quote or even)
+    ):
+        return schema.layout.quote
+    if delimiter in ("::", " ", ",", ";"):
+        return None if delimiter in (",", ";") else ""
+    # Programs that write tabs often leave quotes unescaped: "Hello," she said
+    opening = [cell.rstrip() for line in lines for cell in line if cell.startswith(b'"')]
+    unclosed = even and byte in text and any(cell.count(b'"') & 1 for cell in opening)
+    return "" if unclosed or any(re.match(rb'"(?:[^"]|"")*+"(?!$)', cell) for cell in opening) else None
+
+
+def _choose_delimiter(lines: list[bytes], schema: Schema, known: Collection[str], predicting: bool) -> _Trial:
+    if schema.reading.delimiter:
+        return _Trial(lines, schema.reading.delimiter, schema, known)
+    head, ours, count = b"".join(lines), schema.layout.delimiter, len(schema.columns)
+    found = [d for d in (*_DELIMITERS, ours) if d and (d.encode() in head or d in ("\t", ours))]
+    tried = {delimiter: _Trial(lines, delimiter, schema, known) for delimiter in found}
+    ranked = sorted(tried.values(), key=lambda trial: -trial.share)
+    if ranked[0].share < 0.3 and ranked[0].header is None:
+        ranked[:0] = [trial for trial in [_Trial(lines, " ", schema, known)] if trial.share > 0.8]
+    if not schema.columns:
+        return ranked[0]
+    # Where a line is one cell, text may hold any delimiter but a tab.
+    lone = tried[ours if ours and all(column.role != "text" for column in schema.features) else "\t"]
+    for trial in ranked:
+        if trial.header is not None:
+            return trial if len(trial.rows[trial.header].cells) > 1 else lone
+    may_be_lone = predicting and (count, len(schema.features)) == (2, 1)
+    # Decimal commas between semicolons can pass for the commas of the training files.
+    for trial in sorted(
+        ranked, key=lambda t: t.layout.delimiter != ours or (ours == "," and len(t.rows) > 4)
+    ):
+        if (
+            trial.share > 0.5
+            and -2 <= trial.width - count <= 1
+            and (not may_be_lone or _has_labels(trial, schema))
+        ):
+            return trial
+    return lone if may_be_lone else ranked[0]
+
+
+def _has_labels(trial: _Trial, schema: Schema) -> bool:
+    """Tell a feature and its label from a lone feature that happens to hold the delimiter."""
+    if trial.layout.delimiter in ("\t", schema.features[0].role != "text" and schema.layout.delimiter):
+        return True
+    at, classes = schema.columns[0].role != "label", {name.casefold() for name in schema.classes}
+    labels = [row.cells[at] for row in trial.rows if len(row.cells) == 2]
+    good = sum(
+        label.casefold() in classes or not _is_word(v)
+        for label, v in zip(labels, _values(labels), strict=True)
+    )
+    return good > len(trial.rows) / 2
+
+
+def _values(cells: Sequence[str]) -> list[float | None]:
+    """Per cell: a number (a date counts as one), NaN for a word, or None for no value."""
+    found = replace(Cells.of(cells), mark=EITHER).survey(0)
+    values = np.where(np.isnan(found.numbers), found.dates, found.numbers).tolist()
+    return [None if none else v for v, none in zip(values, found.categories <= NO_NUMBER, strict=True)]
+
+
+def _is_word(value: float | None) -> bool:
+    return value is not None and math.isnan(value)
+
+
+def _is_header(row: _Row, below: list[_Row], schema: Schema) -> bool | None:
+    """Judge a row that does not hold the expected names. None means that it is in doubt."""
+    values = _values(row.cells)
+    numbers = [v for v in values if v is not None and not math.isnan(v)]
+    words = [i for i, value in enumerate(values) if _is_word(value)]
+    if len(numbers) > 2 and numbers == list(range(len(numbers))) and not words:
+        return not schema.columns  # What pandas writes for unnamed columns.
+    if not below or not words or any(a >= b for a, b in pairwise(numbers)):
+        return False
+    above_numbers, recurs, chance = False, False, 1.0
+    for i in words[:50] + words[50:][-50:]:
+        column = [other.cells[i] for other in below if i < len(other.cells)]
+        present = [v for v in _values(column) if v is not None]
+        above_numbers |= bool(present) and sum(map(math.isnan, present)) <= len(present) // 10
+        recurs |= row.cells[i] in column
+        # Of a row holding a value that no other does, as Good and Turing estimate it.
+        chance *= (list(Counter(column).values()).count(1) + 1) / (len(column) + 1)
+    if not above_numbers and (numbers or recurs):
+        return False
+    usual = any(map(is_usual_name, row.filled)) and not recurs
+    if schema.columns and not schema.named:
+        typed = any(column.role in ("numeric", "date") for column in schema.columns)
+        return not numbers and (usual or (above_numbers and (typed or None)))
+    if above_numbers:
+        return usual or len(numbers) != 1 or len(words) > 1 or None
+    if len(row.cells) == 1 and (not schema.columns or len(row.cells[0].split()) > 2):
+        return False  # Not a table, or a sentence.
+    return usual or chance < 0.05 or None
+
+
+def find_layout(
+    text: Text, schema: Schema, known: Collection[str], predicting: bool
+) -> tuple[Reading, list[str] | None, int, int, int]:
+    """Return the layout, then `names`, `width` and `filled` as a Table has them, and the bytes above the rows."""
+    lines = [line + b"\n" for line in text.head.split(b"\n", _HEAD_LINES)[:-1]]
+    trial = _choose_delimiter(lines, schema, known, predicting)
+    rows, width, header = trial.rows, trial.width, schema.reading.header
+    header = False if header is None and schema.layout.header is False else header
+    usual = median_high([len(row.filled) for row in rows] or [0])
+
+    def in_doubt(row: _Row, what: str, flags: str) -> InvalidArgumentError:
+        where = f"{text.name}, line {row.first_line + 1}"
+        return InvalidArgumentError(
+            f"{where}: cannot tell {what} from a row: {listing(row.filled, 5)}; {flags}"
+        )
+
+    at, first = trial.header if header is not False else None, None
+    for i, row in enumerate(rows[:_MAX_TITLE_ROWS] if at is None else ()):
+        lone_word = width > 1 and len(row.filled) == 1 and _is_word(_values(row.filled)[0])
+        if lone_word and not (len(row.cells) == width and not row.cells[0]):
+            continue
+        first = i if first is None else first
+        below = [other for other in rows[i + 1 :] if len(other.cells) == width]
+        titled = (
+            len(row.cells) != width and bool(below) and _is_header(below[0], below[1:], schema) is not False
+        )
+        sparse = len(row.filled) <= min(3, usual // 2, usual - 2)
+        if not (titled or sparse):
+            if (verdict := _is_header(row, below, schema) if header is None else header) is None:
+                raise in_doubt(row, "a header", "give --header or --no-header")
+            at = i if verdict else None
+            if verdict or not row.cells[0].startswith("#"):
+                break
+    first = first or 0
+    if at is None and first and rows[first].first_line == rows[first - 1].stop_line:
+        # With no header or empty line to set it apart, a title could be a row that needs a prediction.
+        shaped = len(rows[0].cells) == width
+        if predicting and shaped and width > 2 and schema.reading.header is None:
+            raise in_doubt(rows[0], "a title", "delete it, or give --no-header if it is a row")
+        first = 0 if (predicting and width == 2) or (shaped and schema.reading.header is False) else first
+    body = rows[first if at is None else at + 1 :]
+    skip_lines = rows[at].stop_line if at is not None else rows[first].first_line if rows else 0
+    filled = max((i + 1 for row in body for i, cell in enumerate(row.cells[:width]) if cell), default=0)
+    names = None if at is None else rows[at].cells
+    if names is not None:
+        # A delimiter at the end of only the header, or of only the rows, is harmless.
+        named = max(i + 1 for i, name in enumerate(names) if name)
+        width = Counter(len(row.cells) for row in body).most_common(1)[0][0] if body else len(names)
+        width = len(names) if width < named or filled > len(names) else width
+        names, filled = (names + [""] * width)[:width], min(width, max(filled, named))
+    return trial.layout, names, width, filled, sum(map(len, lines[:skip_lines]))
