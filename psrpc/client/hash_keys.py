@@ -152,34 +152,35 @@ def _of_chunk(chunk: Any, seed: np.uint64, keys: Array) -> int:
     if pa.types.is_dictionary(chunk.type):
         known = chunk.dictionary
         if known.null_count or len(known) > len(chunk):
-            return _of_chunk(_as_binary(known).take(chunk.indices), seed, keys)
+            if known.type in (pa.string_view(), pa.binary_view()):  # Arrow cannot take from these.
+                known = known.cast(pa.large_binary())
+            return _of_chunk(known.take(chunk.indices), seed, keys)
         hashes = _of_arrow(known, seed)
         for first, block in _blocks(keys):
             block[:] = hashes.take(chunk.indices[first : first + len(block)].to_numpy())
         return len(keys)
     for first, block in _blocks(keys):
-        part = _as_binary(chunk[first : first + len(block)])
-        _, offsets, data = part.buffers()
-        offsets = np.frombuffer(offsets, np.int64, len(block) + 1, 8 * part.offset)
-        if strings.hash_packed.run(np.frombuffer(data or b"", np.uint8), offsets, seed, block) < len(block):
+        if strings.hash_packed.run(*_packed(chunk[first : first + len(block)]), seed, block) < len(block):
             raise InvalidArgumentError("this Arrow array is damaged: its offsets lie outside its data")
     return len(keys)
 
 
-def _as_binary(array: Any) -> Any:
+def _packed(array: Any) -> tuple[Array, Array]:
+    """Its bytes and 64-bit offsets. Arrow's own cast of a slice may copy the whole array's."""
     import pyarrow as pa
 
-    texts = (
-        pa.string(),
-        pa.large_string(),
-        pa.string_view(),
-        pa.binary(),
-        pa.large_binary(),
-        pa.binary_view(),
-    )
-    if array.type not in texts and not pa.types.is_fixed_size_binary(array.type):
-        raise _wrong_type(array.type)
-    return array.cast(pa.large_binary())
+    if array.type in (pa.string_view(), pa.binary_view()):
+        array = array.cast(pa.large_binary())
+    kind, buffers, first, count = array.type, array.buffers(), array.offset, len(array) + 1
+    if pa.types.is_fixed_size_binary(kind):
+        offsets = np.arange(first, first + count) * kind.byte_width
+    elif kind in (pa.string(), pa.binary()):
+        offsets = np.frombuffer(buffers[1], np.int32, count, 4 * first).astype(np.int64)
+    elif kind in (pa.large_string(), pa.large_binary()):
+        offsets = np.frombuffer(buffers[1], np.int64, count, 8 * first)
+    else:
+        raise _wrong_type(kind)
+    return np.frombuffer(buffers[-1] or b"", np.uint8), offsets
 
 
 def _wrong_type(kind: Any) -> InvalidArgumentError:

@@ -49,6 +49,9 @@ LAYOUTS = {
     "binary": lambda texts: pa.array(encoded(texts)),
     "chunked": lambda texts: pa.chunked_array([texts[:3], [], texts[3:]], pa.string()),
     "dictionary": lambda texts: pa.array(texts).dictionary_encode(),
+    "dictionary of views": lambda texts: pa.DictionaryArray.from_arrays(
+        np.arange(len(texts)), pa.array(texts, pa.string_view())
+    ),
     "dictionary with an unused null": lambda texts: pa.array([*texts, None]).dictionary_encode(
         null_encoding="encode"
     )[:-1],
@@ -96,7 +99,7 @@ def test_another_library_s_column_is_read_through_arrow():
 def test_trailing_zeros_count_except_where_numpy_drops_them():
     plain, padded = hash_keys([b"a", b"a\0"])
     assert plain != padded
-    assert hash_keys(pa.array([b"a\0"], pa.binary(2))) == padded
+    assert hash_keys(pa.array([b"bb", b"a\0"], pa.binary(2))[1:]) == padded
     assert hash_keys(np.array([b"a\0"])) == plain
 
 
