@@ -195,9 +195,13 @@ def every_role_serves_metrics(compose):
         assert f"\n{metric}" in compose("exec", "-T", role, *READ_METRICS)
 
 
-def the_host_connects_with_the_token_only(compose, rounds):
+def host_reaches_containers():
     engine = json.loads(run("docker", "info", "--format", "{{json .}}"))
-    if engine["Name"] != run("uname", "-n").strip() or "name=rootless" in engine["SecurityOptions"]:
+    return engine["Name"] == run("uname", "-n").strip() and "name=rootless" not in engine["SecurityOptions"]
+
+
+def the_host_connects_with_the_token_only(compose, rounds):
+    if not host_reaches_containers():
         print("not connecting from the host: this engine's containers have no address here")
         return
     env = {"PSRPC_SCHEDULER": compose("port", "scheduler", "7400").strip()}
@@ -230,6 +234,14 @@ def the_serving_tier_follows_and_outlives_the_trainers(compose):
     write(2)
     reader.sees(2)
     follower_serves_an_increment(status, lambda path: compose("exec", "-T", "follower", "cat", path))
+
+    if host_reaches_containers():
+        env = {
+            "PSRPC_SCHEDULER": compose("port", "follower", "7400").strip(),
+            "PSRPC_READ_TOKEN": compose("exec", "-T", "follower", "cat", "/run/psrpc-read/token").strip(),
+        }
+        size = "import psrpc; print(psrpc.connect().open_table('fresh').size())"
+        assert run(sys.executable, "-c", size, env=env) == "5000\n"
 
     print("kill one of the follower's servers")
     run("docker", "kill", victim := compose.containers("follower-server")[0])
