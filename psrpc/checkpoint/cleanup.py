@@ -54,7 +54,11 @@ def prune(catalog: Catalog, keep: int, newest: str | None = None) -> None:
     named, is_intact = catalog.named(), catalog.intact()
     automatic = [entry for entry in named if is_automatic(entry.folder.name)]
     kept = [entry for entry in named if not is_automatic(entry.folder.name)]
-    for entry in sorted(automatic, key=lambda e: (e.folder.name == newest, e.folder.name), reverse=True):
+    for entry in sorted(
+        automatic,
+        key=lambda e: (e.folder.name == newest, 0 if e.problem else e.saved_at, e.folder.name),
+        reverse=True,
+    ):
         if keep > 0:
             kept.append(entry)
             keep -= is_intact(entry)

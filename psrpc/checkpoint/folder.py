@@ -83,6 +83,9 @@ class Folder:
 
     @property
     def parent(self) -> "Folder":
+        """Of a symbolic link, that of its target."""
+        if self._is_mounted and os.path.islink(self.path):
+            return Folder.at(os.path.dirname(os.path.realpath(self.path)))
         return Folder(self.url.rpartition("/")[0] or "/", self.fs, self.path.rpartition("/")[0])
 
     def child(self, *names: str) -> "Folder":

@@ -45,7 +45,7 @@ def _describe(location: str) -> list[dict[str, Any]]:
     from psrpc.checkpoint.folder import Folder
     from psrpc.errors import InvalidArgumentError
 
-    if not (directory := Folder.at(location)).exists():
+    if not (directory := Folder.at(location)).exists() or directory.parent.size(directory.name) is not None:
         raise InvalidArgumentError(
             f"there is no folder {directory.url}; give the scheduler's --checkpoint-dir"
         )

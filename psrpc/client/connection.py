@@ -183,7 +183,6 @@ class Connection:
                 await self._join_again()
             elif restored.path:
                 self.driver.set_view(restored.view)
-                await self._forget_residuals(request.tables.names)
         return restored.files if restored.path else None
 
     async def barrier(self) -> None:
@@ -304,19 +303,14 @@ class Connection:
         """After this client's own restore, go on as if it had connected again, with its rank, and opened its tables."""
         self.driver.end(session_ended(self._opened.session))
         await loop.cancel(*self._tasks)
-        await self._forget_residuals([table.spec.name for table in self.driver.session.tables.values()])
+        with self.driver as session:
+            for encoder in filter(None, (each.encoder for each in session.tables.values())):
+                encoder.forget()
         found = await self._lease.reopen(self._timeout_s, self._opened.view.cluster_id)
         for definition in found.values():
             if table := self.driver.session.tables.get(definition.id):
                 await self._prepare(table, definition, needs_codec=False)
         await self._until_watched()
-
-    async def _forget_residuals(self, names: Iterable[str]) -> None:
-        """What a codec left out of pushes that a restore has undone."""
-        wanted = set(names)
-        for table in list(self.driver.session.tables.values()):
-            if table.encoder and table.spec.name in wanted:
-                table.encoder = await asyncio.to_thread(Encoder, table.spec)
 
     async def _find(self, names: list[str]) -> list[OpenTable]:
         found = await self._lease.ask_for_tables(

@@ -24,6 +24,11 @@ class Encoder:
             prepare(plain := TableSpec(spec.name, spec.dim, spec.dtype))
             self._residuals = TableStore(plain, shards=1)
 
+    def forget(self) -> None:
+        """A restore has undone the earlier pushes, so what was left out of them must not follow."""
+        if self._residuals:
+            self._residuals = TableStore(self._residuals.spec, shards=1)
+
     def check(self, values: Array) -> None:
         largest = min(self._rows.codec.largest, float(np.finfo(self._spec.dtype).max))
         if values.size and not -largest <= float(values.min()) <= float(values.max()) <= largest:

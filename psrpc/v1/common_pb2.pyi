@@ -126,7 +126,14 @@ class Clock(_message.Message):
     def __init__(self, generation: _Optional[int] = ..., step: _Optional[int] = ...) -> None: ...
 
 class View(_message.Message):
-    __slots__ = ("cluster_id", "version", "epoch", "shards", "replicas", "servers", "chains", "tables", "sessions", "groups", "restoring", "cleared", "restored", "following", "reloaded")
+    __slots__ = ("cluster_id", "version", "epoch", "shards", "replicas", "servers", "chains", "tables", "sessions", "groups", "restoring", "cleared", "restored", "following", "reloaded", "reloads")
+    class ReloadsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: int
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[int] = ...) -> None: ...
     CLUSTER_ID_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     EPOCH_FIELD_NUMBER: _ClassVar[int]
@@ -142,6 +149,7 @@ class View(_message.Message):
     RESTORED_FIELD_NUMBER: _ClassVar[int]
     FOLLOWING_FIELD_NUMBER: _ClassVar[int]
     RELOADED_FIELD_NUMBER: _ClassVar[int]
+    RELOADS_FIELD_NUMBER: _ClassVar[int]
     cluster_id: str
     version: int
     epoch: int
@@ -157,7 +165,8 @@ class View(_message.Message):
     restored: str
     following: str
     reloaded: int
-    def __init__(self, cluster_id: _Optional[str] = ..., version: _Optional[int] = ..., epoch: _Optional[int] = ..., shards: _Optional[int] = ..., replicas: _Optional[int] = ..., servers: _Optional[_Iterable[_Union[Member, _Mapping]]] = ..., chains: _Optional[_Iterable[_Union[Chain, _Mapping]]] = ..., tables: _Optional[_Iterable[_Union[Table, _Mapping]]] = ..., sessions: _Optional[_Iterable[_Union[Session, _Mapping]]] = ..., groups: _Optional[_Iterable[_Union[Group, _Mapping]]] = ..., restoring: _Optional[str] = ..., cleared: _Optional[int] = ..., restored: _Optional[str] = ..., following: _Optional[str] = ..., reloaded: _Optional[int] = ...) -> None: ...
+    reloads: _containers.ScalarMap[int, int]
+    def __init__(self, cluster_id: _Optional[str] = ..., version: _Optional[int] = ..., epoch: _Optional[int] = ..., shards: _Optional[int] = ..., replicas: _Optional[int] = ..., servers: _Optional[_Iterable[_Union[Member, _Mapping]]] = ..., chains: _Optional[_Iterable[_Union[Chain, _Mapping]]] = ..., tables: _Optional[_Iterable[_Union[Table, _Mapping]]] = ..., sessions: _Optional[_Iterable[_Union[Session, _Mapping]]] = ..., groups: _Optional[_Iterable[_Union[Group, _Mapping]]] = ..., restoring: _Optional[str] = ..., cleared: _Optional[int] = ..., restored: _Optional[str] = ..., following: _Optional[str] = ..., reloaded: _Optional[int] = ..., reloads: _Optional[_Mapping[int, int]] = ...) -> None: ...
 
 class Member(_message.Message):
     __slots__ = ("id", "name", "address", "incarnation", "state", "draining", "max_memory_bytes", "takes_brief_states", "features")

@@ -5,6 +5,8 @@ import asyncio
 import pytest
 
 from psrpc import optim
+from psrpc.checkpoint import parts
+from psrpc.client.encoder import Encoder
 from psrpc.errors import DataLostError, Error, InvalidArgumentError, ResourceExhaustedError
 from psrpc.protocol.client.call import Call
 from psrpc.protocol.client.steps import Step
@@ -118,6 +120,8 @@ async def test_what_cannot_be_restored_is_refused_before_anything_changes(cluste
         await cluster.restore("a", ["mien"])
     with pytest.raises(InvalidArgumentError, match="the cluster has no table 'mien'"):
         await cluster.save("b", tables=("mien",))
+    with pytest.raises(InvalidArgumentError, match="`tables` is empty, and that name holds some"):
+        await cluster.save("a", tables=())
     flip_last_byte(next(cluster.path.glob("a/*/file-0")))
     with pytest.raises(DataLostError, match="file-0 does not match"):
         await cluster.restore("a", ["mine"], with_files=True)
@@ -147,3 +151,31 @@ async def test_a_load_that_fails_for_good_drops_only_its_tables(cluster):
     with pytest.raises(Error, match=r"its tables are dropped \(mine\)"):
         await cluster.restore("a", ["mine"])
     assert list(cluster.values()) == ["other"]
+
+
+async def test_one_error_from_the_storage_drops_nothing(cluster, monkeypatch):
+    read, errors = parts.read, [Error("Input/output error")]
+
+    def fail_once(*arguments):
+        if errors and cluster.cluster.table("mine").restoring:
+            raise errors.pop()
+        return read(*arguments)
+
+    monkeypatch.setattr(parts, "read", fail_once)
+    await cluster.restore("a", ["mine"])
+    assert restored(cluster) and not errors
+
+
+async def test_every_client_forgets_what_its_codec_left_out_of_the_pushes_that_are_undone(tmp_path):
+    cluster, specs = (
+        InProcess(tmp_path),
+        [TableSpec(name, 4, codec="topk:0.25") for name in ("mine", "other")],
+    )
+    session, *tables = cluster.rig.connect(*specs)
+    await cluster.save("a")
+    for table in tables:
+        table.encoder = Encoder(table.spec)
+        cluster.rig.call(session, push(table, [1], 5))
+    await cluster.restore("a", ["mine"])
+    cluster.rig.call(session, *(push(table, [1], 0) for table in tables))
+    assert [sum(cluster.values()[spec.name][1]) for spec in specs] == [0, 10]

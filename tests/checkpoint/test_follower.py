@@ -1,5 +1,6 @@
 """A follower beside a cluster that trains, both in this process."""
 
+import os
 import shutil
 from pathlib import Path
 
@@ -7,6 +8,7 @@ import numpy as np
 import pytest
 
 from psrpc import optim
+from psrpc.checkpoint.folder import Folder
 from psrpc.protocol.cluster import following
 from psrpc.protocol.server import loading
 from psrpc.spec import TableSpec, segment_name
@@ -191,6 +193,52 @@ async def test_a_base_that_takes_most_of_the_memory_is_replaced_by_one_with_othe
         served, problem = await follower.poll()
         assert served == outcome
     assert "needs 2 MiB" in problem and set(follower.values()["t"]) == set(range(2000, 3800))
+
+
+async def test_an_increment_is_judged_by_the_rows_that_it_leaves(tmp_path):
+    trainer, follower = InProcess(tmp_path), Following(tmp_path, "x", max_memory_bytes=2**20)
+    follower.view.servers[0].max_memory_bytes, wide = 2**20, TableSpec("t", 100)
+    for name, gone, keys in (
+        ("a", [], range(1800)),
+        ("b", range(900), range(1000, 2700)),
+        ("c", [900], range(2600, 3900)),
+    ):
+        good = follower.values()
+        trainer.push(wide, keys)
+        trainer.delete(wide, gone)
+        assert (await trainer.save(name))["t"].HasField("parent") == (name != "a")
+        served, problem = await follower.poll()
+    assert served == "b" and "needs 2 MiB" in problem and follower.values() == good
+
+
+async def test_a_checkpoint_that_is_replaced_during_its_load_is_not_called_damaged(trainer, tmp_path_factory):
+    follower, spare = Following(trainer.path, "x"), tmp_path_factory.mktemp("spare") / "b"
+    for name in "ab":
+        await trainer.save(name, incremental=False)
+    (trainer.path / "b").rename(spare)
+
+    def replace():
+        if spare.exists():
+            shutil.rmtree(trainer.path / "a")
+            spare.rename(trainer.path / "a")
+
+    ask = follower.ask
+    follower.ask = lambda *arguments: replace() or ask(*arguments)
+    assert "was pruned or replaced while it was loaded" in (await follower.poll())[1]
+    assert await follower.poll() == ("a", "")
+
+
+async def test_a_restarted_scheduler_does_not_go_back_and_a_wrong_clock_is_a_problem(trainer):
+    follower = Following(trainer.path, "x")
+    for name in "ab":
+        trainer.push(T, [1])
+        await follow(trainer, follower, name)
+    follower.unix_time = lambda: trainer.unix_time() - 3600
+    assert "correct the clocks" in (await follower.poll())[1]
+    (trainer.path / "b" / "manifest.json").write_text("{")
+    os.utime(trainer.path / "b" / "manifest.json", (2**32, 2**32))
+    follower.follower = following.Follower(follower, Folder.at(trainer.path))
+    assert "is damaged" in (await follower.poll())[1] and follower.values() == trainer.values()
 
 
 async def test_it_serves_format_1(tmp_path):

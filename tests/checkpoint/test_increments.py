@@ -192,6 +192,29 @@ async def test_pruning_keeps_what_others_build_on_and_only_that(tmp_path, monkey
     assert counts == [1, 2, 3, 4, 5, 2, 3, 4, 5]
 
 
+@pytest.mark.parametrize("name", [None, "same"], ids=["automatic", "named"])
+async def test_chains_that_began_at_different_saves_do_not_keep_everything(tmp_path, monkeypatch, name):
+    monkeypatch.setattr(tips, "LEAST_BASE_BYTES", 4 * tips.LEAST_LINK_BYTES)
+    cluster, kept = InProcess(tmp_path, "a", keep=1), []
+    for step in range(24):
+        cluster.unix_time = lambda step=step: 2e9 + step
+        cluster.push(T if step < 2 else SCALAR, [step])
+        await (cluster.save(name) if name else cluster.queue._save_automatic(is_last=False))
+        kept.append(len(catalog.Catalog(Folder.at(tmp_path)).scan().entries))
+    assert 4 < max(kept) < 8 and kept[12:].count(1) > 1
+
+
+async def test_a_save_is_dated_after_the_last_even_if_the_clock_is_set_back(cluster):
+    cluster.unix_time = lambda: 1000
+    await cluster.save("d")
+    assert catalog.latest(Folder.at(cluster.path)).name == "d"
+
+
+async def test_a_link_to_an_increment_finds_its_parents(cluster, tmp_path_factory):
+    (link := tmp_path_factory.mktemp("models") / "current").symlink_to(cluster.path / "c")
+    assert as_state(link) == cluster.state()
+
+
 async def test_a_parent_is_found_under_a_new_name_and_a_chain_may_be_copied_whole(cluster, tmp_path_factory):
     (cluster.path / "a").rename(cluster.path / "first")
     copy = shutil.copytree(cluster.path, tmp_path_factory.mktemp("elsewhere") / "copy")

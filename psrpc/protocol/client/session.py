@@ -92,6 +92,13 @@ class Session:
     def set_view(self, view: common_pb2.View, now_s: float) -> None:
         if view.version <= self.view.version or self.ended:
             return
+        for table_id, version in view.reloads.items():
+            if (
+                version != self.view.reloads.get(table_id)
+                and (table := self.tables.get(table_id))
+                and table.encoder
+            ):
+                table.encoder.forget()
         self.view, self._every_shard = view, every_shard(view.shards)
         self.outbox.set_version(view.version)
         if view.epoch != self.outbox.epoch:

@@ -12,7 +12,7 @@ from psrpc.checkpoint.folder import Folder
 from psrpc.errors import Error, InvalidArgumentError, PermissionDeniedError, ResourceExhaustedError
 from psrpc.protocol.cluster.saving import Save, Wanted
 from psrpc.protocol.cluster.shell import SchedulerShell
-from psrpc.protocol.cluster.tips import Tips
+from psrpc.protocol.cluster.tips import Tips, to_extend
 from psrpc.v1 import checkpoint_pb2 as pb
 
 log = logging.getLogger(__name__)
@@ -41,12 +41,17 @@ class Archive:
         if is_known := await self._tidy(self._catalog.scan):
             await self._tidy(cleanup.prune, self._catalog, keep)  # What a crash left may be filling the disk.
         await self._tidy(cleanup.sweep, folder)
-        parents = await shell.blocking(self._find_parents) if wanted.incremental and is_known else {}
+        tips = self._tips_of(wanted.tables) if wanted.incremental and is_known else {}
+        parents = await shell.blocking(self._find_parents, tips) if tips else {}
         save = Save(shell, folder, patience_s, wanted, parents)
-        save.before_commit = lambda saved: self._retire(folder, saved, is_known)
+        save.before_commit = lambda saved: self._before_commit(folder, saved, is_known)
         try:
             if not self._view.tables and wanted.tables is None:
                 await self._check_empty_save(folder)
+            elif wanted.tables == () and await shell.blocking(_has_tables, folder):
+                raise InvalidArgumentError(
+                    "`tables` is empty, and that name holds some; choose tables, or another name"
+                )
             await save.run()
         except Error as error:
             # A write of the manifest that went unanswered may yet land, and would need its parts.
@@ -61,21 +66,31 @@ class Archive:
         await self._tidy(lambda: cleanup.prune(self._catalog.scan(), keep, name))
         return folder.url
 
-    def _find_parents(self) -> Tips:
+    def _find_parents(self, tips: Tips) -> Tips:
         """A save must not build on a checkpoint that has been removed, or that lies in another folder."""
-        is_intact, wanted, names = self._catalog.intact(), {tip.id for tip in self._tips.values()}, {}
+        is_intact, wanted, found = self._catalog.intact(), {tip.id for tip in tips.values()}, {}
         for entry in self._catalog.entries:
             if entry.id in wanted and is_intact(entry):
                 with suppress(Error):
                     if (saved := entry.read()).id == entry.id and not manifest.find_fault(
                         entry.folder, saved
                     ):
-                        names[entry.id] = entry.folder.name
-        return {
-            ids: replace(tip, name=names[tip.id])
-            for ids, tip in self._tips.items()
-            if tip.id in names and tip.may_grow
+                        found[entry.id] = entry
+        tips = {
+            ids: replace(tip, name=found[tip.id].folder.name) for ids, tip in tips.items() if tip.id in found
         }
+        needed = self._catalog.needed_by(found.values()).union(found)
+        return to_extend(tips, [entry for entry in self._catalog.entries if entry.id in needed])
+
+    def _tips_of(self, names: tuple[str, ...] | None) -> Tips:
+        chosen = {t.id for t in self._view.tables if names is None or t.spec.name in names}
+        return {ids: tip for ids, tip in self._tips.items() if chosen.intersection(ids)}
+
+    def _before_commit(self, folder: Folder, saved: pb.Manifest, is_known: bool) -> None:
+        """Followers and `latest` go by the time, so it must rise even if the clock has been set back."""
+        self._retire(folder, saved, is_known)
+        last = max((entry.saved_at for entry in self._catalog.entries if not entry.problem), default=0)
+        saved.saved_at.FromMicroseconds(max(saved.saved_at.ToMicroseconds(), round(last * 1e6) + 2))
 
     def _retire(self, folder: Folder, saved: pb.Manifest, is_known: bool) -> None:
         """Keep the checkpoint that is about to be replaced, if any other may build on it."""

@@ -21,7 +21,7 @@ from psrpc.errors import (
 from psrpc.protocol.cluster.archive import Archive
 from psrpc.protocol.cluster.heads import PATIENCE_S, lost_shards
 from psrpc.protocol.cluster.membership import LIVE
-from psrpc.protocol.cluster.restoring import Restore, Restored, TableRestore, clear, drop_unfinished
+from psrpc.protocol.cluster.restoring import Restore, Restored, TableRestore, clear, drop_unfinished, retrying
 from psrpc.protocol.cluster.saving import EVERYTHING, Wanted
 from psrpc.protocol.cluster.shell import SchedulerShell, reachable
 from psrpc.protocol.wire import features
@@ -261,11 +261,14 @@ class CheckpointQueue:
 
     async def _resume(self, path: str, names: list[str]) -> None:
         """A crash has cut short a restore of these tables. Other jobs go on, whatever comes of it."""
+        shell = self._shell
+
+        async def resume() -> None:
+            folder = await shell.blocking(Folder.within, self.roots, path)
+            await self._restore_tables(folder, await shell.blocking(manifest.read_complete, folder), names)
+
         try:
-            folder = await self._shell.blocking(Folder.within, self.roots, path)
-            await self._restore_tables(
-                folder, await self._shell.blocking(manifest.read_complete, folder), names
-            )
+            await retrying(shell, path, resume, Error)
         except Error as error:
             drop_unfinished(self._shell)
             log.error("dropped %s, as a restore that was cut short cannot go on: %s", ", ".join(names), error)

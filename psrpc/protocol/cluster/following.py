@@ -11,7 +11,7 @@ import math
 from psrpc.checkpoint import chain
 from psrpc.checkpoint.catalog import Catalog, Entry
 from psrpc.checkpoint.folder import Folder
-from psrpc.errors import DataLostError, Error, ResourceExhaustedError, UnavailableError
+from psrpc.errors import DataLostError, Error, InvalidArgumentError, ResourceExhaustedError, UnavailableError
 from psrpc.protocol.cluster import loading
 from psrpc.protocol.cluster.heads import UNITS_AT_ONCE, lost_shards
 from psrpc.protocol.cluster.loading import Source
@@ -29,6 +29,7 @@ POLL_S = 0.1
 RETRY_S, LONGEST_RETRY_S = 1.0, 60.0
 RETURN_S = 10.0
 """How long shards wait for their last server, or for another, before the rest of the servers load them."""
+SKEW_S = 60.0
 STEPS_BACK = 16
 """If the newest is damaged at the start: how many before it to try, and then how many full ones."""
 log = logging.getLogger(__name__)
@@ -93,14 +94,31 @@ class Follower:
         elif self._view.tables and (lost := lost_shards(self._view)):
             return f"{last_holders(self._view, lost)} has gone; every table is loaded again once servers are there"
         later = [e for e in entries if not self._served or e.saved_at > self._served.saved_at]
-        if readable := [entry for entry in later if not entry.problem]:
+        # After a restart, it cannot tell whether an earlier one is older than its rows.
+        is_unsure = bool(self._view.tables and not self._served and entries[-1].problem)
+        if not is_unsure and (readable := [entry for entry in later if not entry.problem]):
             try:
                 await self._serve(readable)
-            except DataLostError:
+            except (DataLostError, InvalidArgumentError):
+                if await self._shell.blocking(self._has_gone, readable[-1]):
+                    return (
+                        f"checkpoint {readable[-1].folder.url} was pruned or replaced while it was loaded; "
+                        "if that goes on, give the trainers --checkpoint-incremental or a higher --checkpoint-keep"
+                    )
                 if self.is_empty:  # Anything is better than nothing.
                     await self._serve_earlier(readable)
                 raise
+        if self._served and (ahead_s := self._served.saved_at - self._shell.unix_time()) > SKEW_S:
+            return f"its checkpoint is dated {ahead_s:.0f} s ahead, so its age is unknown; correct the clocks"
         return later[-1].problem if later else ""
+
+    def _has_gone(self, entry: Entry) -> bool:
+        self._catalog.note_change(entry.folder.name)
+        return (
+            bool(others := self._catalog.scan().named())
+            and others[-1].saved_at > entry.saved_at
+            and entry not in others
+        )
 
     async def _serve_earlier(self, entries: list[Entry]) -> None:
         ends = range(len(entries) - 1, 0, -1)
@@ -108,7 +126,7 @@ class Follower:
         for end in [*ends[:STEPS_BACK], *full[:STEPS_BACK]]:
             try:
                 return await self._serve(entries[:end])
-            except DataLostError:
+            except (DataLostError, InvalidArgumentError):
                 continue
 
     def _has_lost_shards(self) -> bool:

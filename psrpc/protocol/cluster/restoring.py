@@ -54,6 +54,22 @@ def clear(shell: SchedulerShell, restoring: str = "") -> None:
     shell.publish()
 
 
+async def retrying(
+    shell: SchedulerShell, path: str, step: Callable[[], Awaitable[None]], *passing: type[Error]
+) -> None:
+    """Try a step of a restore again after these errors. `Error` stands only for itself, as storage raises it."""
+    for attempt in range(1, ATTEMPTS + 1):
+        try:
+            return await step()
+        except Error as error:
+            is_unavailable = isinstance(error, UnavailableError)
+            if attempt == ATTEMPTS or (UnavailableError if is_unavailable else type(error)) not in passing:
+                # A caller would try again for ever after UnavailableError.
+                raise Error(str(error)) if is_unavailable else error from None
+            log.warning("restoring %s again, after: %s", path, error)
+        await shell.sleep(attempt)  # A server's death may show in a call before it shows in the view.
+
+
 class _Restore:
     def __init__(
         self, shell: SchedulerShell, folder: Folder, saved: pb.Manifest, *, is_tracked: bool
@@ -76,7 +92,15 @@ class _Restore:
     async def _load_or_abandon(self, load: Callable[[], Awaitable[None]], abandon: Callable[[], str]) -> None:
         try:
             # Servers that hold more shards for a while, in a move, have less room for each.
-            await self._retrying(load, UnavailableError, DataLostError, ResourceExhaustedError)
+            await retrying(
+                self._shell,
+                self._folder.url,
+                load,
+                Error,
+                UnavailableError,
+                DataLostError,
+                ResourceExhaustedError,
+            )
         except Error as error:
             # InvalidArgumentError promises that nothing has changed.
             kind = Error if isinstance(error, ValueError) else type(error)
@@ -88,18 +112,6 @@ class _Restore:
         baselines = await loading.load(self._shell, source, has_rows=has_rows)
         if self._is_tracked:
             self.tips[tuple(table.id for table in source.tables)] = Tip.of(source.chain, baselines)
-
-    async def _retrying(self, step: Callable[[], Awaitable[None]], *passing: type[Error]) -> None:
-        for attempt in range(1, ATTEMPTS + 1):
-            try:
-                return await step()
-            except passing as error:
-                if attempt == ATTEMPTS:  # A caller would try again for ever after UnavailableError.
-                    raise Error(str(error)) if isinstance(error, UnavailableError) else error from None
-                log.warning("restoring %s again, after: %s", self._folder.url, error)
-            await self._shell.sleep(
-                attempt
-            )  # A server's death may show in a call before it shows in the view.
 
 
 class Restore(_Restore):
@@ -113,7 +125,7 @@ class Restore(_Restore):
         if len(self._saved.tables) > MAX_TABLES:
             raise ResourceExhaustedError(f"{self._subject} has over {MAX_TABLES} tables")
         await self._trace(None)
-        await self._retrying(self._check, UnavailableError)
+        await retrying(self._shell, self._folder.url, self._check, UnavailableError)
 
         def abandon() -> str:
             clear(self._shell)
@@ -252,7 +264,12 @@ class TableRestore(_Restore):
                 f"waited {WAIT_S:g} s for servers: {'; '.join(shell.cluster.servers.problems())}"
             )
         self._check_definitions()
-        await self._retrying(lambda: loading.check(shell, self._sources, self._subject), UnavailableError)
+        await retrying(
+            self._shell,
+            self._folder.url,
+            lambda: loading.check(shell, self._sources, self._subject),
+            UnavailableError,
+        )
         self._check_definitions()  # A table may have been made meanwhile.
         loading.begin(shell, self._sources, self._folder.url)
         shell.publish()

@@ -193,7 +193,7 @@ class Save:
             )
         for name, content in self._wanted.files.items():
             manifest.write_file(self._folder, saved, name, bytes(content))
-        self.before_commit(saved)
         saved.saved_at.FromMicroseconds(round(self._shell.unix_time() * 1e6))
+        self.before_commit(saved)
         self.is_committing = True
         manifest.write(self._folder, saved)

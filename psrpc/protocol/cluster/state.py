@@ -117,15 +117,18 @@ class Cluster:
 
     def end_restore(self) -> None:
         view = self.view
-        for table in view.tables:
-            if table.restoring:
-                self.journal.note("tables", table.id)
-                table.restoring, table.source = 0, ""
+        restored = [table for table in view.tables if table.restoring]
+        for table in restored:
+            self.journal.note("tables", table.id)
+            table.restoring, table.source = 0, ""
         view.version += 1
+        for dropped in view.reloads.keys() - {table.id for table in view.tables}:
+            del view.reloads[dropped]
         if view.restoring:
             view.restored, view.restoring = view.restoring, ""
         else:
             view.reloaded = view.version
+            view.reloads.update({table.id: view.version for table in restored if table.spec.codec})
 
 
 def kind_of(spec: pb.TableSpec) -> bytes:
@@ -146,4 +149,5 @@ def for_clients(view: pb.View) -> pb.View:
         replicas=view.replicas,
         servers=view.servers,
         chains=view.chains,
+        reloads=view.reloads,
     )

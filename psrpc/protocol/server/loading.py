@@ -74,7 +74,7 @@ class ShardLoad:
                 pass
         elif self._claim():
             await (self._update() if self._is_serving else self._restore())
-        needed = {shard: size for shard, size in enumerate(self._needed.tolist()) if size}
+        needed = {shard: size for shard, size in enumerate(self._needed.tolist()) if size > 0}
         return pb.LoadShardsResponse(shards=to_bitmap(self._shards), needed_bytes=needed)
 
     def _claim(self) -> Shards:
@@ -145,8 +145,15 @@ class ShardLoad:
             map(inherits_all, self._request.links)
         ):  # Then a key has also gone if no link names it.
             await self._take_unmarked()
+        # Under a memory limit, the rows that are to stay as they are count too.
+        counts = (
+            any(member.max_memory_bytes for member in self._node.view.servers) and self._request.check_only
+        )
+        counts = counts and bool(self._request.links[-1].tables[0].parent.shards)
         async for block in self._each(map(self._count_rows, merge)):
             gone.append(block.removed)
+            if counts:
+                await self._discount(block.keys)
             for keys in (
                 pieces.slices(block.keys, 4 * self._piece_bytes // len(self._tables)) if sweeps else ()
             ):
@@ -157,8 +164,20 @@ class ShardLoad:
         found = await self._shell.blocking(
             lambda: np.unique(np.concatenate([*gone, *(keys[~merge.inherited(keys)] for keys in unmarked)]))
         )
+        if counts:
+            await self._discount(found)
+            for table in self._tables:
+                self._needed += table.store.sizes * table.flags(self._shards) * table.store.key_bytes
         await self._rest()
         return found
+
+    async def _discount(self, keys: Array) -> None:
+        for some in pieces.slices(keys, self._piece_bytes // len(self._tables)):
+            await self._rest()
+            for store in (table.store for table in self._tables):
+                np.subtract.at(
+                    self._needed, shards_of(some[store.stored(some)], self._count), store.key_bytes
+                )
 
     async def _take_unmarked(self) -> list[Array]:
         found = []
