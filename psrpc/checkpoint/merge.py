@@ -137,12 +137,17 @@ def _flags(bitmap: bytes, count: int) -> Array:
 
 
 def _batches(link: pb.Link, wanted: Array | None) -> Iterable[list[tuple[int, pb.Part]]]:
-    """Parts, each with its table's position. Those of a ragged table that share keys share the start of their names."""
+    """Parts that are read together, each with its table's position. No key is in two batches.
+
+    A ragged table's parts that share keys share the start of their names. The first release wrote each of its
+    segments apart, and named no shards, so all such parts are one batch.
+    """
     batches: dict[str, list[tuple[int, pb.Part]]] = {}
     for position, table in enumerate(link.tables):
         for part in table.parts:
             if wanted is None or not part.shards or (wanted & _flags(part.shards, len(wanted))).any():
-                batch = part.file.rpartition("-")[0] if len(link.tables) > 1 else part.file
+                start = part.file.rpartition("-")[0] if part.shards else ""
+                batch = start if len(link.tables) > 1 else part.file
                 batches.setdefault(batch, []).append((position, part))
     return batches.values()
 

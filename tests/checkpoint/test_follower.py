@@ -241,9 +241,12 @@ async def test_a_restarted_scheduler_does_not_go_back_and_a_wrong_clock_is_a_pro
     assert "is damaged" in (await follower.poll())[1] and follower.values() == trainer.values()
 
 
-async def test_it_serves_format_1(tmp_path):
-    shutil.copytree(Path(__file__).parents[1] / "fixtures" / "checkpoint-1", tmp_path / "old")
-    follower, restored = Following(tmp_path), InProcess(tmp_path)
-    await restored.restore("old")
+@pytest.mark.parametrize("fixture", ["checkpoint-1", "checkpoint-1-ragged"])
+async def test_format_1_is_served_and_gives_chosen_tables(tmp_path, fixture):
+    shutil.copytree(Path(__file__).parents[1] / "fixtures" / fixture, tmp_path / "old")
+    follower, whole, chosen = Following(tmp_path), InProcess(tmp_path), InProcess(tmp_path)
+    await whole.restore("old")
+    await chosen.restore("old", list(whole.values()))
     assert await follower.poll() == ("old", "")
-    assert follower.values() == restored.values() and any(follower.values().values())
+    assert follower.values() == whole.values() and sum(map(bool, whole.values().values())) > 3
+    assert chosen.state() == whole.state()
