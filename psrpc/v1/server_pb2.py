@@ -28,15 +28,15 @@ from psrpc.v1 import common_pb2 as psrpc_dot_v1_dot_common__pb2
 from psrpc.v1 import load_pb2 as psrpc_dot_v1_dot_load__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15psrpc/v1/server.proto\x12\x08psrpc.v1\x1a\x19psrpc/v1/checkpoint.proto\x1a\x16psrpc/v1/command.proto\x1a\x15psrpc/v1/common.proto\x1a\x13psrpc/v1/load.proto\"\x8e\x01\n\x0f\x45xchangeRequest\x12\r\n\x05\x65poch\x18\x01 \x01(\x04\x12 \n\x05\x62\x61tch\x18\x02 \x01(\x0b\x32\x0f.psrpc.v1.BatchH\x00\x12 \n\x05probe\x18\x03 \x01(\x0b\x32\x0f.psrpc.v1.ProbeH\x00\x12\x0f\n\x07padding\x18\x0e \x01(\x0c\x12\x0f\n\x07payload\x18\x0f \x01(\x0c\x42\x06\n\x04kind\"\x88\x02\n\x05\x42\x61tch\x12\r\n\x05index\x18\x01 \x01(\x04\x12\x0f\n\x07session\x18\x02 \x01(\x04\x12\x10\n\x08sequence\x18\x03 \x01(\x04\x12\x0f\n\x07settled\x18\x04 \x01(\x04\x12\x0f\n\x07version\x18\x05 \x01(\x04\x12\x0e\n\x06shards\x18\x06 \x01(\x0c\x12\'\n\noperations\x18\x07 \x03(\x0b\x32\x13.psrpc.v1.Operation\x12\x1e\n\x05stamp\x18\x08 \x01(\x0b\x32\x0f.psrpc.v1.Stamp\x12\x11\n\tkeep_keys\x18\t \x01(\x08\x12\x0f\n\x07keys_of\x18\n \x01(\x04\x12\x0f\n\x07\x63olumns\x18\x0b \x01(\r\x12\x0c\n\x04rank\x18\x0c \x01(\r\x12\x0f\n\x07workers\x18\r \x01(\r\"5\n\x05Stamp\x12\r\n\x05\x65poch\x18\x01 \x01(\x04\x12\r\n\x05\x63ount\x18\x02 \x01(\x04\x12\x0e\n\x06target\x18\x03 \x01(\x04\"\xe3\x02\n\tOperation\x12%\n\x04kind\x18\x01 \x01(\x0e\x32\x17.psrpc.v1.OperationKind\x12\r\n\x05table\x18\x02 \x01(\x04\x12\r\n\x05\x63ount\x18\x03 \x01(\r\x12\x13\n\x0bvalue_bytes\x18\x04 \x01(\r\x12\x1e\n\x05\x63lock\x18\x05 \x01(\x0b\x32\x0f.psrpc.v1.Clock\x12\x0f\n\x07partial\x18\x06 \x01(\x08\x12\n\n\x02lr\x18\x07 \x01(\x01\x12\x11\n\tfirst_key\x18\x08 \x01(\x06\x12\x0f\n\x07\x65ncoded\x18\r \x01(\x08\x12\x0c\n\x04rank\x18\t \x01(\r\x12\x0f\n\x07workers\x18\n \x01(\r\x12!\n\x07refusal\x18\x0b \x01(\x0b\x32\x10.psrpc.v1.Result\x12#\n\x05state\x18\x0c \x01(\x0b\x32\x14.psrpc.v1.ShardState\x12 \n\x04time\x18\x0e \x01(\x0b\x32\x12.psrpc.v1.HeadTime\x12\x12\n\ncandidates\x18\x0f \x01(\x08\"$\n\x08HeadTime\x12\x0c\n\x04head\x18\x01 \x01(\x04\x12\n\n\x02ns\x18\x02 \x01(\x03\"+\n\x05Probe\x12\x0e\n\x06number\x18\x01 \x01(\x04\x12\x12\n\nunanswered\x18\x02 \x03(\x04\"\xd6\x01\n\x10\x45xchangeResponse\x12\r\n\x05\x65poch\x18\x01 \x01(\x04\x12\x0e\n\x06number\x18\x02 \x01(\x04\x12\x1c\n\x03\x61\x63k\x18\x03 \x01(\x0b\x32\r.psrpc.v1.AckH\x00\x12\"\n\x06report\x18\x04 \x01(\x0b\x32\x10.psrpc.v1.ReportH\x00\x12 \n\x05stale\x18\x05 \x01(\x0b\x32\x0f.psrpc.v1.StaleH\x00\x12\x15\n\rtakes_columns\x18\x06 \x01(\x08\x12\x0f\n\x07padding\x18\x0e \x01(\x0c\x12\x0f\n\x07payload\x18\x0f \x01(\x0c\x42\x06\n\x04kind\"I\n\x03\x41\x63k\x12\r\n\x05index\x18\x01 \x01(\x04\x12!\n\x07results\x18\x02 \x03(\x0b\x32\x10.psrpc.v1.Result\x12\x10\n\x08reloaded\x18\x03 \x01(\x04\"\x83\x01\n\x06Result\x12\x11\n\toperation\x18\x01 \x01(\r\x12\"\n\x07\x66\x61ilure\x18\x02 \x01(\x0b\x32\x11.psrpc.v1.Failure\x12\x13\n\x0bvalue_bytes\x18\x03 \x01(\r\x12\r\n\x05\x63ount\x18\x04 \x01(\x04\x12\x1e\n\x05\x63lock\x18\x05 \x01(\x0b\x32\x0f.psrpc.v1.Clock\"?\n\x07\x46\x61ilure\x12\x0c\n\x04\x63ode\x18\x01 \x01(\r\x12\x0f\n\x07message\x18\x02 \x01(\t\x12\x15\n\rmaybe_applied\x18\x03 \x01(\x08\"?\n\x06Report\x12\r\n\x05probe\x18\x01 \x01(\x04\x12\x0f\n\x07missing\x18\x02 \x03(\x04\x12\x15\n\rawaited_ranks\x18\x03 \x03(\r\"\x07\n\x05Stale\"\x86\x01\n\nShardState\x12\x1d\n\x05marks\x18\x01 \x03(\x0b\x32\x0e.psrpc.v1.Mark\x12 \n\x08refusals\x18\x02 \x03(\x0b\x32\x0e.psrpc.v1.Mark\x12$\n\x06tables\x18\x03 \x03(\x0b\x32\x14.psrpc.v1.TableState\x12\x11\n\tcontinued\x18\x04 \x01(\x08\"\\\n\x04Mark\x12\x0e\n\x06shards\x18\x01 \x01(\x0c\x12\x0f\n\x07session\x18\x02 \x01(\x04\x12\x10\n\x08sequence\x18\x03 \x01(\x04\x12!\n\x07refusal\x18\x04 \x01(\x0b\x32\x10.psrpc.v1.Result\"\x86\x01\n\nTableState\x12\r\n\x05table\x18\x01 \x01(\x04\x12\r\n\x05rates\x18\x02 \x03(\x01\x12$\n\x06\x63losed\x18\x03 \x03(\x0b\x32\x14.psrpc.v1.ShardClock\x12%\n\x07workers\x18\x04 \x03(\x0b\x32\x14.psrpc.v1.ShardClock\x12\r\n\x05times\x18\x05 \x03(\x03\"J\n\nShardClock\x12\x0e\n\x06shards\x18\x01 \x01(\x0c\x12\x0c\n\x04rank\x18\x02 \x01(\r\x12\x1e\n\x05\x63lock\x18\x03 \x01(\x0b\x32\x0f.psrpc.v1.Clock\"\x1f\n\x0fOpenLaneRequest\x12\x0c\n\x04lane\x18\x01 \x01(\t\"@\n\x10OpenLaneResponse\x12\x0e\n\x06ticket\x18\x01 \x01(\x0c\x12\x0c\n\x04port\x18\x02 \x01(\r\x12\x0e\n\x06socket\x18\x03 \x01(\t\"H\n\x06Values\x12\x0f\n\x07\x66loat32\x18\x01 \x03(\x02\x12\x0f\n\x07\x66loat64\x18\x02 \x03(\x01\x12\r\n\x05int32\x18\x03 \x03(\x11\x12\r\n\x05int64\x18\x04 \x03(\x12\"\x8f\x01\n\x0bPushRequest\x12\r\n\x05table\x18\x01 \x01(\t\x12\x0c\n\x04keys\x18\x02 \x03(\x06\x12 \n\x06values\x18\x03 \x01(\x0b\x32\x10.psrpc.v1.Values\x12\x0f\n\x07session\x18\x04 \x01(\x04\x12\x10\n\x08sequence\x18\x05 \x01(\x04\x12\x1e\n\x05\x63lock\x18\x06 \x01(\x0b\x32\x0f.psrpc.v1.Clock\"\x0e\n\x0cPushResponse\"[\n\x0bPullRequest\x12\r\n\x05table\x18\x01 \x01(\t\x12\x0c\n\x04keys\x18\x02 \x03(\x06\x12\x0f\n\x07session\x18\x03 \x01(\x04\x12\x1e\n\x05\x63lock\x18\x04 \x01(\x0b\x32\x0f.psrpc.v1.Clock\"=\n\x0cPullResponse\x12 \n\x06values\x18\x01 \x01(\x0b\x32\x10.psrpc.v1.Values\x12\x0b\n\x03\x64im\x18\x02 \x01(\r\"8\n\x13PrepareTableRequest\x12!\n\x04spec\x18\x01 \x01(\x0b\x32\x13.psrpc.v1.TableSpec\"\x16\n\x14PrepareTableResponse\"\x11\n\x0fGetStatsRequest\"\xa2\x01\n\x10GetStatsResponse\x12$\n\x06tables\x18\x01 \x03(\x0b\x32\x14.psrpc.v1.TableStats\x12\"\n\x04load\x18\x02 \x01(\x0b\x32\x14.psrpc.v1.ServerLoad\x12!\n\x05ranks\x18\x03 \x03(\x0b\x32\x12.psrpc.v1.RankLoad\x12!\n\x05lanes\x18\x04 \x01(\x0b\x32\x12.psrpc.v1.LaneLoad\"R\n\nTableStats\x12\r\n\x05table\x18\x01 \x01(\x04\x12\x0c\n\x04rows\x18\x02 \x01(\x04\x12\x11\n\thead_rows\x18\x03 \x01(\x04\x12\x14\n\x0cmemory_bytes\x18\x04 \x01(\x04*\x83\x03\n\rOperationKind\x12\x1e\n\x1aOPERATION_KIND_UNSPECIFIED\x10\x00\x12\x17\n\x13OPERATION_KIND_PUSH\x10\x01\x12\x17\n\x13OPERATION_KIND_PULL\x10\x02\x12\x19\n\x15OPERATION_KIND_ASSIGN\x10\x03\x12\x19\n\x15OPERATION_KIND_DELETE\x10\x04\x12\x19\n\x15OPERATION_KIND_SET_LR\x10\x05\x12\x18\n\x14OPERATION_KIND_COUNT\x10\x06\x12\x17\n\x13OPERATION_KIND_SCAN\x10\x07\x12\x18\n\x14OPERATION_KIND_ENTER\x10\x08\x12\x17\n\x13OPERATION_KIND_LOAD\x10\t\x12\x19\n\x15OPERATION_KIND_REFUSE\x10\n\x12\x18\n\x14OPERATION_KIND_CLOSE\x10\x0b\x12\x1a\n\x16OPERATION_KIND_INSTALL\x10\x0c\x12\x18\n\x14OPERATION_KIND_RESET\x10\r2\xf6\x05\n\x06Server\x12\x45\n\x08\x45xchange\x12\x19.psrpc.v1.ExchangeRequest\x1a\x1a.psrpc.v1.ExchangeResponse(\x01\x30\x01\x12\x41\n\x08OpenLane\x12\x19.psrpc.v1.OpenLaneRequest\x1a\x1a.psrpc.v1.OpenLaneResponse\x12\x35\n\x04Push\x12\x15.psrpc.v1.PushRequest\x1a\x16.psrpc.v1.PushResponse\x12\x35\n\x04Pull\x12\x15.psrpc.v1.PullRequest\x1a\x16.psrpc.v1.PullResponse\x12G\n\nRunCommand\x12\x1b.psrpc.v1.RunCommandRequest\x1a\x1c.psrpc.v1.RunCommandResponse\x12\x41\n\x08GetStats\x12\x19.psrpc.v1.GetStatsRequest\x1a\x1a.psrpc.v1.GetStatsResponse\x12M\n\x0cPrepareTable\x12\x1d.psrpc.v1.PrepareTableRequest\x1a\x1e.psrpc.v1.PrepareTableResponse\x12\x44\n\tGetRounds\x12\x1a.psrpc.v1.GetRoundsRequest\x1a\x1b.psrpc.v1.GetRoundsResponse\x12\x44\n\tSaveParts\x12\x1a.psrpc.v1.SavePartsRequest\x1a\x1b.psrpc.v1.SavePartsResponse\x12\x44\n\tLoadParts\x12\x1a.psrpc.v1.LoadPartsRequest\x1a\x1b.psrpc.v1.LoadPartsResponse\x12G\n\nLoadShards\x12\x1b.psrpc.v1.LoadShardsRequest\x1a\x1c.psrpc.v1.LoadShardsResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15psrpc/v1/server.proto\x12\x08psrpc.v1\x1a\x19psrpc/v1/checkpoint.proto\x1a\x16psrpc/v1/command.proto\x1a\x15psrpc/v1/common.proto\x1a\x13psrpc/v1/load.proto\"\x8e\x01\n\x0f\x45xchangeRequest\x12\r\n\x05\x65poch\x18\x01 \x01(\x04\x12 \n\x05\x62\x61tch\x18\x02 \x01(\x0b\x32\x0f.psrpc.v1.BatchH\x00\x12 \n\x05probe\x18\x03 \x01(\x0b\x32\x0f.psrpc.v1.ProbeH\x00\x12\x0f\n\x07padding\x18\x0e \x01(\x0c\x12\x0f\n\x07payload\x18\x0f \x01(\x0c\x42\x06\n\x04kind\"\x88\x02\n\x05\x42\x61tch\x12\r\n\x05index\x18\x01 \x01(\x04\x12\x0f\n\x07session\x18\x02 \x01(\x04\x12\x10\n\x08sequence\x18\x03 \x01(\x04\x12\x0f\n\x07settled\x18\x04 \x01(\x04\x12\x0f\n\x07version\x18\x05 \x01(\x04\x12\x0e\n\x06shards\x18\x06 \x01(\x0c\x12\'\n\noperations\x18\x07 \x03(\x0b\x32\x13.psrpc.v1.Operation\x12\x1e\n\x05stamp\x18\x08 \x01(\x0b\x32\x0f.psrpc.v1.Stamp\x12\x11\n\tkeep_keys\x18\t \x01(\x08\x12\x0f\n\x07keys_of\x18\n \x01(\x04\x12\x0f\n\x07\x63olumns\x18\x0b \x01(\r\x12\x0c\n\x04rank\x18\x0c \x01(\r\x12\x0f\n\x07workers\x18\r \x01(\r\"5\n\x05Stamp\x12\r\n\x05\x65poch\x18\x01 \x01(\x04\x12\r\n\x05\x63ount\x18\x02 \x01(\x04\x12\x0e\n\x06target\x18\x03 \x01(\x04\"\xf7\x02\n\tOperation\x12%\n\x04kind\x18\x01 \x01(\x0e\x32\x17.psrpc.v1.OperationKind\x12\r\n\x05table\x18\x02 \x01(\x04\x12\r\n\x05\x63ount\x18\x03 \x01(\r\x12\x13\n\x0bvalue_bytes\x18\x04 \x01(\r\x12\x1e\n\x05\x63lock\x18\x05 \x01(\x0b\x32\x0f.psrpc.v1.Clock\x12\x0f\n\x07partial\x18\x06 \x01(\x08\x12\n\n\x02lr\x18\x07 \x01(\x01\x12\x11\n\tfirst_key\x18\x08 \x01(\x06\x12\x12\n\nwith_state\x18\x10 \x01(\x08\x12\x0f\n\x07\x65ncoded\x18\r \x01(\x08\x12\x0c\n\x04rank\x18\t \x01(\r\x12\x0f\n\x07workers\x18\n \x01(\r\x12!\n\x07refusal\x18\x0b \x01(\x0b\x32\x10.psrpc.v1.Result\x12#\n\x05state\x18\x0c \x01(\x0b\x32\x14.psrpc.v1.ShardState\x12 \n\x04time\x18\x0e \x01(\x0b\x32\x12.psrpc.v1.HeadTime\x12\x12\n\ncandidates\x18\x0f \x01(\x08\"$\n\x08HeadTime\x12\x0c\n\x04head\x18\x01 \x01(\x04\x12\n\n\x02ns\x18\x02 \x01(\x03\"+\n\x05Probe\x12\x0e\n\x06number\x18\x01 \x01(\x04\x12\x12\n\nunanswered\x18\x02 \x03(\x04\"\xd6\x01\n\x10\x45xchangeResponse\x12\r\n\x05\x65poch\x18\x01 \x01(\x04\x12\x0e\n\x06number\x18\x02 \x01(\x04\x12\x1c\n\x03\x61\x63k\x18\x03 \x01(\x0b\x32\r.psrpc.v1.AckH\x00\x12\"\n\x06report\x18\x04 \x01(\x0b\x32\x10.psrpc.v1.ReportH\x00\x12 \n\x05stale\x18\x05 \x01(\x0b\x32\x0f.psrpc.v1.StaleH\x00\x12\x15\n\rtakes_columns\x18\x06 \x01(\x08\x12\x0f\n\x07padding\x18\x0e \x01(\x0c\x12\x0f\n\x07payload\x18\x0f \x01(\x0c\x42\x06\n\x04kind\"I\n\x03\x41\x63k\x12\r\n\x05index\x18\x01 \x01(\x04\x12!\n\x07results\x18\x02 \x03(\x0b\x32\x10.psrpc.v1.Result\x12\x10\n\x08reloaded\x18\x03 \x01(\x04\"\x99\x01\n\x06Result\x12\x11\n\toperation\x18\x01 \x01(\r\x12\"\n\x07\x66\x61ilure\x18\x02 \x01(\x0b\x32\x11.psrpc.v1.Failure\x12\x13\n\x0bvalue_bytes\x18\x03 \x01(\r\x12\r\n\x05\x63ount\x18\x04 \x01(\x04\x12\x1e\n\x05\x63lock\x18\x05 \x01(\x0b\x32\x0f.psrpc.v1.Clock\x12\x14\n\x0crecord_bytes\x18\x06 \x01(\r\"?\n\x07\x46\x61ilure\x12\x0c\n\x04\x63ode\x18\x01 \x01(\r\x12\x0f\n\x07message\x18\x02 \x01(\t\x12\x15\n\rmaybe_applied\x18\x03 \x01(\x08\"?\n\x06Report\x12\r\n\x05probe\x18\x01 \x01(\x04\x12\x0f\n\x07missing\x18\x02 \x03(\x04\x12\x15\n\rawaited_ranks\x18\x03 \x03(\r\"\x07\n\x05Stale\"\x86\x01\n\nShardState\x12\x1d\n\x05marks\x18\x01 \x03(\x0b\x32\x0e.psrpc.v1.Mark\x12 \n\x08refusals\x18\x02 \x03(\x0b\x32\x0e.psrpc.v1.Mark\x12$\n\x06tables\x18\x03 \x03(\x0b\x32\x14.psrpc.v1.TableState\x12\x11\n\tcontinued\x18\x04 \x01(\x08\"\\\n\x04Mark\x12\x0e\n\x06shards\x18\x01 \x01(\x0c\x12\x0f\n\x07session\x18\x02 \x01(\x04\x12\x10\n\x08sequence\x18\x03 \x01(\x04\x12!\n\x07refusal\x18\x04 \x01(\x0b\x32\x10.psrpc.v1.Result\"\x86\x01\n\nTableState\x12\r\n\x05table\x18\x01 \x01(\x04\x12\r\n\x05rates\x18\x02 \x03(\x01\x12$\n\x06\x63losed\x18\x03 \x03(\x0b\x32\x14.psrpc.v1.ShardClock\x12%\n\x07workers\x18\x04 \x03(\x0b\x32\x14.psrpc.v1.ShardClock\x12\r\n\x05times\x18\x05 \x03(\x03\"J\n\nShardClock\x12\x0e\n\x06shards\x18\x01 \x01(\x0c\x12\x0c\n\x04rank\x18\x02 \x01(\r\x12\x1e\n\x05\x63lock\x18\x03 \x01(\x0b\x32\x0f.psrpc.v1.Clock\"\x1f\n\x0fOpenLaneRequest\x12\x0c\n\x04lane\x18\x01 \x01(\t\"@\n\x10OpenLaneResponse\x12\x0e\n\x06ticket\x18\x01 \x01(\x0c\x12\x0c\n\x04port\x18\x02 \x01(\r\x12\x0e\n\x06socket\x18\x03 \x01(\t\"H\n\x06Values\x12\x0f\n\x07\x66loat32\x18\x01 \x03(\x02\x12\x0f\n\x07\x66loat64\x18\x02 \x03(\x01\x12\r\n\x05int32\x18\x03 \x03(\x11\x12\r\n\x05int64\x18\x04 \x03(\x12\"\x8f\x01\n\x0bPushRequest\x12\r\n\x05table\x18\x01 \x01(\t\x12\x0c\n\x04keys\x18\x02 \x03(\x06\x12 \n\x06values\x18\x03 \x01(\x0b\x32\x10.psrpc.v1.Values\x12\x0f\n\x07session\x18\x04 \x01(\x04\x12\x10\n\x08sequence\x18\x05 \x01(\x04\x12\x1e\n\x05\x63lock\x18\x06 \x01(\x0b\x32\x0f.psrpc.v1.Clock\"\x0e\n\x0cPushResponse\"[\n\x0bPullRequest\x12\r\n\x05table\x18\x01 \x01(\t\x12\x0c\n\x04keys\x18\x02 \x03(\x06\x12\x0f\n\x07session\x18\x03 \x01(\x04\x12\x1e\n\x05\x63lock\x18\x04 \x01(\x0b\x32\x0f.psrpc.v1.Clock\"=\n\x0cPullResponse\x12 \n\x06values\x18\x01 \x01(\x0b\x32\x10.psrpc.v1.Values\x12\x0b\n\x03\x64im\x18\x02 \x01(\r\"8\n\x13PrepareTableRequest\x12!\n\x04spec\x18\x01 \x01(\x0b\x32\x13.psrpc.v1.TableSpec\"\x16\n\x14PrepareTableResponse\"\x11\n\x0fGetStatsRequest\"\xa2\x01\n\x10GetStatsResponse\x12$\n\x06tables\x18\x01 \x03(\x0b\x32\x14.psrpc.v1.TableStats\x12\"\n\x04load\x18\x02 \x01(\x0b\x32\x14.psrpc.v1.ServerLoad\x12!\n\x05ranks\x18\x03 \x03(\x0b\x32\x12.psrpc.v1.RankLoad\x12!\n\x05lanes\x18\x04 \x01(\x0b\x32\x12.psrpc.v1.LaneLoad\"R\n\nTableStats\x12\r\n\x05table\x18\x01 \x01(\x04\x12\x0c\n\x04rows\x18\x02 \x01(\x04\x12\x11\n\thead_rows\x18\x03 \x01(\x04\x12\x14\n\x0cmemory_bytes\x18\x04 \x01(\x04*\x83\x03\n\rOperationKind\x12\x1e\n\x1aOPERATION_KIND_UNSPECIFIED\x10\x00\x12\x17\n\x13OPERATION_KIND_PUSH\x10\x01\x12\x17\n\x13OPERATION_KIND_PULL\x10\x02\x12\x19\n\x15OPERATION_KIND_ASSIGN\x10\x03\x12\x19\n\x15OPERATION_KIND_DELETE\x10\x04\x12\x19\n\x15OPERATION_KIND_SET_LR\x10\x05\x12\x18\n\x14OPERATION_KIND_COUNT\x10\x06\x12\x17\n\x13OPERATION_KIND_SCAN\x10\x07\x12\x18\n\x14OPERATION_KIND_ENTER\x10\x08\x12\x17\n\x13OPERATION_KIND_LOAD\x10\t\x12\x19\n\x15OPERATION_KIND_REFUSE\x10\n\x12\x18\n\x14OPERATION_KIND_CLOSE\x10\x0b\x12\x1a\n\x16OPERATION_KIND_INSTALL\x10\x0c\x12\x18\n\x14OPERATION_KIND_RESET\x10\r2\xf6\x05\n\x06Server\x12\x45\n\x08\x45xchange\x12\x19.psrpc.v1.ExchangeRequest\x1a\x1a.psrpc.v1.ExchangeResponse(\x01\x30\x01\x12\x41\n\x08OpenLane\x12\x19.psrpc.v1.OpenLaneRequest\x1a\x1a.psrpc.v1.OpenLaneResponse\x12\x35\n\x04Push\x12\x15.psrpc.v1.PushRequest\x1a\x16.psrpc.v1.PushResponse\x12\x35\n\x04Pull\x12\x15.psrpc.v1.PullRequest\x1a\x16.psrpc.v1.PullResponse\x12G\n\nRunCommand\x12\x1b.psrpc.v1.RunCommandRequest\x1a\x1c.psrpc.v1.RunCommandResponse\x12\x41\n\x08GetStats\x12\x19.psrpc.v1.GetStatsRequest\x1a\x1a.psrpc.v1.GetStatsResponse\x12M\n\x0cPrepareTable\x12\x1d.psrpc.v1.PrepareTableRequest\x1a\x1e.psrpc.v1.PrepareTableResponse\x12\x44\n\tGetRounds\x12\x1a.psrpc.v1.GetRoundsRequest\x1a\x1b.psrpc.v1.GetRoundsResponse\x12\x44\n\tSaveParts\x12\x1a.psrpc.v1.SavePartsRequest\x1a\x1b.psrpc.v1.SavePartsResponse\x12\x44\n\tLoadParts\x12\x1a.psrpc.v1.LoadPartsRequest\x1a\x1b.psrpc.v1.LoadPartsResponse\x12G\n\nLoadShards\x12\x1b.psrpc.v1.LoadShardsRequest\x1a\x1c.psrpc.v1.LoadShardsResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'psrpc.v1.server_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_OPERATIONKIND']._serialized_start=2889
-  _globals['_OPERATIONKIND']._serialized_end=3276
+  _globals['_OPERATIONKIND']._serialized_start=2931
+  _globals['_OPERATIONKIND']._serialized_end=3318
   _globals['_EXCHANGEREQUEST']._serialized_start=131
   _globals['_EXCHANGEREQUEST']._serialized_end=273
   _globals['_BATCH']._serialized_start=276
@@ -44,55 +44,55 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_STAMP']._serialized_start=542
   _globals['_STAMP']._serialized_end=595
   _globals['_OPERATION']._serialized_start=598
-  _globals['_OPERATION']._serialized_end=953
-  _globals['_HEADTIME']._serialized_start=955
-  _globals['_HEADTIME']._serialized_end=991
-  _globals['_PROBE']._serialized_start=993
-  _globals['_PROBE']._serialized_end=1036
-  _globals['_EXCHANGERESPONSE']._serialized_start=1039
-  _globals['_EXCHANGERESPONSE']._serialized_end=1253
-  _globals['_ACK']._serialized_start=1255
-  _globals['_ACK']._serialized_end=1328
-  _globals['_RESULT']._serialized_start=1331
-  _globals['_RESULT']._serialized_end=1462
-  _globals['_FAILURE']._serialized_start=1464
-  _globals['_FAILURE']._serialized_end=1527
-  _globals['_REPORT']._serialized_start=1529
-  _globals['_REPORT']._serialized_end=1592
-  _globals['_STALE']._serialized_start=1594
-  _globals['_STALE']._serialized_end=1601
-  _globals['_SHARDSTATE']._serialized_start=1604
-  _globals['_SHARDSTATE']._serialized_end=1738
-  _globals['_MARK']._serialized_start=1740
-  _globals['_MARK']._serialized_end=1832
-  _globals['_TABLESTATE']._serialized_start=1835
-  _globals['_TABLESTATE']._serialized_end=1969
-  _globals['_SHARDCLOCK']._serialized_start=1971
-  _globals['_SHARDCLOCK']._serialized_end=2045
-  _globals['_OPENLANEREQUEST']._serialized_start=2047
-  _globals['_OPENLANEREQUEST']._serialized_end=2078
-  _globals['_OPENLANERESPONSE']._serialized_start=2080
-  _globals['_OPENLANERESPONSE']._serialized_end=2144
-  _globals['_VALUES']._serialized_start=2146
-  _globals['_VALUES']._serialized_end=2218
-  _globals['_PUSHREQUEST']._serialized_start=2221
-  _globals['_PUSHREQUEST']._serialized_end=2364
-  _globals['_PUSHRESPONSE']._serialized_start=2366
-  _globals['_PUSHRESPONSE']._serialized_end=2380
-  _globals['_PULLREQUEST']._serialized_start=2382
-  _globals['_PULLREQUEST']._serialized_end=2473
-  _globals['_PULLRESPONSE']._serialized_start=2475
-  _globals['_PULLRESPONSE']._serialized_end=2536
-  _globals['_PREPARETABLEREQUEST']._serialized_start=2538
-  _globals['_PREPARETABLEREQUEST']._serialized_end=2594
-  _globals['_PREPARETABLERESPONSE']._serialized_start=2596
-  _globals['_PREPARETABLERESPONSE']._serialized_end=2618
-  _globals['_GETSTATSREQUEST']._serialized_start=2620
-  _globals['_GETSTATSREQUEST']._serialized_end=2637
-  _globals['_GETSTATSRESPONSE']._serialized_start=2640
-  _globals['_GETSTATSRESPONSE']._serialized_end=2802
-  _globals['_TABLESTATS']._serialized_start=2804
-  _globals['_TABLESTATS']._serialized_end=2886
-  _globals['_SERVER']._serialized_start=3279
-  _globals['_SERVER']._serialized_end=4037
+  _globals['_OPERATION']._serialized_end=973
+  _globals['_HEADTIME']._serialized_start=975
+  _globals['_HEADTIME']._serialized_end=1011
+  _globals['_PROBE']._serialized_start=1013
+  _globals['_PROBE']._serialized_end=1056
+  _globals['_EXCHANGERESPONSE']._serialized_start=1059
+  _globals['_EXCHANGERESPONSE']._serialized_end=1273
+  _globals['_ACK']._serialized_start=1275
+  _globals['_ACK']._serialized_end=1348
+  _globals['_RESULT']._serialized_start=1351
+  _globals['_RESULT']._serialized_end=1504
+  _globals['_FAILURE']._serialized_start=1506
+  _globals['_FAILURE']._serialized_end=1569
+  _globals['_REPORT']._serialized_start=1571
+  _globals['_REPORT']._serialized_end=1634
+  _globals['_STALE']._serialized_start=1636
+  _globals['_STALE']._serialized_end=1643
+  _globals['_SHARDSTATE']._serialized_start=1646
+  _globals['_SHARDSTATE']._serialized_end=1780
+  _globals['_MARK']._serialized_start=1782
+  _globals['_MARK']._serialized_end=1874
+  _globals['_TABLESTATE']._serialized_start=1877
+  _globals['_TABLESTATE']._serialized_end=2011
+  _globals['_SHARDCLOCK']._serialized_start=2013
+  _globals['_SHARDCLOCK']._serialized_end=2087
+  _globals['_OPENLANEREQUEST']._serialized_start=2089
+  _globals['_OPENLANEREQUEST']._serialized_end=2120
+  _globals['_OPENLANERESPONSE']._serialized_start=2122
+  _globals['_OPENLANERESPONSE']._serialized_end=2186
+  _globals['_VALUES']._serialized_start=2188
+  _globals['_VALUES']._serialized_end=2260
+  _globals['_PUSHREQUEST']._serialized_start=2263
+  _globals['_PUSHREQUEST']._serialized_end=2406
+  _globals['_PUSHRESPONSE']._serialized_start=2408
+  _globals['_PUSHRESPONSE']._serialized_end=2422
+  _globals['_PULLREQUEST']._serialized_start=2424
+  _globals['_PULLREQUEST']._serialized_end=2515
+  _globals['_PULLRESPONSE']._serialized_start=2517
+  _globals['_PULLRESPONSE']._serialized_end=2578
+  _globals['_PREPARETABLEREQUEST']._serialized_start=2580
+  _globals['_PREPARETABLEREQUEST']._serialized_end=2636
+  _globals['_PREPARETABLERESPONSE']._serialized_start=2638
+  _globals['_PREPARETABLERESPONSE']._serialized_end=2660
+  _globals['_GETSTATSREQUEST']._serialized_start=2662
+  _globals['_GETSTATSREQUEST']._serialized_end=2679
+  _globals['_GETSTATSRESPONSE']._serialized_start=2682
+  _globals['_GETSTATSRESPONSE']._serialized_end=2844
+  _globals['_TABLESTATS']._serialized_start=2846
+  _globals['_TABLESTATS']._serialized_end=2928
+  _globals['_SERVER']._serialized_start=3321
+  _globals['_SERVER']._serialized_end=4079
 # @@protoc_insertion_point(module_scope)

@@ -97,7 +97,7 @@ class Stamp(_message.Message):
     def __init__(self, epoch: _Optional[int] = ..., count: _Optional[int] = ..., target: _Optional[int] = ...) -> None: ...
 
 class Operation(_message.Message):
-    __slots__ = ("kind", "table", "count", "value_bytes", "clock", "partial", "lr", "first_key", "encoded", "rank", "workers", "refusal", "state", "time", "candidates")
+    __slots__ = ("kind", "table", "count", "value_bytes", "clock", "partial", "lr", "first_key", "with_state", "encoded", "rank", "workers", "refusal", "state", "time", "candidates")
     KIND_FIELD_NUMBER: _ClassVar[int]
     TABLE_FIELD_NUMBER: _ClassVar[int]
     COUNT_FIELD_NUMBER: _ClassVar[int]
@@ -106,6 +106,7 @@ class Operation(_message.Message):
     PARTIAL_FIELD_NUMBER: _ClassVar[int]
     LR_FIELD_NUMBER: _ClassVar[int]
     FIRST_KEY_FIELD_NUMBER: _ClassVar[int]
+    WITH_STATE_FIELD_NUMBER: _ClassVar[int]
     ENCODED_FIELD_NUMBER: _ClassVar[int]
     RANK_FIELD_NUMBER: _ClassVar[int]
     WORKERS_FIELD_NUMBER: _ClassVar[int]
@@ -121,6 +122,7 @@ class Operation(_message.Message):
     partial: bool
     lr: float
     first_key: int
+    with_state: bool
     encoded: bool
     rank: int
     workers: int
@@ -128,7 +130,7 @@ class Operation(_message.Message):
     state: ShardState
     time: HeadTime
     candidates: bool
-    def __init__(self, kind: _Optional[_Union[OperationKind, str]] = ..., table: _Optional[int] = ..., count: _Optional[int] = ..., value_bytes: _Optional[int] = ..., clock: _Optional[_Union[_common_pb2.Clock, _Mapping]] = ..., partial: _Optional[bool] = ..., lr: _Optional[float] = ..., first_key: _Optional[int] = ..., encoded: _Optional[bool] = ..., rank: _Optional[int] = ..., workers: _Optional[int] = ..., refusal: _Optional[_Union[Result, _Mapping]] = ..., state: _Optional[_Union[ShardState, _Mapping]] = ..., time: _Optional[_Union[HeadTime, _Mapping]] = ..., candidates: _Optional[bool] = ...) -> None: ...
+    def __init__(self, kind: _Optional[_Union[OperationKind, str]] = ..., table: _Optional[int] = ..., count: _Optional[int] = ..., value_bytes: _Optional[int] = ..., clock: _Optional[_Union[_common_pb2.Clock, _Mapping]] = ..., partial: _Optional[bool] = ..., lr: _Optional[float] = ..., first_key: _Optional[int] = ..., with_state: _Optional[bool] = ..., encoded: _Optional[bool] = ..., rank: _Optional[int] = ..., workers: _Optional[int] = ..., refusal: _Optional[_Union[Result, _Mapping]] = ..., state: _Optional[_Union[ShardState, _Mapping]] = ..., time: _Optional[_Union[HeadTime, _Mapping]] = ..., candidates: _Optional[bool] = ...) -> None: ...
 
 class HeadTime(_message.Message):
     __slots__ = ("head", "ns")
@@ -177,18 +179,20 @@ class Ack(_message.Message):
     def __init__(self, index: _Optional[int] = ..., results: _Optional[_Iterable[_Union[Result, _Mapping]]] = ..., reloaded: _Optional[int] = ...) -> None: ...
 
 class Result(_message.Message):
-    __slots__ = ("operation", "failure", "value_bytes", "count", "clock")
+    __slots__ = ("operation", "failure", "value_bytes", "count", "clock", "record_bytes")
     OPERATION_FIELD_NUMBER: _ClassVar[int]
     FAILURE_FIELD_NUMBER: _ClassVar[int]
     VALUE_BYTES_FIELD_NUMBER: _ClassVar[int]
     COUNT_FIELD_NUMBER: _ClassVar[int]
     CLOCK_FIELD_NUMBER: _ClassVar[int]
+    RECORD_BYTES_FIELD_NUMBER: _ClassVar[int]
     operation: int
     failure: Failure
     value_bytes: int
     count: int
     clock: _common_pb2.Clock
-    def __init__(self, operation: _Optional[int] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., value_bytes: _Optional[int] = ..., count: _Optional[int] = ..., clock: _Optional[_Union[_common_pb2.Clock, _Mapping]] = ...) -> None: ...
+    record_bytes: int
+    def __init__(self, operation: _Optional[int] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., value_bytes: _Optional[int] = ..., count: _Optional[int] = ..., clock: _Optional[_Union[_common_pb2.Clock, _Mapping]] = ..., record_bytes: _Optional[int] = ...) -> None: ...
 
 class Failure(_message.Message):
     __slots__ = ("code", "message", "maybe_applied")

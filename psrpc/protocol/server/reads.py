@@ -119,8 +119,13 @@ def _read(
     elif read.kind == SCAN:
         keys = table.store.shard_keys(shards.bit_length() - 1)
         keys = np.sort(keys[keys >= np.uint64(read.detail.first_key)])
-        result.value_bytes, result.count = keys[:SCAN_KEYS].nbytes, max(len(keys) - SCAN_KEYS, 0)
-        reply.payload = [*reply.payload, keys[:SCAN_KEYS]]
+        result.record_bytes = table.store.record_bytes if read.detail.with_state else 0
+        sent = keys[: max(8 * SCAN_KEYS // (8 + result.record_bytes), 1)]
+        records = np.zeros(padded(len(sent) * result.record_bytes), np.uint8)
+        if len(records):
+            records[: len(sent) * result.record_bytes] = table.store.export(sent)[1].reshape(-1)
+        result.value_bytes, result.count = sent.nbytes + len(records), len(keys) - len(sent)
+        reply.payload = [*reply.payload, sent, records]
         reply.payload_bytes += result.value_bytes
     else:
         reached = max(table.clocks.closed.highest(shards), table.clocks.worker(rank).highest(shards))
