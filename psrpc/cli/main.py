@@ -21,6 +21,7 @@ COMMANDS = (
     "demo",
     "train",
     "predict",
+    "recommend",
     "scheduler",
     "server",
     "worker",

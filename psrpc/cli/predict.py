@@ -2,24 +2,31 @@
 
 import csv
 import sys
+from typing import Any
 
 import click
+
+from psrpc.cli.reading import reading_options
 
 
 @click.command("predict")
 @click.argument("model")
 @click.argument("data", nargs=-1, required=True)
 @click.option("--probabilities", is_flag=True, help="Print CSV: the classes, then every class's probability.")
-def command(model: str, data: tuple[str, ...], probabilities: bool) -> None:
+@reading_options
+def command(model: str, data: tuple[str, ...], probabilities: bool, **reading: Any) -> None:
     """Predict with a saved model. Needs no cluster.
 
-    MODEL is the folder that `psrpc train --out` wrote. DATA is files, folders or globs, labelled or not.
+    MODEL is the folder that `psrpc train --out` wrote. DATA is files, folders, globs or URLs, labelled
+    or not; or - for standard input, which is answered as lines arrive.
     Prints one line per example, in order: the positive class's probability, the class, or the value.
     """
-    from psrpc.training.model import load_model
+    from psrpc.training.model import model_of, read_model
 
-    loaded = load_model(model)
-    for number, block in enumerate(loaded.predict_blocks(data, probabilities=probabilities)):
+    loaded = model_of(read_model(model, with_state=False), **reading)
+    for number, block in enumerate(
+        loaded.predict_blocks("-" if data == ("-",) else data, probabilities=probabilities)
+    ):
         if probabilities:
             writer = csv.writer(sys.stdout, lineterminator="\n")
             if number == 0:
@@ -28,7 +35,7 @@ def command(model: str, data: tuple[str, ...], probabilities: bool) -> None:
         else:
             show = _one_line if loaded.task == "multiclass" else "{:.9g}".format
             sys.stdout.write("\n".join(map(show, block.tolist())) + "\n")
-    sys.stdout.flush()
+        sys.stdout.flush()
 
 
 def _one_line(name: str) -> str:

@@ -2,7 +2,6 @@
 
 import json
 import time
-from typing import TYPE_CHECKING
 
 import click
 from rich import box
@@ -11,11 +10,8 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.table import Table
 from rich.text import Text
 
-from psrpc.training.metrics import TITLES
+from psrpc.training.journal import TITLES, Epoch
 from psrpc.training.result import Result, Watcher
-
-if TYPE_CHECKING:
-    from psrpc.training.journal import Epoch
 
 # Where there is no terminal for a bar, a long pass prints a line this often.
 _LINE_INTERVAL_S = 10.0
@@ -61,7 +57,7 @@ class Display(Watcher):
             self._printed = now
             self.say(f"{self._title}: {detail}")
 
-    def end_epoch(self, epoch: "Epoch") -> None:
+    def end_epoch(self, epoch: Epoch) -> None:
         line = f"{epoch.title}: {epoch.examples:,} rows in {epoch.seconds:.2f} s, loss {epoch.loss:.4f}"
         metrics = ", ".join(f"{TITLES[name]} {value:.4f}" for name, value in epoch.validation.items())
         self.say(f"{line}; validation {metrics}" if metrics else line)

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from psrpc.cli.options import security_options, trace_option
+from psrpc.cli.options import security_options, setting, trace_option
+from psrpc.cli.reading import training_reading_options
 from psrpc.spec import CONSISTENCIES
 
 if TYPE_CHECKING:
@@ -30,13 +31,13 @@ def _names(_: object, __: object, texts: tuple[str, ...]) -> list[str]:
         raise click.BadParameter(str(error)) from None
 
 
-_list_option = partial(click.option, multiple=True, callback=_names)
+list_option = partial(click.option, multiple=True, callback=_names)
 
 
 def job_options(command: Command) -> Command:
     """The options that `train` and `demo` share."""
     options = [
-        _option("--model", type=_choice("linear", "fm", "mf"), default="linear", show_default=True),
+        _option("--model", type=_choice("linear", "fm", "mf"), help="[default: linear]"),
         _option(
             "--epochs", type=int, help="Passes over the data.  [default: until validation stops improving]"
         ),
@@ -45,10 +46,8 @@ def job_options(command: Command) -> Command:
         ),
         _option("--batch-size", type=int, help="Rows in a worker's step.  [default: from the data]"),
         _option("--lr", type=float, help="The weights' learning rate.  [default: from the data]"),
-        _option(
-            "--l1", type=float, default=0.0, help="L1 penalty, such as 1. Gives a sparse model, by FTRL."
-        ),
-        _option("--l2", type=float, default=0.0, help="L2 penalty, by FTRL."),
+        _option("--l1", type=float, help="L1 penalty, such as 1. Gives a sparse model, by FTRL."),
+        _option("--l2", type=float, help="L2 penalty, by FTRL."),
         _option("--rank", type=int, help="Factors a key.  [default: 8 for fm, 32 for mf]"),
         _option("--factor-lr", type=float, help="The factors' learning rate."),
         _option("--factor-l2", type=float, help="L2 penalty on each use of a key's factors."),
@@ -65,7 +64,7 @@ def job_options(command: Command) -> Command:
         _option(
             "--scheduler", envvar="PSRPC_SCHEDULER", metavar="HOST:PORT", help="Use this running cluster."
         ),
-        _option("--out", metavar="DIR", help="Write the model, metrics.json and curves.png here."),
+        _option("--out", metavar="DIR", help="A folder or URL for the model, metrics.json and curves.png."),
         _option("--json", "as_json", is_flag=True, help="Print the result as one JSON object."),
         trace_option,
         security_options,
@@ -93,21 +92,25 @@ def train_in_view(data: Any, test: Any, trace_path: Path | None, **options: Any)
 @click.argument("data", nargs=-1, required=True)
 @_option("--test", multiple=True, metavar="FILE", help="Report metrics on this. It never steers training.")
 @_option("--label", metavar="COLUMN", help="The column to predict, by name or by position from 1.")
-@_option("--task", type=_choice("binary", "multiclass", "regression"), help="[default: from the labels]")
-@_list_option("--categorical", metavar="COLUMNS", help="Hash these columns; separate with commas.")
-@_list_option("--numeric", metavar="COLUMNS", help="Read these columns as numbers.")
-@_list_option("--ignore", metavar="COLUMNS", help="Leave these columns out.")
-@_option("--positive", metavar="CLASS", help="The positive class of a binary task.")
-@_list_option("--classes", metavar="CLASSES", help="Every class, if some are too rare to be found.")
 @_option(
-    "--format", type=_choice("libsvm", "libffm", "csv", "tsv", "parquet"), help="[default: from the content]"
+    "--task",
+    type=_choice("binary", "multiclass", "regression", "implicit"),
+    help="[default: from the labels]",
 )
+@list_option("--categorical", metavar="COLUMNS", help="Hash these columns; separate with commas.")
+@list_option("--numeric", metavar="COLUMNS", help="Read these columns as numbers.")
+@list_option("--ignore", metavar="COLUMNS", help="Leave these columns out.")
+@_option("--positive", metavar="CLASS", help="The positive class of a binary task.")
+@list_option("--classes", metavar="CLASSES", help="Every class, if some are too rare to be found.")
+@training_reading_options
+@setting("init-from", metavar="MODEL", help="Go on from this saved model, with its features and settings.")
 @job_options
 @_option("--checkpoint-dir", metavar="DIR", help="Save checkpoints here as the job goes, for --resume.")
 @_option("--resume", is_flag=True, help="Continue the interrupted job with the same files and settings.")
 def command(data: tuple[str, ...], test: tuple[str, ...], as_json: bool, **options: Any) -> None:
-    """Train a model on DATA: files, folders or globs of LIBSVM, libffm, CSV, TSV, ratings or Parquet.
+    """Train a model on DATA: files, folders, globs or URLs, or - for standard input.
 
+    Reads CSV, TSV, JSON Lines, Parquet, ratings, LIBSVM, libffm and Vowpal Wabbit's format.
     Starts a cluster on this machine, unless --scheduler names a running one.
     """
     from psrpc.cli.progress import show_result

@@ -3,10 +3,12 @@
 import contextlib
 import os
 import secrets
+import signal
+import sys
 import tempfile
+import threading
 import time
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from psrpc.errors import InvalidArgumentError
@@ -14,18 +16,31 @@ from psrpc.launch.local import LocalCluster
 from psrpc.spec import check_count
 
 if TYPE_CHECKING:
-    from psrpc.training.model import Paths
+    from psrpc.training.model import Data
     from psrpc.training.result import Result, Watcher
 
 Location = str | os.PathLike[str]
 _MOST_LOCAL_PROCESSES = 256
+# `timeout` and terminals may send one stop twice.
+_SAME_SIGNAL_S = 1.0
+
+
+class _DefaultText(str):
+    """With `init_from`, a default yields to the model's setting, but the same value given by the caller does not."""
+
+
+class _DefaultNumber(float):
+    """Likewise."""
+
+
+_LINEAR, _ZERO = _DefaultText("linear"), _DefaultNumber(0)
 
 
 def train(
-    data: "Paths",
-    test: "Paths | None" = None,
+    data: "Data",
+    test: "Data" = None,
     *,
-    model: str = "linear",
+    model: str = _LINEAR,
     label: str | None = None,
     task: str | None = None,
     categorical: Sequence[str] = (),
@@ -38,8 +53,8 @@ def train(
     validation: float | None = None,
     batch_size: int | None = None,
     lr: float | None = None,
-    l1: float = 0.0,
-    l2: float = 0.0,
+    l1: float = _ZERO,
+    l2: float = _ZERO,
     rank: int | None = None,
     factor_lr: float | None = None,
     factor_l2: float | None = None,
@@ -53,18 +68,29 @@ def train(
     resume: bool = False,
     out: Location | None = None,
     trace: Location | None = None,
+    init_from: Location | None = None,
+    weight: str | None = None,
+    encoding: str | None = None,
+    header: bool | None = None,
+    delimiter: str | None = None,
+    quote: str | None = None,
+    skip_bad_rows: int = 0,
 ) -> "Result":
     """Train a model, as `psrpc train` does. Each option is that command's flag of the same name.
 
-    `data` and `test` are each a file, folder or glob, or a list of them.
+    `data` and `test` are each a file, folder, glob or URL, or a list of them; a pandas, Polars or Arrow
+    table; or a list of dicts. `data` may also be "-", for standard input.
     Progress goes to the logger "psrpc.training".
     """
-    return run_training(**locals())
+    options: dict[str, Any] = {
+        name: None if value is _LINEAR or value is _ZERO else value for name, value in locals().items()
+    }
+    return run_training(**options)
 
 
 def run_training(
-    data: "Paths",
-    test: "Paths | None",
+    data: "Data",
+    test: "Data",
     *,
     servers: int | None,
     workers: int | None,
@@ -92,8 +118,10 @@ def run_training(
         )
     if out == "":
         raise InvalidArgumentError("--out is empty; name a folder, or . for this one")
-    if out is not None:
-        _check_writable(Path(out))
+    is_stream = isinstance(data, str | list | tuple) and list(data[:2]) == ["-"]
+    if is_stream:
+        options = _for_stream(options, checkpoint_dir if resume else None, resume)
+        workers, resume = 0, False
 
     with contextlib.ExitStack() as stack:
         if trace is not None:
@@ -104,7 +132,7 @@ def run_training(
             stack.enter_context(collect(trace, scheduler))
         address, cluster, token = scheduler, None, None
         if not address:
-            workers = workers or 2
+            workers = 2 if workers is None else workers
             if not (os.environ.get("PSRPC_TOKEN") or os.environ.get("PSRPC_TOKEN_FILE")):
                 token = secrets.token_urlsafe(32)  # Or other users could have its workers read any file.
             # As a flag, since the job saves its own checkpoints, and needs no last one.
@@ -115,12 +143,22 @@ def run_training(
             address = stack.enter_context(cluster).address
 
         # Loading these and sampling the files overlap with the cluster's start.
-        from psrpc.training.inputs import Inputs
+        from psrpc.data import Stream
+        from psrpc.training.inputs import Inputs, Setup
         from psrpc.training.leader import lead
         from psrpc.training.result import Watcher
+        from psrpc.training.saved import check_writable
+        from psrpc.training.stream import StreamJob
 
-        watcher = watcher or Watcher()
-        inputs = Inputs.inspect(data, test, **options)
+        if out is not None:
+            check_writable(out)
+        watcher, stop = watcher or Watcher(), threading.Event()
+        test = _as_files(test, bool(scheduler), stack)
+        if is_stream:
+            inputs = Setup.settle(Stream(sys.stdin.buffer), test, **options)
+            stack.enter_context(_stopping_on_signals(stop))
+        else:
+            inputs = Inputs.inspect(_as_files(data, bool(scheduler), stack), test, **options)
         for line in inputs.describe():
             watcher.say(line)
         if cluster:
@@ -129,25 +167,86 @@ def run_training(
             inputs,
             address,
             watcher,
-            workers=workers or 1,
+            workers=1 if workers is None else workers,
             shared=bool(scheduler),
             checkpoints=checkpoint_dir is not None,
             resume=resume,
             token=token,
+            stop=stop,
         ) as job:
             result = job.run(download or out is not None)
             result.seconds = time.monotonic() - started
             if out is not None:
-                result.save(Path(out))
+                result.save(out)
+            if isinstance(job, StreamJob) and job.failure:
+                if out is not None:
+                    watcher.say(
+                        f"The model of the first {result.examples:,} rows is saved in {os.fspath(out)}"
+                    )
+                raise job.failure
     return result
 
 
-def _check_writable(folder: Path) -> None:
-    """A folder that cannot hold the model should not be found out after hours of training."""
+def _for_stream(options: dict[str, Any], checkpoint_dir: Location | None, resume: bool) -> dict[str, Any]:
+    if options.get("epochs") not in (None, 1):
+        raise InvalidArgumentError("standard input is read once; leave out --epochs, or train from a file")
+    if options.get("validation"):
+        raise InvalidArgumentError(
+            "every row of standard input is scored before it is learned from; leave out --validation"
+        )
+    if resume and checkpoint_dir is None:
+        raise InvalidArgumentError(
+            "to resume a stream on a running cluster, give its checkpoint to --init-from"
+        )
+    if sys.stdin is None:
+        raise InvalidArgumentError("standard input is closed; pipe the rows in, or name a file")
+    return options | {"init_from": checkpoint_dir, "start_flag": "--resume"} if resume else options
+
+
+def _as_files(data: "Data", shared: bool, stack: contextlib.ExitStack) -> "Data":
+    """Workers read only files. Those of a running cluster cannot see this machine's temporary folder."""
+    from psrpc.data import is_frame, save_frame
+
+    if data is None or not is_frame(data):
+        return data
+    parent = os.environ.get("PSRPC_DATA_DIR") or (os.curdir if shared else tempfile.gettempdir())
     try:
-        nearest = next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())
-        tempfile.TemporaryFile(dir=nearest).close()
+        folder = stack.enter_context(
+            tempfile.TemporaryDirectory(prefix="psrpc-", dir=os.path.abspath(parent))
+        )
+        if shared:
+            os.chmod(folder, 0o755)  # The workers may run as another user.
+        return save_frame(data, folder)
     except OSError as error:
         raise InvalidArgumentError(
-            f"cannot write the model to {folder} ({error.strerror}); give --out a folder that can be written"
+            f"cannot copy the data frame to {parent} ({error.strerror}); set PSRPC_DATA_DIR to a folder that "
+            "the workers can read"
         ) from None
+
+
+@contextlib.contextmanager
+def _stopping_on_signals(stop: threading.Event) -> Iterator[None]:
+    """A signal is how an endless stream ends, so the first only sets `stop`. A later one acts as usual."""
+    usual: dict[int, Any] = {}
+    first_at = 0.0
+
+    def handle(number: int, _: object) -> None:
+        nonlocal first_at
+        if not first_at:
+            first_at = time.monotonic()
+            stop.set()
+        elif time.monotonic() > first_at + _SAME_SIGNAL_S:
+            signal.signal(number, usual[number])
+            signal.raise_signal(number)
+
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if threading.current_thread() is threading.main_thread() and signal.getsignal(number) not in (
+            signal.SIG_IGN,
+            None,
+        ):
+            usual[number] = signal.signal(number, handle)
+    try:
+        yield
+    finally:
+        for each, handler in usual.items():
+            signal.signal(each, handler)

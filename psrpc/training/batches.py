@@ -8,15 +8,16 @@ from typing import Any
 import numpy as np
 
 from psrpc.data import Examples
-from psrpc.kernels.hashing import mix
 from psrpc.kernels.jit import KEY, Array, kernel, reads, writes
-from psrpc.kernels.memory import address_of, prefetch_span
+from psrpc.kernels.keys import unique
+from psrpc.kernels.memory import address_of, pointer, prefetch_span
 
 # The bias is a row like any other, which saves a table. A feature with this key would only share its weight.
 BIAS_KEY = np.uint64(0xB1A5_7C3D_9E21_64F5)
 # So that no choice of keys makes batching slow. It does not affect the result.
-_SALT = np.uint64(secrets.randbits(64))
+_SALT = np.uint64(secrets.randbits(64) | 1)
 _ROWS_AHEAD = 4
+_CACHE_BITS = 15
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,9 +29,14 @@ class Batch:
     slots: Array
     values: Array
     keys: Array
+    weights: Array | None = None
 
     def __len__(self) -> int:
         return len(self.labels)
+
+    @property
+    def total_weight(self) -> float:
+        return len(self) if self.weights is None else float(self.weights.sum(dtype=np.float64))
 
 
 def in_order(block: Examples, size: int) -> Iterator[Batch]:
@@ -40,31 +46,31 @@ def in_order(block: Examples, size: int) -> Iterator[Batch]:
 
 
 def shuffled(block: Examples, size: int, random: np.random.Generator) -> Iterator[Batch]:
-    """Even batches of at most `size` rows."""
-    return _batches(block, np.array_split(random.permutation(len(block)), -(-len(block) // size)))
+    """Even batches of at most `size` rows. Within one, rows keep their order, which is quicker to read."""
+    return _batches(
+        block, map(np.sort, np.array_split(random.permutation(len(block)), -(-len(block) // size)))
+    )
 
 
 def _batches(block: Examples, choices: Iterable[Array]) -> Iterator[Batch]:
-    # Most keys repeat, so a hash table sized for the distinct ones stays in the processor's cache.
-    room = 2**13
     for rows in choices:
         starts = block.offsets[rows]
         offsets = np.zeros(len(rows) + 1, np.int64)
         np.cumsum(block.offsets[rows + 1] - starts, out=offsets[1:])
-        slots, values = np.empty(offsets[-1], np.uint32), np.empty(offsets[-1], np.float32)
-        while True:
-            table, keys = np.zeros(4 * room, np.uint32), np.empty(room + 1, np.uint64)
-            count = _gather.run(starts, offsets, block.keys, block.values, _SALT, table, keys, slots, values)
-            if count >= 0:
-                break
-            room *= 2
-        keys[count] = BIAS_KEY
-        yield Batch(block.labels[rows], offsets, slots, values, keys[: count + 1])
+        entries = int(offsets[-1])
+        slots, values, misses = (np.empty(entries + 1, dtype) for dtype in (np.uint32, np.float32, np.uint64))
+        cache = np.zeros((2 ** min(entries.bit_length() + 1, _CACHE_BITS), 2), np.uint64)
+        count = _gather.run(starts, offsets, block.keys, block.values, _SALT, cache, misses, slots, values)
+        keys, inverse = unique(misses[:count])
+        if inverse is not None:
+            _renumber.run(slots[:-1], inverse)
+        weights = None if block.weights is None else block.weights[rows]
+        yield Batch(block.labels[rows], offsets, slots[:-1], values[:-1], np.append(keys, BIAS_KEY), weights)
 
 
 @kernel(
     *(reads(np.int64), reads(np.int64), reads(np.uint64), reads(np.float32), KEY),
-    *(writes(np.uint32), writes(np.uint64), writes(np.uint32), writes(np.float32)),
+    *(writes(np.uint64, 2), writes(np.uint64), writes(np.uint32), writes(np.float32)),
 )
 def _gather(
     starts: Array,
@@ -72,13 +78,18 @@ def _gather(
     keys: Array,
     values: Array,
     salt: Any,
-    table: Array,
-    distinct: Array,
+    cache: Array,
+    misses: Array,
     out_slots: Array,
     out_values: Array,
 ) -> int:
-    """Returns how many keys are distinct, or -1 if they do not fit. `table` holds 0, or 1 + a key's slot."""
-    count, one, mask = 0, np.uint64(1), np.uint64(len(table) - 1)
+    """Copies rows, with each key replaced by a place in `misses`. Returns how many of those there are.
+
+    Most keys repeat, and a small cache finds nearly all repeats with no branch and no wait for memory. The few
+    that it has forgotten are listed again. An entry is a key and 1 + its place, or zeros.
+    """
+    count, one, mask = np.uint64(0), np.uint64(1), np.uint64(len(cache) - 1)
+    entries = pointer(address_of(cache), np.uint64)
     for row in range(len(starts)):
         later = row + _ROWS_AHEAD
         if later < len(starts):
@@ -86,17 +97,22 @@ def _gather(
             prefetch_span(address_of(keys) + 8 * starts[later], 8 * length)
             prefetch_span(address_of(values) + 4 * starts[later], 4 * length)
         source, target = np.uint64(starts[row]), np.uint64(offsets[row])
-        for i in range(np.uint64(offsets[row + 1] - offsets[row])):
+        length = np.uint64(offsets[row + 1] - offsets[row])
+        for i in range(length):
             key = keys[source + i]
-            place = mix(key ^ salt) & mask
-            while table[place] and distinct[table[place] - one] != key:
-                place = (place + one) & mask
-            if not table[place]:
-                if count == len(distinct) - 1:
-                    return -1
-                distinct[np.uint64(count)] = key
-                count += 1
-                table[place] = count
-            out_slots[target + i] = table[place] - one
+            at = ((key * salt) >> np.uint64(64 - _CACHE_BITS) & mask) << one
+            is_miss = np.uint64((entries[at] != key) | (entries[at + one] == 0))
+            misses[count] = key
+            count += is_miss
+            place = max(entries[at + one], count * is_miss)
+            entries[at], entries[at + one] = key, place
+            out_slots[target + i] = place - one
+        for i in range(length):
             out_values[target + i] = values[source + i]
-    return count
+    return int(count)
+
+
+@kernel(writes(np.uint32), reads(np.uint32))
+def _renumber(slots: Array, numbers: Array) -> None:
+    for i in range(len(slots)):
+        slots[i] = numbers[slots[i]]

@@ -1,83 +1,169 @@
-"""Looks at a job's files and settles everything that can be settled before a cluster is needed."""
+"""Looks at a job's data and settles everything that can be settled before a cluster is needed."""
 
 import hashlib
 import os
-from dataclasses import dataclass, fields
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
-from psrpc.data import Schema, infer_schema, read
-from psrpc.training.model import Paths, files
-from psrpc.training.recipe import Recipe
+from psrpc.data import (
+    Reader,
+    Reading,
+    Schema,
+    Stream,
+    adapt_schema,
+    check_test_files,
+    file_size,
+    find_files,
+    infer_schema,
+)
+from psrpc.errors import InvalidArgumentError
+from psrpc.training import warm
+from psrpc.training.model import read_model
+from psrpc.training.recipe import INHERITED, Recipe
+from psrpc.training.saved import Arrays, Location, Saved, checksum
 from psrpc.training.tasks import Dataset
+
+Paths = Location | Sequence[Location]
+_LISTS = ("categorical", "numeric", "ignore", "classes")
 
 
 @dataclass(frozen=True)
-class Inputs:
+class Setup:
+    """What is to be trained, from files or from a stream.
+
+    Attributes:
+        start: The model to go on from.
+        reading: The options that say how the training data is read.
+        notes: More lines for `describe`.
     """
+
+    source: list[str] | Stream
+    schema: Schema
+    recipe: Recipe
+    start: Saved | None
+    reading: dict[str, Any]
+    batch_size_given: bool
+    test_paths: list[str]
+    notes: list[str]
+
+    @classmethod
+    def settle(
+        cls,
+        source: list[str] | Stream,
+        test: Paths | None,
+        *,
+        init_from: Location | None = None,
+        start_flag: str = "--init-from",
+        **options: Any,
+    ) -> "Setup":
+        """`options` are the fields of `Recipe` and the options of `infer_schema`. None means not given."""
+        given = {name: _as_typed(name, value) for name, value in options.items() if value is not None}
+        given = {name: value for name, value in given.items() if name not in _LISTS or value}
+        chosen, reading = (
+            {f.name: given[f.name] for f in fields(c) if f.name in given} for c in (Recipe, Reading)
+        )
+        start, notes = None, []
+        if init_from is not None:
+            start = read_model(init_from, with_state=True)
+            recipe = Recipe(**warm.inherit(start, given, start_flag) | chosen)
+            schema = (
+                start.schema if isinstance(source, Stream) else adapt_schema(start.schema, source, **reading)
+            )
+            state = "" if warm.has_state(start) else "; it has no optimizer state, so that is estimated"
+            notes.append(f"Start: {os.fspath(init_from)}, of {len(start.arrays['keys']):,} keys{state}")
+        else:
+            if given.get("task") == "implicit" and chosen.setdefault("model", "mf") != "mf":
+                raise InvalidArgumentError(
+                    f"--task implicit trains an mf; leave out --model {chosen['model']}"
+                )
+            recipe = Recipe(**chosen)
+            columns = {name: value for name, value in given.items() if name not in chosen}
+            schema = infer_schema(source, ratings=recipe.model == "mf", **columns)
+        if isinstance(source, Stream):
+            recipe = replace(recipe, epochs=1, validation=0.0, consistency="async", max_staleness=None)
+        elif start and recipe.model != "mf" and not recipe.epochs and not recipe.validation:
+            # More passes would fit the new rows at the cost of the earlier ones. A new user's factors need them.
+            recipe = replace(recipe, epochs=1)
+        recipe = recipe.completed(schema)
+        recipe.tables(schema, "check")
+        # A test file of the wrong kind should not be found out after hours of training.
+        test_paths = files(test) if test else []
+        notes += check_test_files(test_paths, schema) if test_paths else []
+        return cls(source, schema, recipe, start, reading, "batch_size" in chosen, test_paths, notes)
+
+    def reader(self) -> Reader:
+        """For the training data. An mf's also collects the ids."""
+        return Reader(self.schema, labels="required", ids=self.schema.ratings, **self.reading)
+
+    def model(self, arrays: Arrays, state: Arrays) -> Saved:
+        settings = {name: getattr(self.recipe, name) for name in INHERITED}
+        return Saved(self.recipe.model, self.schema, arrays, settings, state)
+
+    def describe(self) -> list[str]:
+        recipe = self.recipe
+        rank = f" of rank {recipe.rank}" if recipe.rank else ""
+        optimizer = "FTRL" if recipe.l1 or recipe.l2 else "Adagrad"
+        model = f"Model: {recipe.model}{rank}, {optimizer} at rate {recipe.lr or recipe.factor_lr:.3g}"
+        return [*self.schema.describe(), *self.notes, model]
+
+
+@dataclass(frozen=True)
+class Inputs(Setup):
+    """A job's files.
+
     Attributes:
         fingerprint: The same for two jobs only if one can resume the other.
     """
 
-    schema: Schema
-    recipe: Recipe
     train: Dataset
     test: Dataset | None
     fingerprint: int
-    batch_size_given: bool
 
     @classmethod
     def inspect(cls, data: Paths, test: Paths | None, **options: Any) -> "Inputs":
-        """`options` are the fields of `Recipe` and the options of `infer_schema`."""
-        recipe = Recipe(**{f.name: options.pop(f.name) for f in fields(Recipe) if f.name in options})
-        columns = {name: _as_typed(name, value) for name, value in options.items()}
-        paths, test_paths = files(data), files(test) if test else []
-        schema = infer_schema(paths, ratings=recipe.model == "mf", **columns)
-        batch_size_given = recipe.batch_size is not None
-        recipe = recipe.completed(schema)
-        recipe.tables(schema, "check")
-        rows = schema.estimated_rows
-        sizes = [os.path.getsize(path) for path in paths]
+        """`options` are those of `settle`."""
+        setup = Setup.settle(paths := files(data), test, **options)
+        schema, recipe, start = setup.schema, setup.recipe, setup.start
+        rows, sizes = schema.estimated_rows, [file_size(path) for path in paths]
         train = Dataset(paths, schema, rows=rows, held_rows=rows * (recipe.validation or 0))
-        tests = None
-        if test_paths:
-            test_rows = rows * sum(map(os.path.getsize, test_paths)) / max(sum(sizes), 1)
-            tests = Dataset(test_paths, schema, rows=test_rows)
-            # A test file of the wrong kind should not be found out after hours of training.
-            for piece in tests.pieces[:1]:
-                next(iter(read(piece.split, schema)), None)
-        identity = repr(([os.path.basename(path) for path in paths], sizes, schema.to_json(), recipe)).encode(
-            errors="backslashreplace"
-        )
-        return cls(
-            schema,
-            recipe,
-            train,
-            tests,
-            int.from_bytes(hashlib.sha256(identity).digest()[:6]),
-            batch_size_given,
-        )
+        test_rows = rows * sum(map(file_size, setup.test_paths)) / max(sum(sizes), 1)
+        tests = Dataset(setup.test_paths, schema, rows=test_rows) if setup.test_paths else None
+        identity = [os.path.basename(path) for path in paths], sizes, schema.to_json(), recipe
+        text = repr((*identity, checksum(start.arrays)) if start else identity)
+        fingerprint = int.from_bytes(hashlib.sha256(text.encode(errors="backslashreplace")).digest()[:6])
+        return cls(**vars(setup), train=train, test=tests, fingerprint=fingerprint)
 
     def recipe_for(self, workers: int) -> Recipe:
         return self.recipe if self.batch_size_given else self.recipe.shared_by(workers, self.schema)
 
     def describe(self) -> list[str]:
         recipe = self.recipe
-        rank = f" of rank {recipe.rank}" if recipe.rank else ""
-        optimizer = "FTRL" if recipe.l1 or recipe.l2 else "Adagrad"
-        lines = [
-            f"Model: {recipe.model}{rank}, {optimizer} at rate {recipe.lr:.3g}, "
-            f"batches of {recipe.batch_size:,}, {recipe.consistency}"
-        ]
+        lines = super().describe()
+        lines[-1] += f", batches of {recipe.batch_size:,}, {recipe.consistency}"
         epochs = f"Epochs: {recipe.epochs or 'until validation stops improving'}"
         held = f", with {100 * recipe.validation:.3g}% of the rows held out" if recipe.validation else ""
         lines.append(f"{epochs}{held} (change with --epochs and --validation)")
         if self.train.spill:
             lines.append("Order: sorted by label, so workers shuffle by way of temporary files")
-        return self.schema.describe() + lines
+        return lines
+
+
+def files(data: Paths) -> list[str]:
+    patterns = [data] if isinstance(data, str | os.PathLike) else data
+    if not isinstance(patterns, Sequence) or not all(isinstance(p, str | os.PathLike) for p in patterns):
+        raise InvalidArgumentError(
+            f"data is a {type(data).__name__}; give a path, a list of paths, a data frame or a list of dicts"
+        )
+    if "-" in patterns:
+        raise InvalidArgumentError(
+            "standard input (-) can only be all of the training data; for a file, write ./-"
+        )
+    return find_files([os.fspath(pattern) for pattern in patterns])
 
 
 def _as_typed(option: str, value: Any) -> Any:
     """An option as the command line gives it. From Python, a class may be a number and a list a lone name."""
-    if option in ("categorical", "numeric", "ignore", "classes"):
-        return [str(item) for item in ([value] if isinstance(value, str | int) else value or ())]
-    return None if value is None else str(value)
+    if option in _LISTS:
+        return [str(item) for item in ([value] if isinstance(value, str | int) else value)]
+    return str(value) if option in warm.FEATURE_OPTIONS else value

@@ -14,12 +14,21 @@ from psrpc.v1 import job_pb2
 if TYPE_CHECKING:
     from psrpc.client.blocking import Client
 
+TITLES = {
+    "logloss": "log-loss",
+    "auc": "AUC",
+    "accuracy": "accuracy",
+    "rmse": "RMSE",
+    "recall_at_10": "recall@10",
+    "ndcg_at_10": "NDCG@10",
+}
 # The layout's version is part of the name, so another release finds nothing to resume.
 _SUFFIX = "/journal-1"
 _METRICS = ("logloss", "auc", "accuracy", "rmse")
 _DIM = 3 + len(_METRICS)
 # Rows of an epoch that are not tasks.
-_BEGUN, _ENDED = 2**32 - 2, 2**32 - 1
+_RANKED, _BEGUN, _ENDED = range(2**32 - 3, 2**32)
+_RANKING_METRICS = ("recall_at_10", "ndcg_at_10")
 _FINGERPRINT = 0
 
 
@@ -90,7 +99,13 @@ class Journal:
         if (row := self._rows.get(_key(number, refit, _ENDED))) is None:
             return None
         validation = {name: value for name, value in zip(_METRICS, row[3:], strict=True) if value >= 0}
+        validation.update(
+            zip(_RANKING_METRICS, self._rows.get(_key(number, refit, _RANKED), ()), strict=False)
+        )
         return Epoch(number, refit, int(row[0]), row[1], row[2], validation)
+
+    def has_begun(self, refit: bool) -> bool:
+        return _key(1, refit, _BEGUN) in self._rows
 
     def begin(self, number: int, refit: bool, workers: int) -> int:
         """Returns the number of workers that the epoch's tasks were first cut for."""
@@ -101,12 +116,15 @@ class Journal:
     def finished(self, number: int, refit: bool, task: int) -> job_pb2.TaskReport | None:
         if (row := self._rows.get(_key(number, refit, task))) is None:
             return None
-        return job_pb2.TaskReport(task=task, examples=int(row[0]), loss=row[1], finished=True)
+        return job_pb2.TaskReport(task=task, examples=int(row[0]), loss=row[1], weight=row[2], finished=True)
 
     def finish(self, number: int, refit: bool, report: job_pb2.TaskReport) -> None:
-        self._write(_key(number, refit, report.task), [report.examples, report.loss])
+        self._write(_key(number, refit, report.task), [report.examples, report.loss, report.weight])
 
     def end(self, epoch: Epoch) -> None:
+        if _RANKING_METRICS[0] in epoch.validation:
+            ranks = [epoch.validation[name] for name in _RANKING_METRICS]
+            self._write(_key(epoch.number, epoch.refit, _RANKED), ranks)
         metrics = [epoch.validation.get(name, -1.0) for name in _METRICS]
         self._write(
             _key(epoch.number, epoch.refit, _ENDED), [epoch.examples, epoch.seconds, epoch.loss, *metrics]

@@ -1,15 +1,18 @@
 """Gives a job its place on a cluster: finds or claims its tables, and clears them away afterwards."""
 
 import contextlib
+import threading
 from collections.abc import Iterator
 
 from psrpc.client.blocking import Client, connect
 from psrpc.errors import DeadlineError, Error, InvalidArgumentError, UnavailableError
-from psrpc.training.inputs import Inputs
-from psrpc.training.job import CHECKPOINT, Job
+from psrpc.training.inputs import Inputs, Setup
+from psrpc.training.job import Job
 from psrpc.training.journal import Journal, job_names
 from psrpc.training.passes import Passes
 from psrpc.training.result import Watcher
+from psrpc.training.snapshot import CHECKPOINT
+from psrpc.training.stream import StreamJob
 from psrpc.transport.security import Security
 
 _QUIET_S = 2.0
@@ -20,7 +23,7 @@ _OWN_WAIT_S = 5.0
 
 @contextlib.contextmanager
 def lead(
-    inputs: Inputs,
+    inputs: Setup,
     address: str,
     watcher: Watcher,
     *,
@@ -29,8 +32,12 @@ def lead(
     checkpoints: bool,
     resume: bool,
     token: str | None,
-) -> Iterator[Job]:
-    """A job that is ready to run. A `shared` cluster outlives it. With `checkpoints`, it saves its own."""
+    stop: threading.Event,
+) -> Iterator[Job | StreamJob]:
+    """A job that is ready to run. A `shared` cluster outlives it. With `checkpoints`, it saves its own.
+
+    `stop` ends a stream.
+    """
     passes = Passes(address, Security.from_environment(token), _START_S if shared else _OWN_WAIT_S)
     with contextlib.closing(passes):
         try:
@@ -41,15 +48,22 @@ def lead(
             present = len(passes.status(_START_S).workers)
         if shared and present < workers:
             watcher.say(f"Waiting up to {_START_S:g} s for workers: {present} of {workers} have joined")
-        passes.wait_for_workers(workers, _START_S)
+        if workers:
+            passes.wait_for_workers(workers, _START_S)
         if resume and checkpoints:
             passes.restore(CHECKPOINT)
         with connect(address, workers=0, token=token) as ps:
-            journal = _find(ps, passes, inputs) if resume else _claim(ps, passes, inputs)
+            fingerprint = inputs.fingerprint if isinstance(inputs, Inputs) else 0
+            journal = (_find if resume else _claim)(ps, passes, fingerprint)
             if resume:
                 watcher.say(f"Resuming {journal.job}")
             try:
-                yield Job(inputs, ps, journal, passes, watcher, checkpoints)
+                if isinstance(inputs, Inputs):
+                    yield Job(inputs, ps, journal, passes, watcher, checkpoints)
+                else:
+                    yield StreamJob(
+                        inputs, ps, journal.job, watcher, stop, shared=shared, checkpoints=checkpoints
+                    )
             except BaseException as error:
                 if shared and journal.entries:
                     watcher.say(f"The tables of {journal.job} stay on the cluster; add --resume to continue")
@@ -61,20 +75,20 @@ def lead(
                 _drop(ps, passes, journal.job)
 
 
-def _claim(ps: Client, passes: Passes, inputs: Inputs) -> Journal:
+def _claim(ps: Client, passes: Passes, fingerprint: int) -> Journal:
     # A table's name seeds its random start, so the lowest free number is what makes a run repeatable.
     taken = {name.partition("/")[0] for name in passes.tables()}
     for number in range(1, len(taken) + 100):
-        if (job := f"job-{number}") not in taken and (journal := Journal.claim(ps, job, inputs.fingerprint)):
+        if (job := f"job-{number}") not in taken and (journal := Journal.claim(ps, job, fingerprint)):
             return journal
     raise InvalidArgumentError("too many jobs are starting on this cluster at once; try again")
 
 
-def _find(ps: Client, passes: Passes, inputs: Inputs) -> Journal:
+def _find(ps: Client, passes: Passes, fingerprint: int) -> Journal:
     journals = [Journal(ps, job) for job in job_names(passes.tables())]
     if not journals:
         raise InvalidArgumentError("there is no interrupted job to resume; leave out --resume to start one")
-    if not (journals := [journal for journal in journals if journal.fingerprint == inputs.fingerprint]):
+    if not (journals := [journal for journal in journals if journal.fingerprint == fingerprint]):
         raise InvalidArgumentError(
             "the interrupted job had other files or settings; give the same ones, or leave out --resume"
         )

@@ -17,8 +17,8 @@ class Loss(Protocol):
     # The mean loss of scores of 0, by the training labels. It sets the scale of a worthwhile gain.
     baseline: float
 
-    def evaluate(self, scores: Array, labels: Array) -> tuple[float, Array]:
-        """The summed loss, and its slope by each score."""
+    def evaluate(self, scores: Array, labels: Array, weights: Array | None = None) -> tuple[float, Array]:
+        """The summed loss, and its slope by each score. Each row counts as often as its weight says."""
 
     def predict(self, scores: Array) -> Array:
         """[n] probabilities of the positive class, [n, classes] probabilities, or [n] values."""
@@ -31,10 +31,10 @@ class Logistic:
         self._base = float(np.log(shares[1] / shares[0]))
         self.baseline = _entropy(shares)
 
-    def evaluate(self, scores: Array, labels: Array) -> tuple[float, Array]:
+    def evaluate(self, scores: Array, labels: Array, weights: Array | None = None) -> tuple[float, Array]:
         logits = self.logits(scores)
         softplus = _softplus(logits)
-        return float((softplus - labels * logits).sum()), (np.exp(logits - softplus) - labels)[:, None]
+        return _weighed(softplus - labels * logits, (np.exp(logits - softplus) - labels)[:, None], weights)
 
     def predict(self, scores: Array) -> Array:
         logits = self.logits(scores)
@@ -50,12 +50,12 @@ class Softmax:
         self._base = np.log(shares)
         self.baseline = _entropy(shares)
 
-    def evaluate(self, scores: Array, labels: Array) -> tuple[float, Array]:
+    def evaluate(self, scores: Array, labels: Array, weights: Array | None = None) -> tuple[float, Array]:
         truth = np.arange(len(labels)), labels.astype(np.intp)
         logs = self._log_probabilities(scores)
         slopes = np.exp(logs)
         slopes[truth] -= 1
-        return float(-logs[truth].sum()), slopes
+        return _weighed(-logs[truth], slopes, weights)
 
     def predict(self, scores: Array) -> Array:
         return np.exp(self._log_probabilities(scores))
@@ -75,21 +75,32 @@ class Squared:
     def __init__(self, mean: float, std: float, limits: tuple[float, float] = (-np.inf, np.inf)) -> None:
         self._mean, self.std, self._limits = mean, std or 1.0, limits
 
-    def evaluate(self, scores: Array, labels: Array) -> tuple[float, Array]:
+    def evaluate(self, scores: Array, labels: Array, weights: Array | None = None) -> tuple[float, Array]:
         errors = scores - (labels[:, None].astype(np.float64) - self._mean) / self.std
-        return float(np.square(errors).sum() / 2), errors
+        return _weighed(np.square(errors[:, 0]) / 2, errors, weights)
 
     def predict(self, scores: Array) -> Array:
-        return np.clip(self._mean + self.std * scores[:, 0].astype(np.float64), *self._limits)
+        return self.unclipped(scores).clip(*self._limits)
+
+    def unclipped(self, scores: Array) -> Array:
+        return self._mean + self.std * scores[:, 0].astype(np.float64)
 
 
 def loss_for(schema: Schema) -> Loss:
+    if schema.task == "implicit":
+        return Squared(0, 1)  # Its scores need no conversion. Its loss is of whole batches: see implicit.py.
     if schema.task == "regression":
         limits = (schema.label_min, schema.label_max) if schema.ratings else (-np.inf, np.inf)
         return Squared(schema.label_mean, schema.label_std, limits)
     # A class that the sample missed still needs a finite score.
     shares = np.maximum(schema.class_shares or np.ones(len(schema.classes)), 1e-6)
     return (Logistic if schema.task == "binary" else Softmax)(shares / shares.sum())
+
+
+def _weighed(losses: Array, slopes: Array, weights: Array | None) -> tuple[float, Array]:
+    if weights is None:
+        return float(losses.sum()), slopes
+    return float((losses * weights).sum()), slopes * weights[:, None]
 
 
 def _softplus(logits: Array) -> Array:

@@ -1,63 +1,78 @@
 """A trained model, which predicts with no cluster."""
 
-import json
-import os
-import zlib
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+import logging
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from typing import Any
 
 import numpy as np
-import safetensors
-import safetensors.numpy
 
-from psrpc.data import Schema, find_files, make_splits, read
-from psrpc.errors import DataLostError, InvalidArgumentError
+from psrpc.data import Examples, Reader, Schema, column_keys
+from psrpc.errors import InvalidArgumentError
 from psrpc.kernels.jit import Array
-from psrpc.training.batches import in_order
-from psrpc.training.losses import loss_for
+from psrpc.spec import check_count
+from psrpc.training import saved
+from psrpc.training.batches import Batch, in_order
+from psrpc.training.implicit import scoring_for
+from psrpc.training.losses import Squared, loss_for
 from psrpc.training.metrics import Tally
+from psrpc.training.ranking import Pairs, Ranker, best, ids_from_arrays
 from psrpc.training.recipe import largest_batch
-from psrpc.training.scoring import Scoring
+from psrpc.training.saved import Arrays, Location, Saved
 
-VERSION = 1
-Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
-_SETTINGS, _ARRAYS = "model.json", "model.safetensors"
+Data = Any
+"""A file, folder, glob or URL, or a list of them; "-"; a pandas, Polars or Arrow table; or a list of dicts."""
+Id = str | int
+# An endless input is checked for known ids after this many rows. Fewer than the second may well be all new.
+_ROWS_TO_CHECK, _ROWS_TO_CHECK_A_COLUMN = 10_000, 100
+
+log = logging.getLogger("psrpc.training")
 
 
 class Model:
-    """Made by `psrpc.train` and `psrpc.load_model`. `data` is a file, folder or glob, or a list of them.
+    """Made by `psrpc.train` and `psrpc.load_model`.
+
+    `data` is a file, folder, glob or URL, or a list of them; "-" for standard input; a pandas, Polars or Arrow
+    table; or a list of dicts.
 
     Attributes:
         kind: "linear", "fm" or "mf".
-        task: "binary", "multiclass" or "regression".
+        task: "binary", "multiclass", "regression" or "implicit".
         classes: As spelled in the training files; (negative, positive) if binary.
     """
 
-    def __init__(self, kind: str, schema: Schema, arrays: dict[str, Array]) -> None:
+    def __init__(self, kind: str, schema: Schema, arrays: Arrays) -> None:
         """`arrays` holds ascending `keys`, their `weights` and perhaps their `factors`."""
         self.kind, self.task, self.classes = kind, schema.task, schema.classes
         self._schema, self._arrays, self._loss = schema, arrays, loss_for(schema)
+        self._saved = Saved(kind, schema, arrays)
+        self._tables = [arrays[name] for name in ("weights", "factors") if name in arrays]
+        self._batch_size = largest_batch(schema, self._saved.rank)
+        self._reading: dict[str, Any] = {}
+        self._warnings: set[str] = set()
 
     @property
     def size(self) -> int:
         """The number of keys with a weight."""
         return len(self._arrays["keys"])
 
-    def predict(self, data: Paths) -> Array:
+    def predict(self, data: Data) -> Array:
         """For each example, in order: the positive class's probability, the likeliest class, or the value."""
-        return np.concatenate([self._decide(np.empty((0, self._loss.outputs))), *self.predict_blocks(data)])
+        return np.concatenate(
+            list(self.predict_blocks(data)) or [self._decide(np.empty((0, self._loss.outputs)))]
+        )
 
-    def probabilities(self, data: Paths) -> Array:
+    def probabilities(self, data: Data) -> Array:
         """[n, classes]: each example's probability of each of `classes`."""
         return np.concatenate(
             [np.empty((0, len(self.classes))), *self.predict_blocks(data, probabilities=True)]
         )
 
-    def predict_blocks(self, data: Paths, *, probabilities: bool = False) -> Iterator[Array]:
+    def predict_blocks(self, data: Data, *, probabilities: bool = False) -> Iterator[Array]:
         """What `predict` gives, a block at a time; or what `probabilities` does."""
-        if probabilities and self.task == "regression":
+        if probabilities and not self.classes:
             raise InvalidArgumentError("this model predicts values, so it has no probabilities")
-        for scores, _ in self._score(data, labelled=False):
+        for scores, _ in self._score(self._reader.read(data)):
             if not probabilities:
                 yield self._decide(scores)
             elif (likely := self._loss.predict(scores)).ndim == 2:
@@ -65,97 +80,137 @@ class Model:
             else:
                 yield np.stack([1 - likely, likely], axis=1)
 
-    def evaluate(self, data: Paths) -> dict[str, float]:
+    def evaluate(self, data: Data) -> dict[str, float]:
         """The metrics that training reports for a test file."""
+        blocks = Reader(self._schema, labels="required", **self._reading).read(data)
+        if self.task == "implicit":
+            if "seen.pairs" not in self._saved.state:
+                raise InvalidArgumentError(
+                    "this model lacks its state.safetensors, which says what each user has seen; copy that too"
+                )
+            return self._ranker.metrics(Pairs(self._saved.state), Pairs().add(blocks))
         tally = Tally(self._loss)
-        for scores, labels in self._score(data, labelled=True):
-            tally.add(scores, labels)
+        for scores, batch in self._score(blocks):
+            tally.add(scores, batch.labels, batch.weights)
         return tally.metrics()
 
-    def save(self, folder: str | os.PathLike[str]) -> None:
-        folder = Path(folder)
-        settings = {
-            "version": VERSION,
-            "kind": self.kind,
-            "crc32": _checksum(self._arrays),
-            "features": json.loads(self._schema.to_json()),
-        }
-        arrays_draft, settings_draft = (folder / f".{name}.{os.getpid()}" for name in (_ARRAYS, _SETTINGS))
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-            try:
-                # Both are written before either replaces an earlier model, so that a full disk spares it.
-                safetensors.numpy.save_file(self._arrays, arrays_draft)
-                settings_draft.write_text(json.dumps(settings, indent=1))
-                arrays_draft.chmod(settings_draft.stat().st_mode)
-                arrays_draft.replace(folder / _ARRAYS)
-                settings_draft.replace(folder / _SETTINGS)
-            finally:
-                arrays_draft.unlink(missing_ok=True)
-                settings_draft.unlink(missing_ok=True)
-        except (OSError, safetensors.SafetensorError) as error:
-            raise InvalidArgumentError(f"cannot save the model in {folder}: {error}") from None
+    def recommend(self, user: Id, k: int = 10, *, exclude: Iterable[Id] = ()) -> list[tuple[str, float]]:
+        """The `k` items that score highest for a user, best first, as (id, score). Scores are not clipped.
+
+        Items that the user has seen are among them, unless they are in `exclude`.
+        """
+        ranker = self._ranker
+        check_count("k", k, 0, 2**63)
+        users = column_keys(self._schema, "user", [user])
+        if not self._look_up(users)[0].any():
+            log.warning(
+                "user %.80r was not in the training data, and gets the items that suit most users", user
+            )
+        scores = ranker.scores(users)[0]
+        places = best(scores, k, ranker.places(column_keys(self._schema, "item", _listed(exclude))))
+        assert isinstance(self._loss, Squared)
+        values = self._loss.unclipped(scores[places, None])
+        return [(self._item_ids[place], value) for place, value in zip(places, values.tolist(), strict=True)]
+
+    def embeddings(self, column: str | int, ids: Iterable[Id]) -> Array:
+        """[len(ids), rank]: the factors of a column's values. One that training never saw has zeros."""
+        if self.kind == "linear":
+            raise InvalidArgumentError("a linear model has no factors; train with --model fm or mf")
+        weights, factors = self._look_up(column_keys(self._schema, column, _listed(ids)))
+        if len(weights) and not weights.any():
+            self._warn(f"none of these ids was ever seen in column {column}, so their embeddings are zero")
+        return factors
+
+    def save(self, folder: Location) -> None:
+        """Write what `load_model` reads, in a folder or at an fsspec URL."""
+        saved.write(self._saved, folder)
+
+    @cached_property
+    def _reader(self) -> Reader:
+        return Reader(self._schema, labels="optional", **self._reading)
+
+    @cached_property
+    def _item_ids(self) -> list[str]:
+        return list(ids_from_arrays(self._arrays).values())
+
+    @cached_property
+    def _ranker(self) -> Ranker:
+        if self.kind != "mf":
+            raise InvalidArgumentError(f"this model is {self.kind}; to recommend, train with --model mf")
+        if not self._item_ids:
+            raise InvalidArgumentError(
+                "this model has no item ids, as a version 1 model has none; train it again, or go on from it "
+                "with --init-from"
+            )
+        return Ranker(self._schema, self._arrays["item_keys"], self._look_up)
 
     def _decide(self, scores: Array) -> Array:
         predictions = self._loss.predict(scores)
         return np.array(self.classes)[predictions.argmax(axis=1)] if predictions.ndim == 2 else predictions
 
-    def _score(self, data: Paths, labelled: bool) -> Iterator[tuple[Array, Array]]:
-        tables = [self._arrays[name] for name in ("weights", "factors") if name in self._arrays]
-        size = largest_batch(self._schema, sum(table.shape[1] for table in tables) // self._loss.outputs - 1)
-        for split in make_splits(files(data), self._schema, 2**62):
-            for block in read(split, self._schema, labels="required" if labelled else "optional"):
-                for batch in in_order(block, size):
-                    yield Scoring(batch, *self._look_up(batch.keys, tables)).scores, batch.labels
+    def _look_up(self, keys: Array) -> list[Array]:
+        return saved.look_up(self._arrays["keys"], keys, *self._tables)
 
-    def _look_up(self, keys: Array, tables: list[Array]) -> Iterator[Array]:
-        places = np.searchsorted(self._arrays["keys"], keys)
-        known = np.flatnonzero(places < self.size)
-        known = known[self._arrays["keys"][places[known]] == keys[known]]
-        for table in tables:
-            rows = np.zeros((len(keys), table.shape[1]), np.float32)
-            rows[known] = table[places[known]]
-            yield rows
+    def _score(self, blocks: Iterable[Examples]) -> Iterator[tuple[Array, Batch]]:
+        width = 2 if self._schema.ratings else 1
+        rows, known = 0, np.zeros(width, np.bool_)
+        for block in blocks:
+            for batch in in_order(block, self._batch_size):
+                tables = self._look_up(batch.keys)
+                if rows < _ROWS_TO_CHECK:
+                    rows += len(batch)
+                    known |= tables[0][batch.slots].any(axis=1).reshape(-1, width).any(axis=0)
+                    if rows >= _ROWS_TO_CHECK:
+                        self._check_known(rows, known)
+                yield scoring_for(self._schema)(batch, *tables).scores, batch
+        if 0 < rows < _ROWS_TO_CHECK:
+            self._check_known(rows, known)
 
-
-def load_model(folder: str | os.PathLike[str]) -> Model:
-    """Open what `psrpc train --out` or `Model.save` wrote."""
-    folder = Path(folder)
-    if folder.name in (_SETTINGS, _ARRAYS):
-        folder = folder.parent
-    try:
-        settings = json.loads((folder / _SETTINGS).read_bytes())
-        if (version := settings["version"]) != VERSION:
-            raise InvalidArgumentError(
-                f"the model in {folder} has version {version!r:.20} and this psrpc reads version {VERSION}; "
-                "use the psrpc release that wrote it"
+    def _check_known(self, rows: int, known: Array) -> None:
+        """`known` is whether any row had a key with a weight; for mf, as its user and as its item."""
+        advice = "check that they are written as in the training data, and in the same columns"
+        if not known.any():
+            what = "id" if self._schema.ratings else "feature"
+            self._warn(
+                f"no {what} in these rows was ever seen in training, so every prediction is the same; {advice}"
             )
-        arrays = safetensors.numpy.load_file(folder / _ARRAYS)
-        model = Model(settings["kind"], Schema.from_json(json.dumps(settings["features"])), arrays)
-        if _checksum(arrays) != settings["crc32"] or arrays["weights"].shape[1] != model._loss.outputs:
-            raise ValueError(f"{_ARRAYS} does not match {_SETTINGS}")
-    except InvalidArgumentError:
-        raise
-    except OSError as error:
-        raise InvalidArgumentError(
-            f"there is no model in {folder} ({error}); give the folder that `psrpc train --out` wrote"
-        ) from None
-    except (ValueError, TypeError, LookupError, RecursionError, safetensors.SafetensorError) as error:
-        raise DataLostError(
-            f"the model in {folder} is damaged ({error}); copy it or train it again"
-        ) from None
+        elif rows >= _ROWS_TO_CHECK_A_COLUMN and not known.all():
+            self._warn(
+                f"no {'item' if known[0] else 'user'} id in these rows was ever seen in training; {advice}"
+            )
+
+    def _warn(self, message: str) -> None:
+        """Only once, since a service may score one new user after another."""
+        if message not in self._warnings:
+            self._warnings.add(message)
+            log.warning("%s", message)
+
+
+def load_model(folder: Location) -> Model:
+    """Open what `psrpc train --out` or `Model.save` wrote, or the checkpoint of a stream. It may be an fsspec URL."""
+    return model_of(read_model(folder, with_state=True))
+
+
+def read_model(location: Location, *, with_state: bool) -> Saved:
+    if found := saved.read(location, with_state=with_state):
+        return found
+    from psrpc.training import snapshot  # It loads the client.
+
+    if found := snapshot.read(folder := saved.folder_at(location)):
+        return found
+    raise InvalidArgumentError(
+        f"there is no model in {folder.url}; give the folder that `psrpc train --out` wrote"
+    )
+
+
+def model_of(parts: Saved, **reading: Any) -> Model:
+    """`reading` says how its files are read, where they differ from the training files."""
+    model = Model(parts.kind, parts.schema, parts.arrays)
+    model._saved, model._reading = parts, reading
     return model
 
 
-def files(data: Paths) -> list[str]:
-    patterns = [data] if isinstance(data, str | os.PathLike) else data
-    if not isinstance(patterns, Sequence) or not all(isinstance(p, str | os.PathLike) for p in patterns):
-        raise InvalidArgumentError(f"data is a {type(data).__name__}; give a path or a list of paths")
-    return find_files([os.fspath(pattern) for pattern in patterns])
-
-
-def _checksum(arrays: dict[str, Array]) -> int:
-    checksum = 0
-    for name in sorted(arrays):
-        checksum = zlib.crc32(arrays[name].data, zlib.crc32(f"{name}{arrays[name].shape}".encode(), checksum))
-    return checksum
+def _listed(ids: Iterable[Id]) -> list[Id]:
+    if isinstance(ids, str | int | np.generic):
+        return [ids]
+    return ids.to_pylist() if hasattr(ids, "to_pylist") else list(ids)

@@ -9,6 +9,7 @@ from psrpc.training.recipe import Recipe
 from psrpc.training.shuffle import Rows
 
 VERSION = 1
+_LEAST_PACE = 0.05
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,7 @@ class Plan:
         epoch: Counted from 1. 0 evaluates, and pushes nothing.
         spill: Shuffle by way of a temporary file.
         pace: Multiplies every gradient.
+        fading_task: In this task and later ones the pace fades out, by the end of their `task_rows` or so.
     """
 
     schema: Schema
@@ -28,6 +30,14 @@ class Plan:
     epoch: int = 0
     spill: bool = False
     pace: float = 1.0
+    fading_task: int | None = None
+    task_rows: float = 1.0
+
+    def pace_at(self, task: int, rows: int) -> float:
+        """After so many rows of a task."""
+        if self.fading_task is None or task < self.fading_task:
+            return self.pace
+        return self.pace * max(1 - rows / self.task_rows, _LEAST_PACE)
 
     def to_bytes(self) -> bytes:
         fields = {**vars(self), "schema": self.schema.to_json(), "recipe": asdict(self.recipe)}

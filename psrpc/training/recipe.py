@@ -11,6 +11,8 @@ from psrpc.spec import CONSISTENCIES, TableSpec, check_choice, check_count
 from psrpc.training.losses import loss_for
 
 MODELS = ("linear", "fm", "mf")
+INHERITED = ("lr", "l1", "l2", "factor_lr", "factor_l2")
+"""Saved with a model. Training that goes on from it keeps them, unless it is given others."""
 # Numbers pulled for one batch, at most, so that wide rows and many classes keep within memory.
 _BATCH_NUMBERS = 2**23
 _ENOUGH_ROUNDS = 200
@@ -71,6 +73,10 @@ class Recipe:
     def completed(self, schema: Schema) -> "Recipe":
         """Fill in the defaults. `epochs` stays None when validation is to decide it."""
         rows = max(schema.estimated_rows, 1)
+        if schema.task == "implicit" and (self.lr or self.l1 or self.l2):
+            raise InvalidArgumentError(
+                "lr, l1 and l2 do not apply to the implicit task, which has only factors; use factor_lr and factor_l2"
+            )
         # A step moves a score by about the rate times the row's length. Small values, as in text, make
         # gradients small beside the 1 in Adagrad's divisor, so they get some of that back.
         norm = max(schema.row_norm, 1)
@@ -83,9 +89,9 @@ class Recipe:
         if self.model == "mf":
             defaults |= {"lr": 0.15, "rank": 32, "factor_lr": 0.15, "factor_l2": 0.1}
 
-        # Round trips favour large batches, and small data needs enough steps.
-        largest = largest_batch(schema, self.rank or int(defaults.get("rank", 0)))
-        defaults["batch_size"] = min(max(int(2 * math.sqrt(rows)), rows // (2 * _ENOUGH_ROUNDS)), largest)
+        if schema.task == "implicit":
+            del defaults["lr"]
+        defaults["batch_size"] = batch_size_for(rows, schema, self.rank or int(defaults.get("rank", 0)))
 
         held_rows = min(0.2 * rows, _MOST_HELD_ROWS)
         defaults["validation"] = (
@@ -104,11 +110,12 @@ class Recipe:
 
     def tables(self, schema: Schema, prefix: str) -> list[TableSpec]:
         """The weights' table, then the factors' if the model has them."""
-        assert self.lr is not None
         outputs = loss_for(schema).outputs
         # The 1 beside the root keeps a rare key's first steps in proportion to its errors.
-        optimizer: optim.Optimizer = optim.Adagrad(self.lr, eps=1.0)
-        if self.l1 or self.l2:
+        optimizer: optim.Optimizer | None = optim.Adagrad(self.lr or 0, eps=1.0)
+        if self.lr is None:
+            optimizer = None  # The implicit task's weights are counts.
+        elif self.l1 or self.l2:
             optimizer = optim.FTRL(self.lr, self.l1, self.l2, beta=1.0)
         weights = TableSpec(
             f"{prefix}/weights",
@@ -125,9 +132,15 @@ class Recipe:
             name=f"{prefix}/factors",
             dim=outputs * self.rank,
             optimizer=optim.RowwiseAdagrad(self.factor_lr, eps=1.0),
-            init=init.Normal(0.01, seed=self.seed),
+            # Factors near zero are slow to start, and in the implicit task nothing else learns meanwhile.
+            init=init.Normal(0.1 if schema.task == "implicit" else 0.01, seed=self.seed),
         )
         return [weights, factors]
+
+
+def batch_size_for(rows: int, schema: Schema, rank: int | None) -> int:
+    """Round trips favour large batches, and small data needs enough steps."""
+    return min(max(int(2 * math.sqrt(rows)), rows // (2 * _ENOUGH_ROUNDS)), largest_batch(schema, rank))
 
 
 def largest_batch(schema: Schema, rank: int | None) -> int:

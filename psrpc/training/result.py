@@ -2,11 +2,11 @@
 
 import json
 import logging
+import os
 from dataclasses import asdict, dataclass, field
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from psrpc.errors import InvalidArgumentError
+from psrpc.errors import Error, InvalidArgumentError
 
 if TYPE_CHECKING:
     from psrpc.training.diagnosis import Diagnosis
@@ -43,6 +43,7 @@ class Result:
         epochs: The number asked for, or the one at which validation was best.
         test: Metrics on the test files. Empty without any.
         validation: Metrics on the held-out rows after `epochs` epochs. Empty without any.
+            For a stream: on all rows, each scored before it was learned from.
         history: Every epoch that was run.
         workers: By name: the examples that it trained on, and where its time went meanwhile.
         servers: By name: how long it was busy during training, and how many keys it handled.
@@ -67,17 +68,18 @@ class Result:
         history = [asdict(epoch) for epoch in self.history]
         return {"version": VERSION, **fields, "history": history, "diagnosis": asdict(self.diagnosis)}
 
-    def save(self, folder: Path) -> None:
-        """Write the model, metrics.json and curves.png."""
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Write the model, metrics.json and curves.png, in a folder or at an fsspec URL."""
         from psrpc.training.curves import draw_curves  # matplotlib takes a second to import.
+        from psrpc.training.saved import folder_at
 
         assert self.model is not None
         self.model.save(folder)
+        place, loss = folder_at(folder), "rmse" if self.model.task == "regression" else "logloss"
         try:
-            (folder / "metrics.json").write_text(json.dumps(self.to_dict(), indent=1) + "\n")
-            loss = "rmse" if self.model.task == "regression" else "logloss"
-            draw_curves(self.history, self.epochs, loss, self.test, folder / "curves.png")
-        except OSError as error:
+            place.write("metrics.json", json.dumps(self.to_dict(), indent=1).encode() + b"\n")
+            place.write("curves.png", draw_curves(self.history, self.epochs, loss, self.test))
+        except Error as error:
             raise InvalidArgumentError(
-                f"the model is saved in {folder}, but its metrics are not: {error}"
+                f"the model is saved in {place.url}, but its metrics are not: {error}"
             ) from None

@@ -4,12 +4,15 @@ Every model is `bias + sum(w[i] x[i])`. With factors it adds `sum(dot(v[i], v[j]
 makes it a factorization machine (Rendle, 2010) and, on (user, item) pairs, a matrix factorization.
 """
 
-import numba
 import numpy as np
 
 from psrpc.kernels.jit import Array, helper, kernel, reads, writes
 from psrpc.kernels.keys import take_rows
 from psrpc.training.batches import Batch
+from psrpc.training.losses import Loss
+
+Gradients = list[tuple[Array, Array]]
+"""Keys and what to push for them: for the weights' table, then for the factors' if there is one."""
 
 
 class Scoring:
@@ -22,7 +25,7 @@ class Scoring:
     def __init__(self, batch: Batch, weights: Array, factors: Array | None = None) -> None:
         # Kernels check no bounds.
         assert len(weights) == len(batch.keys) and (factors is None or len(factors) == len(weights))
-        self._rows = batch.offsets, batch.slots, batch.values
+        self._batch, self._rows = batch, (batch.offsets, batch.slots, batch.values)
         self._weights, self._factors = weights, factors
         self.scores = np.empty((len(batch), weights.shape[1]), np.float32)
         _linear.run(*self._rows, weights, self.scores)
@@ -32,6 +35,17 @@ class Scoring:
             self._sums, pairs = np.zeros((2, len(batch), factors.shape[1]), np.float32)
             _pairs.run(*self._rows, self._active, factors, self._sums, pairs)
             self.scores += np.einsum("ijk->ij", pairs.reshape(*self.scores.shape, -1))
+
+    def learn(self, loss: Loss, pace: float, l2: float) -> tuple[float, Gradients]:
+        """The summed loss, and its gradients times `pace`."""
+        batch = self._batch
+        total, slopes = loss.evaluate(self.scores, batch.labels, batch.weights)
+        slopes *= pace
+        gradients = [(batch.keys, self.weight_gradients(slopes))]
+        if self._factors is not None:
+            slots, values = self.factor_gradients(slopes, pace * l2)
+            gradients.append((batch.keys[slots], values))
+        return total, gradients
 
     def weight_gradients(self, slopes: Array) -> Array:
         """By key, summed over the batch, given the loss's slope by each score."""
@@ -45,7 +59,10 @@ class Scoring:
         assert self._factors is not None
         gradients = np.zeros_like(self._factors)
         slopes = np.repeat(slopes.astype(np.float32), gradients.shape[1] // slopes.shape[1], axis=1)
-        _pair_gradients.run(*self._rows, self._active, self._factors, self._sums, slopes, l2, gradients)
+        l2s = np.full(len(slopes), l2, np.float32) * (
+            1 if self._batch.weights is None else self._batch.weights
+        )
+        _pair_gradients.run(*self._rows, self._active, self._factors, self._sums, slopes, l2s, gradients)
         slots = np.flatnonzero(self._active)
         return slots, take_rows(gradients, slots)
 
@@ -107,7 +124,7 @@ def _pairs(
                     sums[row, f] += term
 
 
-@kernel(*_ROWS, reads(np.bool_), _IN, _IN, _IN, numba.float32, _OUT)
+@kernel(*_ROWS, reads(np.bool_), _IN, _IN, _IN, reads(np.float32), _OUT)
 def _pair_gradients(
     offsets: Array,
     slots: Array,
@@ -116,10 +133,11 @@ def _pair_gradients(
     factors: Array,
     sums: Array,
     slopes: Array,
-    l2: float,
+    l2s: Array,
     gradients: Array,
 ) -> None:
     for row in range(len(slopes)):
+        l2 = l2s[row]
         for i in _entries(offsets, row):
             slot, value = slots[i], values[i]
             if active[slot]:

@@ -74,7 +74,7 @@ class Buffers:
     def fill(self, blocks: Iterator[Examples]) -> Examples:
         """Takes only as many blocks as it needs, and there must be one."""
         keys, values = self._spaces.popleft()
-        labels, offsets = [], [np.zeros(1, np.int64)]
+        labels, weights, offsets = [], [], [np.zeros(1, np.int64)]
         start = rows = 0
         for block in blocks:
             stop = start + len(block.keys)
@@ -83,12 +83,14 @@ class Buffers:
                 keys, values = _grown(keys[:start], room), _grown(values[:start], room)
             keys[start:stop], values[start:stop] = block.keys, block.values
             labels.append(block.labels)
+            weights += [] if block.weights is None else [block.weights]
             offsets.append(block.offsets[1:] + start)
             start, rows = stop, rows + len(block)
             if stop + rows >= BUFFER_ENTRIES:
                 break
         self._spaces.append((keys, values))
-        return Examples(np.concatenate(labels), np.concatenate(offsets), keys[:start], values[:start])
+        columns = np.concatenate(labels), np.concatenate(offsets), keys[:start], values[:start]
+        return Examples(*columns, np.concatenate(weights) if weights else None)
 
 
 def spilled(blocks: Iterable[Examples], random: np.random.Generator) -> Iterator[Examples]:
@@ -99,8 +101,8 @@ def spilled(blocks: Iterable[Examples], random: np.random.Generator) -> Iterator
             for block in blocks:
                 size = max(len(block) * (BUFFER_ENTRIES // 512) // (len(block.keys) + len(block)), 1)
                 for chunk in slices(block, size):
-                    parts = chunk.offsets, chunk.keys, chunk.values, chunk.labels
-                    written = sum(file.write(part.data) for part in parts)
+                    parts = chunk.offsets, chunk.keys, chunk.values, chunk.labels, chunk.weights
+                    written = sum(file.write(part.data) for part in parts if part is not None)
                     starts.append(starts[-1] + written)
                     rows.append(len(chunk))
             for index in spread(len(rows), random):
@@ -123,7 +125,8 @@ def _unpack(data: bytearray, rows: int) -> Examples:
     offsets = np.frombuffer(data, np.int64, rows + 1)
     keys = np.frombuffer(data, np.uint64, offsets[-1], offsets.nbytes)
     numbers = np.frombuffer(data, np.float32, offset=offsets.nbytes + keys.nbytes)
-    return Examples(numbers[-rows:], offsets, keys, numbers[:-rows])
+    values, labels, weights = np.split(numbers, [len(keys), len(keys) + rows])
+    return Examples(labels, offsets, keys, values, weights if len(weights) else None)
 
 
 def _grown(used: Array, room: int) -> Array:

@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any
 
-from psrpc.kernels.jit import Array
 from psrpc.observe import trace
 from psrpc.training.batches import Batch
 from psrpc.training.feed import Cancelled, Item, feed
+from psrpc.training.implicit import PairScoring, scoring_for
 from psrpc.training.losses import loss_for
 from psrpc.training.metrics import Tally
 from psrpc.training.plan import Plan
@@ -75,14 +75,15 @@ class _Steps:
             following_pull = self._pull(following) if early and following is not None else None
             rows = pull.result()
             self._lap("communicating_s")
-            scoring = Scoring(batch, *(rows[table] for table in self._tables))
+            scoring = scoring_for(self._plan.schema)(batch, *(rows[table] for table in self._tables))
             if tally is None:
                 self._learn(batch, scoring)
             else:
-                tally.add(scoring.scores, batch.labels)
+                tally.add(scoring.scores, batch.labels, batch.weights)
                 report.loss = tally.loss
                 self._lap("computing_s")
             report.examples += len(batch)
+            report.weight += batch.total_weight
             if time.monotonic() > reported_at + _REPORT_INTERVAL_S:
                 self._send(report)
                 reported_at = time.monotonic()
@@ -98,15 +99,11 @@ class _Steps:
         if self._plan.recipe.consistency == "sync" and self._last_pushed is not None:
             self._pull(self._last_pushed).result()
 
-    def _learn(self, batch: Batch, scoring: Scoring) -> None:
-        loss, slopes = self._loss.evaluate(scoring.scores, batch.labels)
+    def _learn(self, batch: Batch, scoring: Scoring | PairScoring) -> None:
+        plan = self._plan
+        pace = plan.pace_at(self._report.task, self._report.examples)
+        loss, gradients = scoring.learn(self._loss, pace, plan.recipe.factor_l2 or 0.0)
         self._report.loss += loss
-        pace = self._plan.pace
-        slopes *= pace
-        gradients: list[tuple[Array, Array]] = [(batch.keys, scoring.weight_gradients(slopes))]
-        if len(self._tables) > 1:
-            slots, values = scoring.factor_gradients(slopes, pace * (self._plan.recipe.factor_l2 or 0.0))
-            gradients.append((batch.keys[slots], values))
         self._lap("computing_s")
         self._pushes.append(self._ps.push_many_async(dict(zip(self._tables, gradients, strict=True))))
         self._last_pushed = batch

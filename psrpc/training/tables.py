@@ -1,26 +1,30 @@
 """A job's model while it lives on the servers."""
 
-from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from collections.abc import Callable
 
 import numpy as np
 
+from psrpc.client.blocking import Client, Table
+from psrpc.client.records import read_records, write_records
 from psrpc.kernels.jit import Array
 from psrpc.spec import TableSpec
+from psrpc.store.layout import record_dtype
+from psrpc.training.saved import Arrays, Saved, look_up
 
-if TYPE_CHECKING:
-    from psrpc.client.blocking import Client
-
-_KEYS_AT_ONCE = 2**16
+NAMES = ("weights", "factors")
+NO_STATE = (
+    "The model has no optimizer state, since a server is too old to send it; --init-from will estimate it"
+)
+_BYTES_AT_ONCE = 2**24
 
 
 class ModelTables:
     """The weights' table, and the factors' if there is one. Making this creates or opens them."""
 
-    def __init__(self, ps: "Client", specs: list[TableSpec]) -> None:
+    def __init__(self, ps: Client, specs: list[TableSpec]) -> None:
         self._ps, self._specs = ps, specs
         self.names = [spec.name for spec in specs]
-        self._tables = [
+        self.tables = [
             ps.table(
                 spec.name,
                 spec.dim,
@@ -31,6 +35,7 @@ class ModelTables:
             )
             for spec in specs
         ]
+        self._keys_at_once = max(_BYTES_AT_ONCE // sum(8 + record_dtype(spec).itemsize for spec in specs), 1)
 
     def twin(self, prefix: str) -> "ModelTables":
         """Plain tables of the same shape, to hold a copy."""
@@ -38,33 +43,81 @@ class ModelTables:
         return ModelTables(self._ps, specs)
 
     def copy_to(self, other: "ModelTables") -> None:
-        for keys, rows in self._blocks():
-            for table, values in zip(other._tables, rows, strict=True):
-                table.assign(keys, values)
+        for keys, weights in self.tables[0].items():
+            other.tables[0].assign(keys, weights)
+            for start in range(0, len(keys) if self.tables[1:] else 0, self._keys_at_once):
+                some = keys[start : start + self._keys_at_once]
+                other.tables[1].assign(some, self.tables[1].pull(some))
 
-    def download(self) -> dict[str, Array]:
-        """The keys that have a weight, ascending, with their rows."""
-        parts: list[list[Array]] = [
-            [np.empty(0, np.uint64)],
-            *([np.empty((0, spec.dim), np.float32)] for spec in self._specs),
+    def look_up(self, keys: Array) -> list[Array]:
+        """Their rows. As in a saved model, only a key with a weight has factors."""
+        weights, *factors = (table.pull(keys) for table in self.tables)
+        return [weights, *(rows * weights.any(axis=1, keepdims=True) for rows in factors)]
+
+    def download(self, rows_from: "ModelTables | None" = None) -> tuple[Arrays, Arrays]:
+        """A model's arrays, and its state. The state is empty if a server is too old to send it."""
+        columns = [
+            _read(table, spec, at == 0)
+            for at, (table, spec) in enumerate(zip(self.tables, self._specs, strict=True))
         ]
-        for keys, rows in self._blocks():
-            used = rows[0].any(axis=1)
-            for part, array in zip(parts, [keys, *rows], strict=True):
-                part.append(array[used])
-        order = np.argsort(np.concatenate(parts[0]))
-        return {
-            name: np.concatenate(parts.pop(0))[order] for name in ("keys", "weights", "factors")[: len(parts)]
-        }
+        source = rows_from or self
+        weights = _read(source.tables[0], source._specs[0], True) if rows_from else columns[0]
+        arrays = model_arrays(
+            weights["keys"], weights["values"], *(table.pull for table in source.tables[1:])
+        )
+        is_whole = all(
+            set(spec.state) <= set(found) for spec, found in zip(self._specs, columns, strict=True)
+        )
+        return arrays, model_state(columns) if is_whole else {}
+
+    def upload(self, model: Saved) -> None:
+        """Call it before any training. State that the model lacks starts at zero."""
+        for name, table, spec in zip(NAMES, self.tables, self._specs, strict=False):
+            known = model.state.get(f"{name}.keys", model.arrays["keys"])
+            # A weight of 0 is not among the model's, yet FTRL keeps how close it is to leaving 0.
+            every = np.union1d(model.arrays["keys"], known) if name == "weights" else model.arrays["keys"]
+            for start in range(0, len(every), self._keys_at_once):
+                keys = every[start : start + self._keys_at_once]
+                records = np.zeros(len(keys), record_dtype(spec))
+                (records["values"],) = look_up(model.arrays["keys"], keys, model.arrays[name])
+                for column in spec.state:
+                    if (state := model.state.get(f"{name}.{column}")) is not None:
+                        (records[column],) = look_up(known, keys, state)
+                write_records(table, keys, records)
 
     def drop(self) -> None:
         for name in self.names:
             self._ps.drop_table(name)
 
-    def _blocks(self) -> Iterator[tuple[Array, list[Array]]]:
-        # Factors are pulled by the weights' keys: one that was never pushed is not stored, yet it counts.
-        for all_keys, weights in self._tables[0].items():
-            for start in range(0, len(all_keys), _KEYS_AT_ONCE):
-                keys = all_keys[start : start + _KEYS_AT_ONCE]
-                factors = [table.pull(keys) for table in self._tables[1:]]
-                yield keys, [weights[start : start + _KEYS_AT_ONCE], *factors]
+
+def model_arrays(keys: Array, weights: Array, pull_factors: Callable[[Array], Array] | None = None) -> Arrays:
+    """The keys that have a weight, with their rows. Factors that were never pushed are not stored, yet they count."""
+    used = weights.any(axis=1)
+    arrays = {"keys": keys[used], "weights": weights[used]}
+    return arrays | {"factors": pull_factors(arrays["keys"])} if pull_factors else arrays
+
+
+def model_state(tables: list[Arrays]) -> Arrays:
+    """From the columns of each table."""
+    return {
+        f"{name}.{column}": array
+        for name, columns in zip(NAMES, tables, strict=False)
+        for column, array in columns.items()
+        if column != "values" and columns.keys() - {"keys", "values"}
+    }
+
+
+def _read(table: Table, spec: TableSpec, with_values: bool) -> Arrays:
+    """Its columns, by ascending key."""
+    blank = np.empty(0, record_dtype(spec))
+    parts = {name: [blank[name]] for name in (*["values"] * with_values, *spec.state)}
+    all_keys = [np.empty(0, np.uint64)]
+    for keys, records in read_records(table):
+        all_keys.append(keys.copy())
+        if records is None:
+            parts = {name: parts[name] for name in parts if name == "values"}
+        for name, part in parts.items():
+            part.append(table.pull(keys) if records is None else records[name].copy())
+    keys = np.concatenate(all_keys)
+    order = np.argsort(keys)
+    return {"keys": keys[order]} | {name: np.concatenate(parts.pop(name))[order] for name in list(parts)}

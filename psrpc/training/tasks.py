@@ -2,14 +2,13 @@
 
 import json
 import math
-import os
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass
 
 import numpy as np
 
-from psrpc.data import Schema, Split, make_splits, read
+from psrpc.data import Schema, Split, file_size, make_splits, read
 from psrpc.errors import ResourceExhaustedError
 from psrpc.v1 import job_pb2
 
@@ -57,7 +56,7 @@ class Dataset:
     def __init__(self, paths: Sequence[str], schema: Schema, *, rows: float, held_rows: float = 0) -> None:
         if len(paths) > MAX_FILES:
             raise ResourceExhaustedError(f"{len(paths):,} files are more than {MAX_FILES:,}; join some")
-        sizes = {path: max(os.path.getsize(path), 1) for path in paths}
+        sizes = {path: max(file_size(path), 1) for path in paths}
         total = sum(sizes.values())
         self._buffers = math.ceil(rows * (schema.features_per_row + 1) / (0.75 * BUFFER_ENTRIES)) or 1
         # A task needs this many splits to hold every class of a sorted file in about the right share.

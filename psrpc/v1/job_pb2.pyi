@@ -83,7 +83,7 @@ class Shift(_message.Message):
     def __init__(self, workers: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class TaskReport(_message.Message):
-    __slots__ = ("worker", "task", "examples", "loss", "finished", "tally", "timing")
+    __slots__ = ("worker", "task", "examples", "loss", "finished", "tally", "timing", "weight")
     WORKER_FIELD_NUMBER: _ClassVar[int]
     TASK_FIELD_NUMBER: _ClassVar[int]
     EXAMPLES_FIELD_NUMBER: _ClassVar[int]
@@ -91,6 +91,7 @@ class TaskReport(_message.Message):
     FINISHED_FIELD_NUMBER: _ClassVar[int]
     TALLY_FIELD_NUMBER: _ClassVar[int]
     TIMING_FIELD_NUMBER: _ClassVar[int]
+    WEIGHT_FIELD_NUMBER: _ClassVar[int]
     worker: str
     task: int
     examples: int
@@ -98,7 +99,8 @@ class TaskReport(_message.Message):
     finished: bool
     tally: bytes
     timing: Timing
-    def __init__(self, worker: _Optional[str] = ..., task: _Optional[int] = ..., examples: _Optional[int] = ..., loss: _Optional[float] = ..., finished: _Optional[bool] = ..., tally: _Optional[bytes] = ..., timing: _Optional[_Union[Timing, _Mapping]] = ...) -> None: ...
+    weight: float
+    def __init__(self, worker: _Optional[str] = ..., task: _Optional[int] = ..., examples: _Optional[int] = ..., loss: _Optional[float] = ..., finished: _Optional[bool] = ..., tally: _Optional[bytes] = ..., timing: _Optional[_Union[Timing, _Mapping]] = ..., weight: _Optional[float] = ...) -> None: ...
 
 class Timing(_message.Message):
     __slots__ = ("reading_s", "computing_s", "communicating_s")

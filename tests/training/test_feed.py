@@ -6,8 +6,9 @@ import threading
 import numpy as np
 import pytest
 
-from psrpc.data import make_splits, read
+from psrpc.data import Examples, make_splits, read
 from psrpc.training import parsed, shuffle, tasks
+from psrpc.training.batches import shuffled
 from psrpc.training.feed import Cancelled, feed
 from psrpc.training.inputs import Inputs
 from psrpc.training.plan import Plan
@@ -106,3 +107,13 @@ def test_small_data_is_parsed_once_unless_it_changes_or_is_larger_than_it_seemed
     monkeypatch.setattr(parsed, "MOST_BYTES", 1000)
     path.write_text("1 1:1\n" * 100)
     assert first_block() is not first_block()
+
+
+def test_weights_stay_with_their_rows_through_a_spill_and_a_buffer():
+    numbers, random = np.arange(5000), np.random.default_rng(0)
+    floats = numbers.astype(np.float32)
+    block = Examples(floats, np.arange(5001), numbers.astype(np.uint64), floats, 2 * floats)
+    mixed = shuffle.Buffers(1).fill(shuffle.spilled(shuffle.slices(block, 700), random))
+    assert len(mixed) == 5000
+    for batch in shuffled(mixed, 300, random):
+        np.testing.assert_array_equal(batch.weights, 2 * batch.keys[batch.slots])

@@ -1,10 +1,12 @@
 import itertools
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from psrpc.data import Examples
 from psrpc.training.batches import in_order, shuffled
+from psrpc.training.implicit import PairScoring
 from psrpc.training.losses import Logistic, Softmax, Squared
 from psrpc.training.scoring import Scoring
 
@@ -107,3 +109,46 @@ def test_batches_hold_each_row_as_it_was_and_each_key_once(distinct):
         np.testing.assert_array_equal(batch.offsets, rows.offsets)
         np.testing.assert_array_equal(batch.keys[batch.slots], rows.keys)
         np.testing.assert_array_equal(batch.values, rows.values)
+
+
+@pytest.mark.parametrize("task", LOSSES)
+def test_a_rows_weight_counts_as_that_many_copies(task):
+    loss, batch, weights, factors = make(task)
+    copies = np.array([2, 1, 0, 3, 1, 0])
+    rows = Examples(
+        batch.labels, batch.offsets, batch.keys[batch.slots], batch.values, copies.astype(np.float32)
+    )
+
+    def learned(block):
+        [batch_of_block] = in_order(block, 100)
+        slots = [batch.keys.tolist().index(key) for key in batch_of_block.keys.tolist()]
+        total, gradients = Scoring(batch_of_block, weights[slots], factors[slots]).learn(loss, 1.0, 0.3)
+        return total, [dict(zip(keys.tolist(), values, strict=True)) for keys, values in gradients]
+
+    total, gradients = learned(rows)
+    expected_total, expected = learned(replace(rows, weights=None).take(np.repeat(np.arange(6), copies)))
+    assert total == pytest.approx(expected_total)
+    for found, wanted in zip(gradients, expected, strict=True):
+        for key, values in found.items():
+            np.testing.assert_allclose(values, wanted.get(key, 0), atol=1e-5)
+
+
+def test_implicit_gradients_match_the_definition():
+    random = np.random.default_rng(0)
+    keys = np.c_[random.integers(4, size=9), 10 + random.integers(5, size=9)].astype(np.uint64).ravel()
+    row_weights, ones = np.arange(9, dtype=np.float32) % 3, np.ones(18, np.float32)
+    [batch] = in_order(Examples(ones[:9], np.arange(0, 19, 2), keys, ones, row_weights), 9)
+    users, items = batch.slots.reshape(-1, 2).T
+    factors = random.normal(0, 0.5, (len(batch.keys), RANK)).astype(np.float32)
+
+    def cost(v, l2=0.3):
+        logits = v[users] @ v[items].T
+        losses = np.log(np.exp(logits).sum(axis=1)) - logits.diagonal()
+        return row_weights @ (losses + l2 / 2 * np.square(np.c_[v[users], v[items]]).sum(axis=1))
+
+    scoring = PairScoring(batch, np.zeros((len(batch.keys), 1), np.float32), factors)
+    total, [(_, counts), (_, gradients)] = scoring.learn(None, 1.0, 0.3)
+    assert total == pytest.approx(cost(factors, 0), rel=1e-5)
+    np.testing.assert_allclose(gradients, numerical_gradient(cost, factors)[:-1], atol=1e-4)
+    counted = keys.reshape(-1, 2)[row_weights > 0]
+    assert counts[:, 0].tolist() == [*((counted == key).sum() for key in batch.keys[:-1]), 6]

@@ -3,7 +3,9 @@
 import itertools
 import threading
 
+import fsspec
 import numpy as np
+import pyarrow.csv
 import pytest
 from sklearn import metrics
 
@@ -174,3 +176,35 @@ def test_a_jobs_own_cluster_refuses_other_users(click_log, monkeypatch):
     monkeypatch.setattr(leader, "lead", try_as_another_user)
     with pytest.raises(psrpc.PermissionDeniedError, match="token"):
         psrpc.train(click_log[0], servers=1, workers=1)
+
+
+def test_a_table_in_memory_gives_the_model_and_predictions_of_its_file(
+    on_cluster, click_log, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    path, options = click_log[1], {"epochs": 1, "consistency": "sync", **on_cluster}
+    table, from_file = pyarrow.csv.read_csv(path), psrpc.train(path, path, **options)
+    for frame in (table, table.to_pylist()):
+        result = psrpc.train(frame, frame, **options)
+        assert result.test == pytest.approx(from_file.test)
+        np.testing.assert_allclose(result.model.predict(frame), from_file.model.predict(path), rtol=1e-6)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("unit", [1e-4, 1e4])
+def test_weights_in_any_unit_decide_the_probability_and_the_metrics(on_cluster, tmp_path, unit):
+    kinds, labels = np.tile(["a", "a", "b", "b"], 500), np.tile([1, 0], 1000)
+    weights = unit * np.tile([9, 1, 1, 4], 500)
+    path = write_csv(tmp_path / "rows.csv", "kind,count,label", kinds, weights, labels)
+    result = psrpc.train(path, path, weight="count", epochs=3, **on_cluster)
+    likely = result.model.predict(path)
+    assert likely[[0, 2]] == pytest.approx([0.9, 0.2], abs=0.04)
+    assert result.test["logloss"] == pytest.approx(metrics.log_loss(labels, likely, sample_weight=weights))
+    assert result.history[-1].loss == pytest.approx(result.test["logloss"], abs=0.02)
+
+
+def test_the_result_goes_to_a_url(on_cluster, click_log):
+    result = psrpc.train(click_log[1], epochs=1, out="memory://bucket/out", **on_cluster)
+    assert psrpc.load_model("memory://bucket/out").size == result.model.size
+    names = {path.rpartition("/")[2] for path in fsspec.filesystem("memory").ls("/bucket/out", detail=False)}
+    assert names == {"curves.png", "metrics.json", "model.json", "model.safetensors", "state.safetensors"}

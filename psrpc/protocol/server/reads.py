@@ -119,7 +119,8 @@ def _read(
     elif read.kind == SCAN:
         keys = table.store.shard_keys(shards.bit_length() - 1)
         keys = np.sort(keys[keys >= np.uint64(read.detail.first_key)])
-        result.record_bytes = table.store.record_bytes if read.detail.with_state else 0
+        if read.detail.with_state and not reply.stream.read_only:
+            result.record_bytes = table.store.record_bytes
         sent = keys[: max(8 * SCAN_KEYS // (8 + result.record_bytes), 1)]
         records = np.zeros(padded(len(sent) * result.record_bytes), np.uint8)
         if len(records):
