@@ -242,9 +242,10 @@ class Operator(Process):
         def is_wanted():
             return self._is_striking or self.world.scheduler.busy
 
-        if not (last and last.is_alive):
-            self._others.append(last := Client(self.world, "churner", partial(workload.churner, is_wanted)))
         if self._is_striking:
+            if not (last and last.is_alive):
+                last = Client(self.world, "churner", partial(workload.churner, is_wanted))
+                self._others.append(last)
             self.after(10 * self.plan.latency_s + 0.05, self._keep_churning, last)
 
     def _calm_down(self):

@@ -1,5 +1,6 @@
 """A server's shell around a `Node`."""
 
+import copy
 from functools import partial
 
 from psrpc.errors import Error
@@ -47,6 +48,7 @@ class Server(Process):
         self._check_memory = memory.MemoryCheck(self)
         self.me.takes_brief_states = not world.plan.released_servers
         self.me.features.extend(() if world.plan.released_servers else features.ALL)
+        self._announced = copy.copy(self.me)  # Without the limit of a brief squeeze.
         self.node = Node(self.me, world.plan.resend)
         self.is_draining = False
         world.servers[self.me.incarnation] = self
@@ -111,7 +113,7 @@ class Server(Process):
     def _register(self):
         retry = partial(self.after, REDIAL_S, self._register)
         self._control = self.dial(self.world.scheduler, self._hear, retry)
-        self._control.send("register", self.me)
+        self._control.send("register", self._announced)
 
     def _beat(self):
         self.after(HEARTBEAT_S, self._beat)

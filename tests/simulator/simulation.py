@@ -164,7 +164,9 @@ class Simulation:
             for record in records
             if record.finished_s == np.inf and record.client.is_alive
         ]
-        return f"{self.world.scheduler.cluster.servers.problems()} {calls}"
+        scheduler = self.world.scheduler
+        following = scheduler.queue.status().problem if self.plan.is_follower else ""
+        return f"{scheduler.cluster.servers.problems()} {calls} {following}"
 
     def _nodes(self):
         return [server.node for server in self.world.servers.values() if server.is_alive]
