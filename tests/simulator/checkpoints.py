@@ -161,7 +161,7 @@ class Queue(CheckpointQueue):
         url = await super().save(name, wanted)
         saved = [each for each in self._world.saved if each.url == url and each.started_s >= called_s]
         assert saved, "a save reported success and committed nothing"
-        assert was_restoring or ids - self._world.dropped_ids <= set(saved[0].table_ids.values()), (
+        assert was_restoring or ids - self._world.dropped_ids <= set(saved[-1].table_ids.values()), (
             "a save lacks a table of before its call"
         )
         self._world.counts["saves"] += 1

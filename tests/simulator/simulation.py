@@ -139,7 +139,12 @@ class Simulation:
         self._command("save", "full")
         assert world.checkpoint_errors[errors:] == [], "a save failed with no fault"
         increment, full = world.saved[-2:]
-        assert increment.contents == full.contents, f"{increment.url} differs from a full save"
+        assert increment.contents.keys() == full.contents.keys()
+        for name, content in increment.contents.items():
+            # A set_lr that meets a restore or a crash may reach only some shards. A save has the rate of one.
+            has_one_rate = len(set().union(*(witness.rates[name] for witness in full.witnesses))) == 1
+            wanted = full.contents[name] if has_one_rate else replace(full.contents[name], lr=content.lr)
+            assert content == wanted, f"{name!r} in {increment.url} differs from a full save"
         check_witnesses(increment, self.counts)
         self.counts["chains equal to a full save"] += increment.links > 1
         self._command("restore", increment.url)
