@@ -37,6 +37,7 @@ from psrpc.store.limited import LimitedStore, ShardTimes
 from psrpc.store.table import TableStore
 from tests.simulator.memory import ROUNDS_NOT_COUNTED
 from tests.simulator.plan import CHURNED, CHURNED_RAGGED, LEDGER_COLUMNS, MODEL
+from tests.simulator.scenarios import chains, followed, rollback
 from tests.simulator.simulation import simulate
 from tests.simulator.storage import DISK
 
@@ -158,34 +159,6 @@ def _delete_before_each_load(alone):
 
 def _one_table_at_a_time(together):
     return lambda *arguments: ([operation] for piece in together(*arguments) for operation in piece)
-
-
-def _chains(*faults, **overrides):
-    """A cluster that is small and otherwise sound."""
-    network = {"loss": 0, "duplication": 0, "reordering": 0, "latency_s": 0.002, "limits": session.Limits()}
-    sizes = {"slice_keys": 2**14, "part_bytes": 2**23, "call_bytes": 2**28, "piece_bytes": 2**19}
-    cluster = {
-        "servers": 1,
-        "replicas": 1,
-        "shards": 4,
-        "workers": 1,
-        "has_outsider": False,
-        "has_ragged": False,
-    }
-    saves = {"checkpoint_dir": DISK, "increments": True, "keep": 1, "max_links": 1024, "least_removals": 1024}
-    work = {"tables": [], "churned": (TableSpec(CHURNED, 2, "int32"),), "faults": ["save_changes", *faults]}
-    return network | sizes | cluster | saves | work | overrides
-
-
-def _rollback(*faults, consistency="async", **overrides):
-    return _chains(
-        "restore_tables", *faults, **_ledger(consistency, churned=(), workers=3, phases=1) | overrides
-    )
-
-
-def _followed(**overrides):
-    follower = {"servers": 1, "replicas": 1, "loss": 0, "latency_s": 0.02, "faults": [], "piece_bytes": 500}
-    return _chains("save_changes", "save", is_followed=True, follower=follower, **overrides)
 
 
 def _ledger(consistency="async", **overrides):
@@ -338,83 +311,83 @@ PLANTED = {
         _ledger(**_SAVES, faults=["join", "join", "save", "restore"]),
     ),
     "writes that leave no mark": Planted(
-        patch.object(TableStore, "track", lambda _: None), "as its head never had it", _chains("save_changes")
+        patch.object(TableStore, "track", lambda _: None), "as its head never had it", chains("save_changes")
     ),
     "removals lost when their log overflows": Planted(
         patch.object(Changes, "note_removal", _keep_baselines_past_the_limit(Changes.note_removal)),
         "differs from a full save",
-        _chains("save_changes", least_removals=0),
+        chains("save_changes", least_removals=0),
         first_seed=4,
     ),
     "inherited rows that do not age": Planted(
         patch.object(TableReplica, "restart_changes", lambda t, *given: t.changes.restart(*given, None)),
         "as its head never had it",
-        _chains("save_changes", churned=(TableSpec(CHURNED, 2, "int32", admit_after=2),)),
+        chains("save_changes", churned=(TableSpec(CHURNED, 2, "int32", admit_after=2),)),
     ),
     "a new head that vouches for its shards' changes": Planted(
         patch.object(Changes, "since", lambda _, since: 0b1111 * bool(since)),
         "as its head never had it",
-        _chains("join", "save_changes"),
+        chains("join", "save_changes"),
         first_seed=2,
     ),
     "pruning that overlooks ancestors": Planted(
-        patch.object(Catalog, "needed_by", lambda *_: set()), "looks whole", _chains("save_automatic")
+        patch.object(Catalog, "needed_by", lambda *_: set()), "looks whole", chains("save_automatic")
     ),
     "a parent replaced with no copy of its manifest": Planted(
         patch.object(Archive, "_retire", lambda *_: None),
         "was committed, but",
-        _chains("save_changes"),
+        chains("save_changes"),
     ),
     "replaced parents never removed": Planted(
         patch.object(cleanup, "_remove", _keep_retired(cleanup._remove)),
         "left for good",
-        _chains("save_changes", "save", "save"),
+        chains("save_changes", "save", "save"),
     ),
     "a restored table that keeps its newer rows": Planted(
-        patch.object(TableStore, "drop", lambda *_: None), "does not have the checkpoint's", _rollback()
+        patch.object(TableStore, "drop", lambda *_: None), "does not have the checkpoint's", rollback()
     ),
     "held rounds that outlive a restore": Planted(
         patch.object(Rounds, "forget", lambda *_: None),
         "does not have the checkpoint's",
-        _rollback(consistency="sync"),
+        rollback(consistency="sync"),
         first_seed=6,
     ),
     "pulls answered from a half-loaded table": Planted(
         patch.object(Reads, "is_due", _overlook_restores(Reads.is_due)),
         "lacks",
-        _rollback(),
+        rollback(),
         first_seed=4,
     ),
     "a pull answered from both sides of a restore": Planted(
         patch.object(Call, "is_torn", property(lambda _: False, lambda *_: None)),
         "neither old nor restored",
-        _rollback(servers=3, view_skipping=0.6),
+        rollback(servers=3, view_skipping=0.6),
         first_seed=8,
     ),
     "a restore that returns while heads still drop pushes": Planted(
         patch.object(TableRestore, "_await_view", _return_at_once),
         "lacks",
-        _rollback(view_skipping=0.6),
+        rollback(view_skipping=0.6),
     ),
     "a restore of chosen tables that a crash ends": Planted(
-        patch.object(CheckpointQueue, "_resume", _give_up), "did not go on", _rollback("crash_scheduler")
+        patch.object(CheckpointQueue, "_resume", _give_up), "did not go on", rollback("crash_scheduler")
     ),
     "a follower that keeps removed rows": Planted(
         patch.object(ShardLoad, "_survey", _find_nothing_gone),
         "does not have the checkpoint's",
-        _followed(),
+        followed(),
         first_seed=3,
     ),
     "a follower that removes a row before it loads it": Planted(
         patch.object(pieces, "_alone", _delete_before_each_load(pieces._alone)),
         "a follower served",
-        _followed(),
+        followed(),
         first_seed=1,
     ),
     "a follower that loads a ragged table part by part": Planted(
         patch.object(pieces, "_together", _one_table_at_a_time(pieces._together)),
         "a follower served",
-        _followed(churned=CHURNED_RAGGED),
+        followed(churned=CHURNED_RAGGED),
         first_seed=2,
     ),
 }

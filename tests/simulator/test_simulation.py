@@ -2,37 +2,38 @@ from collections import Counter
 
 import pytest
 
-from tests.simulator.plan import CHECKPOINT_EVENTS, FAULTS, INCREMENT_EVENTS
+from psrpc.spec import TableSpec
+from tests.simulator.plan import CHECKPOINT_EVENTS, CHURNED, FAULTS
 from tests.simulator.planted import PLANTED, find_seed
+from tests.simulator.scenarios import chains, followed, rollback
 from tests.simulator.simulation import simulate
 
 SEEDS_SEARCHED = 2000
-RARE = (
-    *INCREMENT_EVENTS,
-    "stop_removals",
+WITH_INCREMENTS = (
     "increments of every shard",
-    "increments with some shards whole",
     "increments with removals",
-    "increments with candidates",
-    "increments with ages",
     "increments after a restore",
-    "increments on a replaced name",
-    "increments on other shards",
     "chains of 3 links or more",
     "chains equal to a full save",
     "chains restored",
     "shards saved at rest",
-    "restores of chosen tables",
-    "pulls that met a restore",
-    "pulls of restored rows",
     "tables followed anew",
-    "tables followed by increments",
-    "tables followed in place from a base",
     "follower pulls during a load",
-    "crash_server of a follower",
-    "damage_file of a follower",
 )
 """One seed in 12 has increments, and half of those have a follower."""
+LIMITED = (TableSpec(CHURNED, 2, "int32", admit_after=2, max_rows=12),)
+RARE = {
+    "increments with some shards whole": chains("join"),
+    "increments with candidates": chains("save_changes", churned=LIMITED),
+    "increments with ages": chains("save_changes", churned=LIMITED),
+    "increments on a replaced name": chains("stop_removals", "save_changes", "save_changes"),
+    "increments on other shards": chains("crash_cluster", shards_after_restart=3),
+    "pulls that met a restore": rollback(consistency="bounded", servers=2, replicas=2),
+    "pulls of restored rows": rollback(consistency="sync"),
+    "restores resumed": rollback("crash_scheduler"),
+    "tables followed by increments": followed("crash_server", replicas=2),
+    "tables followed in place from a base": followed("damage_file"),
+}
 
 
 def test_every_invariant_holds_through_every_kind_of_fault():
@@ -41,7 +42,12 @@ def test_every_invariant_holds_through_every_kind_of_fault():
     seen += "evicted", "expired", "candidates", "pushes coalesced", "exhaust_system", "memory half full"
     seen += *CHECKPOINT_EVENTS, "saves", "automatic saves", "restores", "saves and restores failed"
     assert [name for name in seen if counts[name] < 10] == []
-    assert [name for name in RARE if not counts[name]] == []
+    assert [name for name in WITH_INCREMENTS if not counts[name]] == []
+
+
+@pytest.mark.parametrize("name", RARE)
+def test_every_invariant_holds_in_a_rare_case(name):
+    assert any(simulate(seed, **RARE[name])[name] for seed in range(100))
 
 
 def test_a_seed_repeats():
