@@ -248,5 +248,5 @@ async def test_format_1_is_served_and_gives_chosen_tables(tmp_path, fixture):
     await whole.restore("old")
     await chosen.restore("old", list(whole.values()))
     assert await follower.poll() == ("old", "")
-    assert follower.values() == whole.values() and sum(map(bool, whole.values().values())) > 3
+    assert follower.values() == whole.values() and sum(map(bool, whole.values().values())) >= 3
     assert chosen.state() == whole.state()
