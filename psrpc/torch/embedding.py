@@ -311,8 +311,10 @@ def _check_ids(ids: Any, name: str) -> None:
     if not isinstance(ids, torch.Tensor) or ids.dtype not in _ID_DTYPES:
         given = ids.dtype if isinstance(ids, torch.Tensor) else type(ids).__name__
         raise InvalidArgumentError(f"ids for {name!r} must be a tensor of int64, not {given}")
-    if ids.untyped_storage().device.type == "meta":  # As when exporting.
-        raise _traced_error(name)
+    try:
+        ids.numpy(force=True)
+    except RuntimeError:  # It only stands for a tensor.
+        raise _traced_error(name) from None
 
 
 def _traced_error(name: str) -> InvalidArgumentError:

@@ -57,6 +57,7 @@ def async_rows_move_by_the_mean(ps, name):
     optimizer.step()
     ps.barrier()
     assert rows.table.pull([1]).item() == -2
+    assert psrpc.torch.to_local(nn.parallel.DistributedDataParallel(rows)).weight[0].item() == -2
 
 
 def an_overflow_without_a_scaler_skips_the_step_everywhere(ps, name):
