@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 PROTOC = $(BIN)/python -m grpc_tools.protoc -Iprotos protos/psrpc/v1/*.proto
 
-.PHONY: setup demo test test-slow simulate test-upgrade test-clients test-s3 test-compose test-kubernetes lint protos check-protos protos-baseline bench
+.PHONY: setup demo test test-slow simulate test-upgrade test-clients test-s3 test-torchrec test-compose test-kubernetes lint protos check-protos protos-baseline bench
 
 setup: $(READY)
 
@@ -36,6 +36,11 @@ test-s3:
 	test -x $(VENV)/s3/bin/python || $(PYTHON) -m venv $(VENV)/s3
 	$(VENV)/s3/bin/python -m pip install --quiet --editable '.[test-s3]'
 	$(VENV)/s3/bin/pytest tests/checkpoint/real_s3.py
+
+# TorchRec stays out of the environment, since it is optional and its own requirements fetch CUDA.
+test-torchrec: $(READY)
+	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target $(VENV)/torchrec -r tests/torch/torchrec.txt
+	PYTHONPATH=$(VENV)/torchrec $(BIN)/pytest tests/torch/test_torchrec.py
 
 test-compose: $(READY)
 	$(BIN)/pytest -s tests/deploy/real_compose.py
