@@ -109,11 +109,11 @@ class Catalog:
             name for name, size in self.directory.list().items() if size is None and NAME.fullmatch(name)
         }
         known = self._read = {name: content for name, content in self._read.items() if name in names}
-        # Only a named checkpoint can be replaced, and most likely a recent one is.
+        # Only a named checkpoint is replaced, and most likely a recent one. But any may be spoiled by hand.
         named = [name for name in known if not is_automatic(name)]
         recent = [entry.folder.name for entry in self.named() if not is_automatic(entry.folder.name)]
         settled = {name for name, (_, current, _) in known.items() if current and not current.problem}
-        for name in sorted(names - settled.difference(named[:RECHECKS], recent[-RECHECKS:])):
+        for name in sorted(names - settled.difference(named[:RECHECKS], recent[-RECHECKS:], list(known)[:1])):
             content = _read_folder(self.directory.child(name), known.get(name, _NOTHING))
             known.pop(name, None)
             known[name] = content

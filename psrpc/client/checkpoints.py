@@ -50,7 +50,7 @@ async def restore(control: Control, request: pb.RestoreRequest, reach_s: float) 
     rest.reverse()
     while rest:  # Each piece and each buffer is freed once it has been copied.
         assembly.add(rest.pop().piece)
-    files = {name: bytes(assembly.files.pop(name)) for name in list(assembly.files)}
+    files = assembly.files()
     return Restored(first.path, first.view, first.cleared, files)
 
 

@@ -226,7 +226,7 @@ class Connection:
             self.driver.end(UnavailableError("this client is closed; connect again"))
             await loop.cancel(*self._tasks)
             await self._lease.close(ending)
-            await self.driver.dialer.close()
+            await self.driver.close()
             await self._control.close()
 
     async def close_quietly(self, patience_s: float | None, ending: pb.Ending = pb.ENDING_FAILED) -> None:

@@ -97,6 +97,10 @@ class Driver:
             peers = [member for member in session.view.servers if member.id in links]
         self.dialer.set_peers(peers)
 
+    async def close(self) -> None:
+        await self.dialer.close()
+        self._readers = None  # Or their descriptors would stay open until a full garbage collection.
+
     def start(self, call: Call) -> Outcome:
         return signals.uninterrupted(self._submit, call, False)
 
@@ -115,8 +119,8 @@ class Driver:
         """Start a call and wait for it, on any event loop."""
         try:
             outcome = signals.uninterrupted(self._submit, call, False)
-            if self._readers and not loop.is_current():
-                await self._readers.poll_until(outcome, len(self.dialer.lanes))
+            if (readers := self._readers) and not loop.is_current():
+                await readers.poll_until(outcome, len(self.dialer.lanes))
                 if outcome.done():
                     return outcome.result()
             return await asyncio.wrap_future(outcome)

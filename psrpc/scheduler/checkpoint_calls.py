@@ -38,7 +38,7 @@ class CheckpointCalls:
         except BaseException:
             self._held.remove(assembly)
             raise
-        wanted = Wanted(first.incremental, _names(first), assembly.files)
+        wanted = Wanted(first.incremental, _names(first), assembly.files())
 
         def forget(task: asyncio.Task[str]) -> None:
             self._held.remove(assembly)

@@ -111,4 +111,4 @@ class OwnSession:
 
     async def _close_retired(self) -> None:
         while self._retired:
-            await self._retired.pop().dialer.close()
+            await self._retired.pop().close()

@@ -57,6 +57,7 @@ async def test_it_follows_increments_new_bases_and_rollbacks_in_place(trainer, f
     trainer.push(LIMITED, [1, 2])
     trainer.push(LIMITED, [1])
     await follow(trainer, follower, "a")
+    assert "is one checkpoint" in (await Following(trainer.path / "a").poll())[1]
     ids = [table.id for table in follower.view.tables]
     assert follower.state()["limited"] == {1: {"values": [1.0]}} and set(follower.state()["t"][0]) == {
         "values"

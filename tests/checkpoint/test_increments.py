@@ -9,7 +9,7 @@ import pytest
 from click.testing import CliRunner
 
 from psrpc import init, optim, read_checkpoint
-from psrpc.checkpoint import catalog, cleanup
+from psrpc.checkpoint import catalog, cleanup, manifest
 from psrpc.checkpoint.folder import Folder
 from psrpc.cli import checkpoints as listing
 from psrpc.errors import DataLostError, Error, InvalidArgumentError
@@ -253,6 +253,18 @@ async def test_a_save_does_not_build_on_what_has_been_removed(cluster, gone):
     path = next(cluster.path.glob(gone))
     shutil.rmtree(path) if path.is_dir() else path.unlink()
     assert not (await cluster.save("d"))["t"].HasField("parent")
+
+
+async def test_an_older_automatic_link_that_is_spoiled_by_hand_is_noticed_in_time(tmp_path):
+    cluster, has_parent = InProcess(tmp_path, "a"), []
+    for step in range(8):
+        cluster.unix_time = lambda step=step: 2e9 + step
+        cluster.push(T, [step])
+        saved = manifest.read(Folder.at(await cluster.queue._save_automatic(is_last=False)))
+        has_parent.append(saved.tables[0].HasField("parent"))
+        if step == 3:
+            (min(tmp_path.iterdir()) / "manifest.json").unlink()
+    assert all(has_parent[1:4]) and not all(has_parent[4:])
 
 
 async def test_an_old_server_is_named(cluster):

@@ -63,7 +63,9 @@ class CheckpointQueue:
         incremental: bool = False,
     ) -> None:
         """`roots` are where checkpoints may lie, and `first` is the one to restore at the start."""
-        self.roots = roots
+        self.roots = list(roots)
+        """Those that servers may use."""
+        self._open_roots = roots
         self.last_saved_at: float | None = None
         self.has_job_failed: Callable[[bool], bool] = lambda is_last: False
         """Asked before each automatic save, with whether it is the last one."""
@@ -237,24 +239,34 @@ class CheckpointQueue:
         """None if the latest is asked for and there is none."""
         if path == catalog.LATEST:
             found = catalog.latest(self._need_directory("restore the latest checkpoint"))
-            return found and Folder.within(self.roots, found.url)
+            return found and Folder.within(self._open_roots, found.url)
         if path and "://" not in path and not os.path.isabs(path):
             path = self._need_directory("restore a checkpoint by name").child(path).url
-        return Folder.within(self.roots, path)
+        return Folder.within(self._open_roots, path)
 
     async def _restore(self, folder: Folder, saved: pb.Manifest) -> None:
         restore = Restore(self._shell, folder, saved, is_tracked=bool(self._archive))
-        await self._finish(folder, restore.run(), restore)
+        await self._finish(folder, saved, restore.run, restore)
 
     async def _restore_tables(self, folder: Folder, saved: pb.Manifest, names: Sequence[str] | None) -> None:
         restore = TableRestore(self._shell, folder, saved, is_tracked=bool(self._archive))
-        await self._finish(folder, restore.run(names), restore)
+        await self._finish(folder, saved, lambda: restore.run(names), restore)
 
     async def _finish(
-        self, folder: Folder, running: Awaitable[None], restore: Restore | TableRestore
+        self,
+        folder: Folder,
+        saved: pb.Manifest,
+        run: Callable[[], Awaitable[None]],
+        restore: Restore | TableRestore,
     ) -> None:
         started_s = self._shell.now_s()
-        await running
+        # The checkpoint of --restore may lie outside the checkpoint folder, and then so do those that it builds on.
+        is_increment = any(table.HasField("parent") for table in saved.tables)
+        if is_increment and folder.url in self._open_roots and folder.parent.url not in self.roots:
+            self.roots.append(folder.parent.url)
+            self._view.version += 1  # Servers get the roots with a view.
+            self._shell.publish()
+        await run()
         if self._archive:
             self._archive.remember(restore.tips)
         log.info("restored checkpoint %s in %.1f s", folder.url, self._shell.now_s() - started_s)
@@ -264,7 +276,7 @@ class CheckpointQueue:
         shell = self._shell
 
         async def resume() -> None:
-            folder = await shell.blocking(Folder.within, self.roots, path)
+            folder = await shell.blocking(Folder.within, self._open_roots, path)
             await self._restore_tables(folder, await shell.blocking(manifest.read_complete, folder), names)
 
         try:
@@ -305,7 +317,7 @@ class CheckpointQueue:
                 if has_live_shards():
                     log.info("--restore is not needed, as servers still hold the tables")
                 elif folder := await shell.blocking(self._locate, path):
-                    await self._restore(folder, await self._open_first(folder))
+                    await self._restore(folder, await shell.blocking(manifest.read_complete, folder))
                 else:
                     log.error("the tables are lost, and there is no checkpoint in %s", self.roots[0])
                 return
@@ -313,12 +325,3 @@ class CheckpointQueue:
                 if (least := newcomers() + 1) > servers.first_servers:
                     raise
                 log.warning("waiting for more servers: %s", error)
-
-    async def _open_first(self, folder: Folder) -> pb.Manifest:
-        """It may lie outside the checkpoint folder, and then so do those that it builds on."""
-        saved = await self._shell.blocking(manifest.read_complete, folder)
-        if any(table.HasField("parent") for table in saved.tables) and folder.parent.url not in self.roots:
-            self.roots.append(folder.parent.url)
-            self._view.version += 1  # Servers get the roots with a view.
-            self._shell.publish()
-        return saved

@@ -8,7 +8,7 @@ import copy
 import logging
 import math
 
-from psrpc.checkpoint import chain
+from psrpc.checkpoint import chain, manifest
 from psrpc.checkpoint.catalog import Catalog, Entry
 from psrpc.checkpoint.folder import Folder
 from psrpc.errors import DataLostError, Error, InvalidArgumentError, ResourceExhaustedError, UnavailableError
@@ -86,7 +86,10 @@ class Follower:
     async def _catch_up(self) -> str:
         """Returns what is wrong with the folder, if anything."""
         if not (entries := self._catalog.named()):
-            return f"there is no checkpoint in {self._catalog.directory.url}"
+            directory = self._catalog.directory
+            if await self._shell.blocking(directory.size, manifest.FILE) is not None:
+                return f"{directory.url} is one checkpoint; give --follow the folder that holds it"
+            return f"there is no checkpoint in {directory.url}"
         if self._has_lost_shards():
             log.warning("some shards have no server, so every table is loaded again")
             self._served, self._held, self._started_at = None, {}, self._shell.unix_time()

@@ -1,5 +1,6 @@
 """The caller's own files in a checkpoint: their limits, and the pieces in which they travel."""
 
+import io
 from collections.abc import Iterator, Mapping
 
 from psrpc.errors import InvalidArgumentError, ResourceExhaustedError
@@ -32,14 +33,18 @@ class Assembly:
     """Files whose pieces are arriving."""
 
     def __init__(self) -> None:
-        self.files: dict[str, bytearray] = {}
         self.nbytes = 0
+        self._files: dict[str, io.BytesIO] = {}
 
     def add(self, piece: FilePiece) -> None:
         check_name(piece.name, "file")
-        file, self.nbytes = self.files.setdefault(piece.name, bytearray()), self.nbytes + len(piece.content)
-        _check_size(len(self.files), self.nbytes)
-        file += piece.content
+        file, self.nbytes = self._files.setdefault(piece.name, io.BytesIO()), self.nbytes + len(piece.content)
+        _check_size(len(self._files), self.nbytes)
+        file.write(piece.content)
+
+    def files(self) -> dict[str, bytes]:
+        """This copies nothing."""
+        return {name: file.getvalue() for name, file in self._files.items()}
 
 
 def _check_size(count: int, nbytes: int) -> None:
