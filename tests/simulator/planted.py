@@ -255,7 +255,7 @@ PLANTED = {
         patch.object(Membership, "tick", _overlook_detached_servers(Membership.tick)),
         "stuck before .* shards wait for server",
         _ledger(**_LAST_COPY, faults=["partition_server", "crash_server"], workers=1, latency_s=0.002),
-        first_seed=85,  # About one seed in 250.
+        first_seed=215,  # About one seed in 250.
     ),
     "a copy kept when its source is lost": Planted(
         patch.object(Membership, "_without_failed", _keep_moving_from_the_dead(Membership._without_failed)),
@@ -293,7 +293,7 @@ PLANTED = {
         patch.object(ShardSave, "_check_head", lambda *_: None),
         "lacks .* saved from",
         _ledger(**_SAVES, faults=["slow_storage", "save", "drain", "save", "join"]),
-        first_seed=176,  # About one seed in 150.
+        first_seed=210,  # About one seed in 150.
     ),
     "a ragged table saved part by part": Planted(
         patch.object(saving, "units", lambda tables, *_: [[table] for table in tables]),
