@@ -24,9 +24,7 @@ def command(model: str, data: tuple[str, ...], probabilities: bool, **reading: A
     from psrpc.training.model import model_of, read_model
 
     loaded = model_of(read_model(model, with_state=False), **reading)
-    for number, block in enumerate(
-        loaded.predict_blocks("-" if data == ("-",) else data, probabilities=probabilities)
-    ):
+    for number, block in enumerate(loaded.predict_blocks(data, probabilities=probabilities)):
         if probabilities:
             writer = csv.writer(sys.stdout, lineterminator="\n")
             if number == 0:

@@ -34,6 +34,8 @@ _KINDS = {
 # A column's keys are a multiple of this plus one of those below, or plus a category's hash.
 _COLUMN_STEP = 0x9E3779B97F4A7C15
 _VALUE, _NO_VALUE, _MONTH, _WEEKDAY, _HOUR, _RANGES = 8, 9, 100, 200, 300, 10_000
+# Small whole numbers are common and logarithms are slow, so each column remembers how those below this scale.
+_REMEMBERED = 256
 _FEATURES = writes(np.int64), writes(np.uint64), writes(np.float32)
 
 
@@ -71,6 +73,7 @@ class TableEncoder:
         ]
         self._plan = np.array(plan, np.int64).reshape(-1, 4)
         self._scales = _as_rows([c.scale or Scale(spread=math.inf) for c in self._columns])
+        self._remembered = np.zeros((len(plan), _REMEMBERED))  # 0 stands for not yet.
         self._keys_per_row = sum(
             4 if c.role == "date" else 2 if c.ranges or (c.scale and c.role == "categorical") else 1
             for c in self._columns
@@ -85,7 +88,7 @@ class TableEncoder:
         offsets, bad = np.zeros(len(cells) + 1, np.int64), np.zeros(len(cells), np.int32)
         keys, values = np.empty(room, np.uint64), np.empty(room, np.float32)
         _encode.run(cells.data, cells.starts, cells.stops, cells.mark, cells.order,
-                    self._plan, self._scales, bad, offsets, keys, values)  # fmt: skip
+                    self._plan, self._scales, self._remembered, bad, offsets, keys, values)  # fmt: skip
         for row in bad.nonzero()[0].tolist():
             faults.setdefault(row, self._fault(cells, row, bad[row] - 1))
         return _fitted(offsets, keys, values)
@@ -181,11 +184,20 @@ def _elements(
 
 
 @kernel(
-    BYTES, BOUNDS, BOUNDS, INT, INT, reads(np.int64, 2), reads(np.float64, 2), writes(np.int32), *_FEATURES
+    BYTES,
+    BOUNDS,
+    BOUNDS,
+    INT,
+    INT,
+    reads(np.int64, 2),
+    reads(np.float64, 2),
+    writes(np.float64, 2),
+    writes(np.int32),
+    *_FEATURES,
 )
 def _encode(
     data: Array, starts: Array, stops: Array, mark: int, order: int,
-    plan: Array, scales: Array, bad: Array, offsets: Array, keys: Array, values: Array,
+    plan: Array, scales: Array, remembered: Array, bad: Array, offsets: Array, keys: Array, values: Array,
 ) -> None:  # fmt: skip
     """Fill the last three arrays. For a row with a bad cell, `bad` gets that cell's plan entry plus 1."""
     n = 0
@@ -216,7 +228,12 @@ def _encode(
                 if math.isnan(value):
                     n = _put(keys, values, n, base + np.uint64(_NO_VALUE), 1.0)
                     continue
-            scaled = _scaled(value, scales[at, 0], scales[at, 1], scales[at, 2])
+            whole = np.int64(value) & (_REMEMBERED - 1)
+            scaled = remembered[at, whole] if whole == value else 0.0
+            if scaled == 0:
+                scaled = _scaled(value, scales[at, 0], scales[at, 1], scales[at, 2])
+                if whole == value:
+                    remembered[at, whole] = scaled
             n = _put(keys, values, n, base + np.uint64(_VALUE), scaled)
             if kind == _DATE:
                 days = math.floor(value / 86400)

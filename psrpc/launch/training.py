@@ -16,6 +16,7 @@ from psrpc.launch.local import LocalCluster
 from psrpc.spec import check_count
 
 if TYPE_CHECKING:
+    from psrpc.training.inputs import Setup
     from psrpc.training.model import Data
     from psrpc.training.result import Result, Watcher
 
@@ -143,8 +144,7 @@ def run_training(
             address = stack.enter_context(cluster).address
 
         # Loading these and sampling the files overlap with the cluster's start.
-        from psrpc.data import Stream
-        from psrpc.training.inputs import Inputs, Setup
+        from psrpc.training.inputs import Inputs
         from psrpc.training.leader import lead
         from psrpc.training.result import Watcher
         from psrpc.training.saved import check_writable
@@ -155,7 +155,7 @@ def run_training(
         watcher, stop = watcher or Watcher(), threading.Event()
         test = _as_files(test, bool(scheduler), stack)
         if is_stream:
-            inputs = Setup.settle(Stream(sys.stdin.buffer), test, **options)
+            inputs = _settle_stream(test, options, stop)
             stack.enter_context(_stopping_on_signals(stop))
         else:
             inputs = Inputs.inspect(_as_files(data, bool(scheduler), stack), test, **options)
@@ -200,7 +200,31 @@ def _for_stream(options: dict[str, Any], checkpoint_dir: Location | None, resume
         )
     if sys.stdin is None:
         raise InvalidArgumentError("standard input is closed; pipe the rows in, or name a file")
-    return options | {"init_from": checkpoint_dir, "start_flag": "--resume"} if resume else options
+    if checkpoint_dir is None:
+        return options
+    from psrpc.training.saved import folder_at
+    from psrpc.training.snapshot import CHECKPOINT
+
+    if not (checkpoint := folder_at(checkpoint_dir).child(CHECKPOINT)).exists():
+        raise InvalidArgumentError("there is no interrupted job to resume; leave out --resume to start one")
+    return options | {"init_from": checkpoint.url, "start_flag": "--resume"}
+
+
+def _settle_stream(test: "Data", options: dict[str, Any], stop: threading.Event) -> "Setup":
+    """A stop that comes while the first rows are awaited ends the stream there, and those that came are trained."""
+    from psrpc.data import Stream
+    from psrpc.training.inputs import Setup
+
+    stream = Stream(sys.stdin.buffer)
+    try:
+        return Setup.settle(stream, test, **options)
+    except KeyboardInterrupt as interrupt:
+        stream.kept, stream.ended = stream.kept[: stream.kept.rfind(b"\n") + 1], True
+        stop.set()
+        with contextlib.suppress(InvalidArgumentError):
+            if stream.kept:
+                return Setup.settle(stream, test, **options)
+        raise interrupt
 
 
 def _as_files(data: "Data", shared: bool, stack: contextlib.ExitStack) -> "Data":

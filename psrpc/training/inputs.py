@@ -1,9 +1,10 @@
 """Looks at a job's data and settles everything that can be settled before a cluster is needed."""
 
 import hashlib
+import json
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import asdict, dataclass, fields, replace
 from typing import Any
 
 from psrpc.data import (
@@ -26,6 +27,10 @@ from psrpc.training.tasks import Dataset
 
 Paths = Location | Sequence[Location]
 _LISTS = ("categorical", "numeric", "ignore", "classes")
+_FINGERPRINTED = (
+    "format", "task", "classes", "class_shares", "label", "columns", "named", "partitions", "ratings", "scaling",
+    "label_mean", "label_std", "label_min", "label_max", "estimated_rows", "sampled", "features_per_row", "row_norm",
+)  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -124,14 +129,12 @@ class Inputs(Setup):
     def inspect(cls, data: Paths, test: Paths | None, **options: Any) -> "Inputs":
         """`options` are those of `settle`."""
         setup = Setup.settle(paths := files(data), test, **options)
-        schema, recipe, start = setup.schema, setup.recipe, setup.start
+        schema, recipe = setup.schema, setup.recipe
         rows, sizes = schema.estimated_rows, [file_size(path) for path in paths]
         train = Dataset(paths, schema, rows=rows, held_rows=rows * (recipe.validation or 0))
         test_rows = rows * sum(map(file_size, setup.test_paths)) / max(sum(sizes), 1)
         tests = Dataset(setup.test_paths, schema, rows=test_rows) if setup.test_paths else None
-        identity = [os.path.basename(path) for path in paths], sizes, schema.to_json(), recipe
-        text = repr((*identity, checksum(start.arrays)) if start else identity)
-        fingerprint = int.from_bytes(hashlib.sha256(text.encode(errors="backslashreplace")).digest()[:6])
+        fingerprint = _fingerprint([os.path.basename(path) for path in paths], sizes, setup)
         return cls(**vars(setup), train=train, test=tests, fingerprint=fingerprint)
 
     def recipe_for(self, workers: int) -> Recipe:
@@ -160,6 +163,17 @@ def files(data: Paths) -> list[str]:
             "standard input (-) can only be all of the training data; for a file, write ./-"
         )
     return find_files([os.fspath(pattern) for pattern in patterns])
+
+
+def _fingerprint(names: list[str], sizes: list[int], setup: Setup) -> int:
+    """It must not change between releases, or an interrupted job could not be resumed after an upgrade."""
+    features = {name: value for name, value in asdict(setup.schema).items() if name in _FINGERPRINTED}
+    identity: tuple[object, ...] = names, sizes, json.dumps({"version": 1, **features}), setup.recipe
+    if setup.schema.reading != Reading(format=setup.schema.reading.format):
+        identity += (setup.schema.reading,)
+    if setup.start:
+        identity += (checksum(setup.start.arrays),)
+    return int.from_bytes(hashlib.sha256(repr(identity).encode(errors="backslashreplace")).digest()[:6])
 
 
 def _as_typed(option: str, value: Any) -> Any:

@@ -22,6 +22,9 @@ read = ParsedSplits().read
 
 def select(piece: Piece, schema: Schema, rows: Rows, part: int, parts: int, seed: int) -> Iterator[Examples]:
     """The rows of a split that fall to one task. Which are held out depends on `seed` alone."""
+    if rows == "all" and parts == 1:
+        yield from read(piece.split, schema)
+        return
     first = 0
     for block in read(piece.split, schema):
         places = np.arange(first, first + len(block), dtype=np.uint64)

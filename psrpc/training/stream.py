@@ -32,6 +32,8 @@ SAVE_INTERVAL_S = 10.0
 _SAVING_SHARE = 0.1
 _REPORT_INTERVAL_S = 10.0
 _BLOCKS_AHEAD = 4
+# Enough to take in what the producer had already written to the pipe.
+_BLOCKS_AFTER_STOP = 3
 _POLL_S = 0.1
 # After a stop, how long to wait for rows that have been read and are being parsed. The first may load kernels.
 _GRACE_S, _FIRST_GRACE_S = 0.5, 5.0
@@ -102,9 +104,10 @@ class StreamJob:
 
         def read() -> None:
             try:
+                late = 0
                 for block in self._reader.read(self._setup.source):
                     blocks.put(block)
-                    if self._stop.is_set() or abandoned.is_set():
+                    if (late := late + self._stop.is_set()) == _BLOCKS_AFTER_STOP or abandoned.is_set():
                         break
                 blocks.put(None)
             except BaseException as error:
@@ -208,7 +211,7 @@ class StreamJob:
         self._save_at = now + max(SAVE_INTERVAL_S, (now - started) / _SAVING_SHARE)
 
     def _all_but_rows(self) -> Saved:
-        arrays = ids_to_arrays(self._earlier_ids | self._reader.ids["item"]) if self._schema.ratings else {}
+        arrays = ids_to_arrays(self._reader.ids["item"] | self._earlier_ids) if self._schema.ratings else {}
         model = self._setup.model(arrays, self._seen.to_arrays() if self._is_implicit else {})
         return replace(model, schema=replace(self._schema, estimated_rows=self._examples))
 
@@ -218,7 +221,7 @@ class StreamJob:
             rest, (arrays, state) = self._all_but_rows(), self._tables.download()
             if not state:
                 self._watcher.say(NO_STATE)
-            model = model_of(replace(rest, arrays=rest.arrays | arrays, state=rest.state | state))
+            model = replace(rest, arrays=rest.arrays | arrays, state=rest.state | state)
         if self._reader.skipped:
             self._watcher.say(f"Skipped {self._reader.skipped:,} bad rows")
         loss, metrics = shown_loss(self._schema, self._total_loss, self._weight), self._tally.metrics()
@@ -226,7 +229,8 @@ class StreamJob:
         self._watcher.end_epoch(epoch)
         test: dict[str, float] = {}
         try:
-            test = model.evaluate(self._setup.test_paths) if model and self._setup.test_paths else {}
+            if model and self._setup.test_paths:
+                test = model_of(model, **self._setup.reading).evaluate(self._setup.test_paths)
         except Error as error:
             self.failure = self.failure or error
         return Result(
@@ -240,5 +244,5 @@ class StreamJob:
             servers={},
             diagnosis=diagnose({}, {}),
             settings=asdict(self._recipe),
-            model=model if download else None,
+            model=model_of(model) if model and download else None,
         )

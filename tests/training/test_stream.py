@@ -9,6 +9,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -68,6 +69,18 @@ def test_each_row_is_scored_before_it_is_learned_from(on_cluster, stdin):
 def test_a_stream_learns_about_as_well_as_an_epoch_of_a_file(on_cluster, click_log, stdin):
     stdin(click_log[0].read_text())
     assert psrpc.train("-", click_log[1], **on_cluster).test["logloss"] < click_log[2] + 0.06
+
+
+def test_a_stop_among_the_first_rows_still_gives_their_model(on_cluster, monkeypatch):
+    pieces = iter([b"sky,label\n" + b"clear,no\nrain,yes\n" * 20 + b"clear,n"])
+
+    def read(_):
+        for piece in pieces:
+            return piece
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(sys, "stdin", SimpleNamespace(buffer=SimpleNamespace(read=read)))
+    assert psrpc.train("-", **on_cluster).examples == 40
 
 
 def test_pairs_in_a_stream_give_recommendations(on_cluster, stdin):
