@@ -18,6 +18,8 @@ BIAS_KEY = np.uint64(0xB1A5_7C3D_9E21_64F5)
 _SALT = np.uint64(secrets.randbits(64) | 1)
 _ROWS_AHEAD = 4
 _CACHE_BITS = 15
+_FEW_KEYS = 512
+_SLOTS, _BIAS_KEYS = np.arange(_FEW_KEYS, dtype=np.uint32), np.array([BIAS_KEY])
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,6 +45,14 @@ def in_order(block: Examples, size: int) -> Iterator[Batch]:
     """Batches of at most `size` rows."""
     rows = np.arange(len(block))
     return _batches(block, (rows[start : start + size] for start in range(0, len(block), size)))
+
+
+def to_score(block: Examples, size: int) -> Iterable[Batch]:
+    """Like `in_order`, but a few keys may repeat, since looking for that takes longer than scoring them."""
+    if len(block.keys) > _FEW_KEYS or len(block) > size:
+        return in_order(block, size)
+    keys = np.concatenate([block.keys, _BIAS_KEYS])
+    return [Batch(block.labels, block.offsets, _SLOTS[: len(block.keys)], block.values, keys, block.weights)]
 
 
 def shuffled(block: Examples, size: int, random: np.random.Generator) -> Iterator[Batch]:

@@ -12,7 +12,7 @@ from psrpc.errors import InvalidArgumentError
 from psrpc.kernels.jit import Array
 from psrpc.spec import check_count
 from psrpc.training import saved
-from psrpc.training.batches import Batch, in_order
+from psrpc.training.batches import Batch, to_score
 from psrpc.training.implicit import scoring_for
 from psrpc.training.losses import Squared, loss_for
 from psrpc.training.metrics import Tally
@@ -155,7 +155,7 @@ class Model:
         width = 2 if self._schema.ratings else 1
         rows, known = 0, np.zeros(width, np.bool_)
         for block in blocks:
-            for batch in in_order(block, self._batch_size):
+            for batch in to_score(block, self._batch_size):
                 tables = self._look_up(batch.keys)
                 if rows < _ROWS_TO_CHECK:
                     rows += len(batch)
