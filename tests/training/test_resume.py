@@ -1,7 +1,10 @@
+from pathlib import Path
+
 import pytest
 
 import psrpc
 from psrpc.launch.training import run_training
+from psrpc.training.inputs import Inputs
 from psrpc.training.result import Watcher
 
 OPTIONS = {"model": "fm", "consistency": "sync", "epochs": 3}
@@ -44,3 +47,8 @@ def test_a_job_resumes_from_its_checkpoint_on_other_servers(click_log, unbroken,
     interrupt(click_log[0], servers=2, checkpoint_dir=tmp_path)
     result = psrpc.train(*click_log[:2], servers=1, checkpoint_dir=tmp_path, resume=True, **OPTIONS)
     check_resumed(result, unbroken)
+
+
+def test_a_job_has_the_fingerprint_that_the_release_gave_it():
+    rows = Path(__file__).parents[1] / "fixtures" / "model-1" / "rows.csv"
+    assert Inputs.inspect(rows, None).fingerprint == 55007649906500
