@@ -7,7 +7,7 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from benchmarks.cells import at_least, rate, rate_and_spread, table
+from benchmarks.cells import Rounds, at_least, rate_and_spread, table
 from benchmarks.contenders import CONTENDERS
 from benchmarks.environments import INSTALL_TIMEOUT_S, ROOT, SCRATCH
 from benchmarks.jobs import JobError
@@ -78,15 +78,21 @@ def check(timings: Timings) -> None:
                 raise JobError(f"{LABELS[name]} ended at a loss of {loss}, and one process at {expected}")
 
 
+def ratio(ours: Rounds, *others: Rounds) -> float:
+    """To the fastest of the others, round by round, since the machine's speed drifts."""
+    rates = ([timing["steps_per_s"] for timing in timings] for timings in zip(ours, *others, strict=True))
+    return median(own / max(theirs) for own, *theirs in rates)
+
+
 def report(timings: Timings) -> str:
     def speedup(name: str, layout: str) -> str:
-        peers = [rate(timings[peer][layout]) for peer in PEERS if peer in timings]
-        is_judged = peers and name not in (*PEERS, *OTHERS)
-        return at_least(rate(timings[name][layout]) / max(peers), MIN_SPEEDUP, "x") if is_judged else ""
+        peers = [timings[peer][layout] for peer in PEERS if peer in timings]
+        if not peers or name in (*PEERS, *OTHERS):
+            return ""
+        return at_least(ratio(timings[name][layout], *peers), MIN_SPEEDUP, "x")
 
     def share(name: str) -> str:
-        rounds = zip(timings[name]["fields"], timings[name]["joined"], strict=True)
-        percent = median(100 * fields["steps_per_s"] / joined["steps_per_s"] for fields, joined in rounds)
+        percent = 100 * ratio(timings[name]["fields"], timings[name]["joined"])
         return f"{percent:.0f}%" if name in (*PEERS, *OTHERS) else at_least(percent, MIN_PERCENT, "%")
 
     def cells(name: str) -> list[str]:

@@ -22,6 +22,7 @@ from psrpc.torch.ranks import is_distributed
 from psrpc.torch.updates import Updater, updater_of
 
 _ID_DTYPES = {torch.int64, torch.int32, torch.uint64, torch.uint32}
+_INT64 = np.dtype(np.int64)
 _MODULES_WANTED = "pass a dict whose keys are psrpc.torch embeddings, as in {users: ids}"
 _T = TypeVar("_T")
 
@@ -73,14 +74,13 @@ class _Module(nn.Module):
 
     def _keys(self, ids: torch.Tensor, *inputs: Any) -> bytes:
         """The ids that need rows, as uint64."""
-        if self.padding_idx is None:
-            return self._numbers(ids).tobytes()
-        return (numbers := self._numbers(ids))[self._is_real(numbers)].tobytes()
+        numbers = self._numbers(ids)
+        return (numbers if self.padding_idx is None else numbers[self._is_real(numbers)]).tobytes()
 
     def _numbers(self, ids: torch.Tensor) -> Array:
         if type(ids) is not torch.Tensor or ids.dtype not in _ID_DTYPES:
             _check_ids(ids, self.table.name)
-        return ids.numpy(force=True).astype(np.int64, "C", copy=False)
+        return (ids if ids.is_cpu else ids.cpu()).numpy().astype(_INT64, "C", copy=False)
 
     def _is_real(self, numbers: Array) -> Array:
         return numbers != signed(self.padding_idx)  # type: ignore[no-any-return]
@@ -222,7 +222,7 @@ class _Rows(torch.autograd.Function):
             if is_kept and positions is None:
                 parts.append((module.table, (keys, Download(gradient, dtype))))
             elif is_kept:
-                values = (gradient if gradient.dtype is dtype else gradient.to(dtype)).numpy(force=True)
+                values = _on_host(gradient if gradient.dtype is dtype else gradient.to(dtype))
                 parts.append((module.table, (keys, collect(values, positions, len(keys)))))
         ctx.sources[0][0]._updater.record(parts)
         return None, *results
@@ -296,15 +296,22 @@ def _are_local(inputs: Mapping[Any, Any]) -> bool:
 
 
 def _updater_of_all(inputs: Mapping[Any, Any]) -> Updater:
-    if not all(isinstance(module, _Module) for module in inputs):
+    if None in (updaters := {module._updater if isinstance(module, _Module) else None for module in inputs}):
         raise InvalidArgumentError(_MODULES_WANTED)
-    if len(updaters := {module._updater for module in inputs}) > 1:
+    if len(updaters) > 1:
         raise InvalidArgumentError("these modules belong to different clients; make one call for each client")
-    return updaters.pop()  # type: ignore[no-any-return]
+    return updaters.pop()  # type: ignore[return-value]
 
 
 def _arguments(given: Any) -> tuple[Any, ...]:
     return given if isinstance(given, tuple) and given else (given,)
+
+
+def _on_host(tensor: torch.Tensor) -> Array:
+    try:
+        return tensor.numpy()  # Several times faster than with `force`.
+    except RuntimeError:
+        return tensor.numpy(force=True)
 
 
 def _check_ids(ids: Any, name: str) -> None:

@@ -53,7 +53,7 @@ class Gradient:
     def scale(self, factor: float) -> None:
         if factor != 1 and (rows := self.rows()):
             with np.errstate(all="ignore"):
-                np.multiply(rows[1], factor, out=rows[1])
+                self._parts = [(rows[0], rows[1] * factor)]  # A push may still be reading the old ones.
         self.on_change()
 
     def clear(self) -> None:

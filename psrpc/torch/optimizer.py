@@ -296,7 +296,11 @@ class Optimizer(torch.optim.Optimizer, Joinable):
                 pushes[updater][table] = no_rows(table)
         return [
             updater.send(
-                pushes[updater], [p for p in self._parameters if p in updater.parameters], rates[updater]
+                pushes[updater],
+                [p for p in self._parameters if p in updater.parameters],
+                rates[updater],
+                # A loop that prefetches goes on meanwhile. Its next lookup comes behind the push anyway.
+                wait=not updater.pulls.is_ahead,
             )
             for updater in pushes
         ]

@@ -30,6 +30,10 @@ class Pulls:
         self._lock = threading.Lock()
         self._ahead: dict[Table, list[Pull]] = {}
 
+    @property
+    def is_ahead(self) -> bool:
+        return bool(self._ahead)
+
     def prefetch(self, tables: list[Table], ids: list[bytes], stale: bool, start: bool) -> None:
         pulls = _new(tables, ids)
         with self._lock:

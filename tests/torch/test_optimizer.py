@@ -180,6 +180,20 @@ def test_a_prefetch_waits_for_the_push(rows, calls):
     assert calls == [("pull", 1)] + [("push", 1), ("pull", 1)] * 3
 
 
+@pytest.mark.parametrize("prefetches", [False, True])
+def test_a_failed_push_is_raised_by_its_step_or_with_a_prefetch_by_the_next(ps, name, rows, prefetches):
+    optimizer = Optimizer(rows)
+    rows(ONE).backward()
+    optimizer.step()
+    ps.drop_table(name)
+    if prefetches:
+        prefetch({rows: ONE})
+        optimizer.step()
+        optimizer.zero_grad()
+    with pytest.raises(psrpc.Error, match="dropped"):
+        optimizer.step()
+
+
 def test_two_optimizers_step_the_same_gradient_at_their_own_rates(rows):
     first, second = Optimizer(rows), Optimizer(rows)
     second.param_groups[0]["lr"] = 10
