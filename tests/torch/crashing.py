@@ -70,15 +70,15 @@ def plant(victim, point, count):
     }[point]
     real, calls = getattr(owner, name), []
 
-    def planted(*arguments):
+    def planted(*arguments, **options):
         calls.append(None)
         if len(calls) != count:
-            return real(*arguments)
+            return real(*arguments, **options)
         if is_after is None:  # Once the scheduler is likely to be at work.
             asyncio.get_running_loop().call_later(0.01, die, victim)
-            return real(*arguments)
+            return real(*arguments, **options)
         if is_after:
-            real(*arguments)
+            real(*arguments, **options)
         return die(victim)
 
     setattr(owner, name, planted)
