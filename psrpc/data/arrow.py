@@ -28,9 +28,7 @@ def _nesting(kind: Any) -> Role | None:
 
 def _spelled(column: Any) -> Any:
     column = getattr(column, "storage", column)
-    if pa.types.is_dictionary(column.type):
-        return _spelled(column.dictionary).take(column.indices)
-    if pa.types.is_nested(column.type):
+    if _nesting(column.type):
         offsets = np.r_[0, pc.list_value_length(column).fill_null(0).to_numpy().cumsum()].astype(np.int32)
         items = _spelled(pc.list_flatten(column)).fill_null("NA")
         return pc.binary_join(pa.ListArray.from_arrays(offsets, items), UNIT)
@@ -38,7 +36,7 @@ def _spelled(column: Any) -> Any:
         column = column.cast(pa.timestamp(column.type.unit))  # UTC, which needs no table of zones.
     if "binary" in str(column.type):
         return column.cast(pa.binary())
-    column = column.cast(pa.string())
+    column = pa.concat_arrays([column.cast(pa.string())])  # A slice has the buffer of the whole column.
     return column if bytes(column.buffers()[2] or b"").isascii() else pc.utf8_normalize(column, FORM)
 
 
@@ -53,12 +51,14 @@ class _ArrowTable(Table):
 
     def _cells(self, batch: Any, first_row: int) -> Cells:
         """Lay the columns end to end, so that one kernel call can reach every cell."""
-        columns = [
-            _spelled(batch.column(name)).view(pa.binary())
-            if i in self.wanted
-            else pa.nulls(len(batch), pa.binary())
-            for i, name in enumerate(self.names or ())
-        ]
+        columns = [pa.nulls(len(batch), pa.binary())] * self.width
+        for at, name in ((at, name) for at, name in enumerate(self.names or ()) if at in self.wanted):
+            try:
+                columns[at] = _spelled(batch.column(name)).view(pa.binary())
+            except pa.ArrowException as error:
+                raise InvalidArgumentError(
+                    f"{self.name}: column {name} cannot be read ({error}); convert it to numbers or text"
+                ) from None
         _, offsets, data = pa.concat_arrays(columns).buffers()
         ends = np.frombuffer(offsets, np.int32, self.width * len(batch) + 1)
         starts, stops = (side.reshape(self.width, -1).T.copy() for side in (ends[:-1], ends[1:]))
@@ -69,7 +69,7 @@ class _ArrowTable(Table):
 class FrameTable(_ArrowTable):
     def __init__(self, frame: Any) -> None:
         super().__init__("the data frame", frame.schema, len(frame), frame.get_total_buffer_size())
-        self._frame = frame
+        self._frame = frame.combine_chunks() if len(frame) < 1000 * len(frame.to_batches()) else frame
 
     def read(self, split: Split | None, bad: BadRows) -> Iterator[Cells]:
         first_row = 1
@@ -140,10 +140,22 @@ class ParquetTable(_ArrowTable):
 
 def as_table(frame: Any) -> Any:
     """An Arrow table or, if a pandas column mixes types, a list of dicts. A pandas index is not a column."""
+    if len(getattr(frame, "shape", (0, 0))) != 2 or not getattr(
+        getattr(frame, "columns", None), "is_unique", True
+    ):
+        raise InvalidArgumentError("give a table whose columns each have a name of their own")
     if not hasattr(frame, "iloc"):
-        return pa.table(frame)
-    if frame.ndim != 2 or not frame.columns.is_unique:
-        raise InvalidArgumentError("give a DataFrame whose columns each have a name of their own")
+        table = pa.table(frame)
+        plain = pa.dictionary(
+            pa.int32(), pa.string()
+        )  # Arrow cannot decode the categories that Polars makes.
+        views = [
+            pa.types.is_dictionary(f.type) and pa.types.is_string_view(f.type.value_type)
+            for f in table.schema
+        ]
+        return table.cast(
+            pa.schema(f.with_type(plain) if view else f for f, view in zip(table.schema, views, strict=True))
+        )
     try:
         return pa.Table.from_pandas(frame, preserve_index=False, nthreads=1).replace_schema_metadata()
     except (pa.ArrowException, OverflowError):

@@ -110,5 +110,6 @@ class DelimitedTable(TextTable):
         last, sums, peaks = abs(numbers[-1]), abs(numbers[:-1].sum(axis=0)), abs(numbers[:-1]).max(axis=0)
         words = cells.survey(0).categories
         return bool(
-            ((last >= 0.99 * sums) & (last > peaks) & (peaks > 0)).any() and words[-1] not in words[:-1]
+            ((last >= 0.99 * sums) & (peaks > 0) & ((last > peaks) | np.isclose(last, sums))).any()
+            and words[-1] not in words[:-1]
         )

@@ -141,31 +141,32 @@ def _is_word(value: float | None) -> bool:
 
 def _is_header(row: _Row, below: list[_Row], schema: Schema) -> bool | None:
     """Judge a row that does not hold the expected names. None means that it is in doubt."""
-    values = _values(row.cells)
+    values, width = _values(row.cells), len(row.cells)
     numbers = [v for v in values if v is not None and not math.isnan(v)]
     words = [i for i, value in enumerate(values) if _is_word(value)]
     if len(numbers) > 2 and numbers == list(range(len(numbers))) and not words:
         return not schema.columns  # What pandas writes for unnamed columns.
     if not below or not words or any(a >= b for a, b in pairwise(numbers)):
         return False
-    above_numbers, recurs, chance = False, False, 1.0
+    above_numbers, recurs, alike, chance = 0, False, 0, 1.0
     for i in words[:50] + words[50:][-50:]:
         column = [other.cells[i] for other in below if i < len(other.cells)]
         present = [v for v in _values(column) if v is not None]
-        above_numbers |= bool(present) and sum(map(math.isnan, present)) <= len(present) // 10
+        above_numbers += bool(present) and sum(map(math.isnan, present)) <= len(present) // 10
         recurs |= row.cells[i] in column
+        alike += row.cells[i] in column or all(len(cell.split()) > 2 for cell in [row.cells[i], *column[:3]])
         # Of a row holding a value that no other does, as Good and Turing estimate it.
         chance *= (list(Counter(column).values()).count(1) + 1) / (len(column) + 1)
-    if not above_numbers and (numbers or recurs):
+    if not above_numbers and (numbers or recurs or alike == width or (width < 2 and not schema.columns)):
         return False
     usual = any(map(is_usual_name, row.filled)) and not recurs
     if schema.columns and not schema.named:
         typed = any(column.role in ("numeric", "date") for column in schema.columns)
-        return not numbers and (usual or (above_numbers and (typed or None)))
-    if above_numbers:
-        return usual or len(numbers) != 1 or len(words) > 1 or None
-    if len(row.cells) == 1 and (not schema.columns or len(row.cells[0].split()) > 2):
-        return False  # Not a table, or a sentence.
+        return not numbers and (usual or (above_numbers > 0 and (typed or None)))
+    if above_numbers:  # A lone word among cells like those below may be a fault in a row.
+        return (
+            usual or above_numbers > 1 or alike + 1 < len(words) or (not alike and len(numbers) != 1) or None
+        )
     return usual or chance < 0.05 or None
 
 
@@ -206,9 +207,9 @@ def find_layout(
     if at is None and first and rows[first].first_line == rows[first - 1].stop_line:
         # With no header or empty line to set it apart, a title could be a row that needs a prediction.
         shaped = len(rows[0].cells) == width
-        if predicting and shaped and width > 2 and schema.reading.header is None:
+        if predicting and shaped and width > 2 and header is None:
             raise in_doubt(rows[0], "a title", "delete it, or give --no-header if it is a row")
-        first = 0 if (predicting and width == 2) or (shaped and schema.reading.header is False) else first
+        first = 0 if (width == 2 and (predicting or shaped)) or (shaped and header is False) else first
     body = rows[first if at is None else at + 1 :]
     skip_lines = rows[at].stop_line if at is not None else rows[first].first_line if rows else 0
     filled = max((i + 1 for row in body for i, cell in enumerate(row.cells[:width]) if cell), default=0)

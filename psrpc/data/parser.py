@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from psrpc.data.cells import FORM, UNIT
-from psrpc.data.jit import INT, Array, kernel, writes
+from psrpc.data.jit import INT, Array, eight_bytes, inlined, kernel, writes
 
 
 class Rows(NamedTuple):
@@ -54,22 +54,37 @@ def split_rows(text: bytes, delimiter: bytes, quote: bytes) -> Rows:
     return Rows(data, ends, firsts[: count + 1], lines[: count + 1], filled[:count], used, stray)
 
 
+@inlined
+def _holds(word: np.uint64, quote: int) -> bool:
+    """Whether any of these eight bytes is a quote or a line break."""
+    ones = np.uint64(0x0101010101010101)
+    a, b = word ^ ones * np.uint64(quote), word ^ ones * np.uint64(10)
+    return bool(((a - ones) & ~a | (b - ones) & ~b) & ones << np.uint64(7))
+
+
 @kernel(writes(np.uint8), INT, INT, writes(np.int32), writes(np.int32), writes(np.int32), writes(np.bool_))
 def _split(
     data: Array, delimiter: int, quote: int, ends: Array, firsts: Array, lines: Array, filled: Array
 ) -> tuple[Any, ...]:
     """Quoted cells are unquoted in place, and padded with blanks."""
     # Unsigned indices spare the checks for negative ones.
-    one, size = np.uint64(1), np.uint64(len(data))
+    one, eight, size = np.uint64(1), np.uint64(8), np.uint64(len(data))
     ends[0], firsts[0], lines[0] = -1, 0, 0
     i, n, rows, line = np.uint64(0), one, 0, 0
     while i < size:
         start = i
         while data[i] != 10:
-            if data[i] != quote or np.int64(i) != ends[n - one] + 1:
+            while i + eight < size and not _holds(eight_bytes(data, np.int64(i)), quote):
+                for j in range(8):  # With no branch, which cells of uneven length would mispredict.
+                    ends[n] = i + np.uint64(j)
+                    n += np.uint64(data[i + np.uint64(j)] == delimiter)
+                i += eight
+            while data[i] != 10 and data[i] != quote:
                 ends[n] = i
                 n += np.uint64(data[i] == delimiter)
                 i += one
+            if data[i] == 10 or np.int64(i) != ends[n - one] + 1:
+                i += np.uint64(data[i] != 10)
                 continue
             to, opened, i = i, line, i + one
             while i < size and (data[i] != quote or data[i + one] == quote):

@@ -94,7 +94,7 @@ class Reader:
                 f"data is a {type(data).__name__}; give a path, a list of paths, a data frame or a list of dicts"
             )
         data = [Stream(sys.stdin.buffer)] if list(data) == ["-"] else data
-        if schema.layout.encoding and not schema.reading.encoding:
+        if schema.layout.encoding not in (None, "utf-8") and not schema.reading.encoding:
             log.warning(
                 "Text is read as %s, as it was in training (change with --encoding)", schema.layout.encoding
             )

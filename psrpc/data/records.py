@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from datetime import UTC, datetime
 from functools import lru_cache, partial
@@ -42,7 +43,7 @@ def _nesting(value: object) -> Role | None:
 class _Records(Table):
     """A key that a row lacks has no value there."""
 
-    def _find_columns(self, records: Iterable[Record], schema: Schema) -> None:
+    def _find_columns(self, records: Iterable[Record], schema: Schema, warn: bool = True) -> None:
         names: dict[str, str] = {}
         nested: dict[str, Role] = {}
         for record in records:
@@ -54,7 +55,7 @@ class _Records(Table):
                 break
         lost = [c.name for c in schema.features if schema.named and plain_name(c.name) not in names]
         if len(lost) < len(schema.features) or not names:
-            if lost and names:
+            if lost and names and warn:
                 log.warning(
                     "%s: the first rows lack %s, which is taken to have no value", self.name, listing(lost)
                 )
@@ -96,25 +97,30 @@ class _Records(Table):
 
 
 class JsonTable(_Records, TextTable):
-    def __init__(self, text: Text, schema: Schema) -> None:
+    def __init__(self, text: Text, schema: Schema, predicting: bool) -> None:
         super().__init__(text)
-        # A key that is rare may first appear far down, so a file to learn the columns from is looked through.
-        chunks = [Chunk(text.head)] if schema.columns or text.stream else text.chunks(size=4 << 20)
-        first = next(iter(chunks), Chunk(b""))
-        self._find_columns((record for _, record in self._decode(first, BadRows(float("inf")))), schema)
+        # A rare key may first appear far down, so more of the first training file is looked through.
+        first = Chunk(text.head) if schema.columns else next(text.chunks(size=4 << 20, keep=True), Chunk(b""))
+        self._find_columns(
+            (record for _, record in self._decode(first, BadRows(math.inf))), schema, predicting
+        )
 
     def _decode(self, chunk: Chunk, bad: BadRows) -> Iterator[tuple[int, Record]]:
         for number, line in enumerate(chunk.text.decode().split("\n")):
             try:
-                if isinstance(record := _decode(line) if line.strip() else {}, dict):
-                    yield from [(number, record)] if line.strip() else ()
-                    continue
-                fault = "the line is JSON, but not an object"
+                record, fault = _decode(line), "is JSON, but not an object"
             except json.JSONDecodeError as error:
-                fault = f"the line is not JSON ({error.msg} at character {error.colno})"
+                record, fault = None, f"is not JSON ({error.msg} at character {error.colno})"
             except RecursionError:
-                fault = "the line is nested too deeply to read"
-            bad.add(partial(self.text.locate, chunk), number, f"{fault}; write one flat object on each line")
+                record, fault = None, "is nested too deeply to read"
+            if isinstance(record, dict):
+                yield number, record
+            elif line.strip():
+                bad.add(
+                    partial(self.text.locate, chunk),
+                    number,
+                    f"the line {fault}; write one flat object a line",
+                )
 
     def parse(self, chunks: Iterable[Chunk], bad: BadRows) -> Iterator[Cells]:
         for chunk in chunks:
@@ -135,7 +141,7 @@ class DictTable(_Records):
         self._find_columns(records, schema)
 
     def read(self, split: Split | None, bad: BadRows) -> Iterator[Cells]:
-        return iter(())
+        return iter(())  # It keeps no rows, so dates are read in the order of the training files.
 
     def cut(self, records: Sequence[Record], bad: BadRows) -> Iterator[Cells]:
         size = _BLOCK_CELLS // (self.width + 1) + 1
@@ -146,9 +152,10 @@ class DictTable(_Records):
 
 
 def write_json_lines(records: Sequence[Record], path: str) -> None:
-    def plain(value: object) -> object:
-        return list(value) if isinstance(value, LISTS) else {} if isinstance(value, Mapping) else spell(value)
+    def plain(value: Any) -> object:
+        if (role := _nesting(value)) is None:
+            return spell(value)
+        return list(map(spell, value)) if role == "list" else {}
 
     with open(path, "w") as file:
-        for record in records:
-            print(json.dumps({str(key): value for key, value in record.items()}, default=plain), file=file)
+        file.writelines(json.dumps({str(k): plain(v) for k, v in row.items()}) + "\n" for row in records)

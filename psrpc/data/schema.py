@@ -59,7 +59,7 @@ class Reading:
             )
         except (LookupError, TypeError, ValueError):
             encoding = None
-        count = self.skip_bad_rows
+        object.__setattr__(self, "skip_bad_rows", count := self.skip_bad_rows or 0)
         settle("format", format, format in FORMATS, f"one of {', '.join(FORMATS)}")
         settle(
             "encoding",
@@ -209,6 +209,8 @@ class Schema:
         """Say what was decided and which flag changes it. The lines hold users' text: print them as is."""
         kind = {"libsvm": "LIBSVM", "libffm": "libffm", "vw": "Vowpal Wabbit"}.get(self.format)
         kind = kind or f"{len(self.columns)} columns"
+        if self.layout.quote == "" and self.layout.delimiter not in (" ", "::"):
+            kind += " with quotes read as text"
         if self.columns and not self.named:
             kind += " with no header, named by position"
         rows = f"{'about ' if self.sampled else ''}{self.estimated_rows:,} rows"

@@ -56,12 +56,16 @@ def open_table(source: Source, schema: Schema, known: Collection[str], predictin
         text = Text(source, schema.reading.encoding or schema.layout.encoding)
         if schema.format != "table":
             return sparse.SparseTable(text, schema, predicting)
+        lines = [line.strip() for line in text.head.split(b"\n", 200)[:200] if line.strip()]
         if not asked and re.match(rb'\s*(\[\s*\{\s*"|\{\s*\n)', text.head):
             raise InvalidArgumentError(
                 f"{text.name} is one JSON document; write one object on each line, as `jq -c '.[]'` does"
             )
-        lines = asked == "jsonl" or (not asked and re.match(rb'\s*\{\s*("|\}\s*\n)', text.head))
-        table = JsonTable(text, schema) if lines else DelimitedTable(text, schema, known, predicting)
+        objects = sum(bool(re.match(rb'\{\s*("|\}$)', line)) for line in lines)
+        if asked == "jsonl" or (not asked and objects and 2 * objects >= len(lines)):
+            table = JsonTable(text, schema, predicting)
+        else:
+            table = DelimitedTable(text, schema, known, predicting)
     table.check_width()
     return table
 

@@ -62,7 +62,7 @@ def has_weights(text: Text, schema: Schema, predicting: bool) -> bool:
         return bool(rows) or schema.weighted
     if not predicting:
         return schema.weighted or (
-            not schema.classes and 2 <= len(set(labels)) <= 26 and len(set(weights)) > 1
+            not schema.estimated_rows and 2 <= len(set(labels)) <= 26 and len(set(weights)) > 1
         )
     seconds = Cells.of([b"".join(row[1:2]).partition(b":")[0].decode() for row in rows]).survey(0).numbers
     if not schema.weighted or (labels >= seconds).any():

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import islice
 
 import numpy as np
 
@@ -46,7 +47,7 @@ class Table:
         raise NotImplementedError
 
     def first_rows(self, bad: BadRows) -> list[Cells]:
-        return [cells for _, cells in zip(range(1), self.read(None, bad), strict=False)]
+        return list(islice(self.read(None, bad), 1))
 
     def sample(self, budget_bytes: int, bad: BadRows) -> tuple[list[Cells], float]:
         """Return rows from across the table, and how many times more it has. 1 means that these are all."""
@@ -67,7 +68,8 @@ class Table:
         pairs = [(at, c) for at, c in zip(self.places, schema.columns, strict=True) if at != ABSENT]
         self.wanted = {at: column.role for at, column in pairs if column.role != "ignored"}
         for at, column in pairs:
-            self._check_nesting(at, column.name) if at in self.wanted and self.filled else None
+            if at in self.wanted and self.filled:
+                self._check_nesting(at, column.name)
         self.order = schema.date_order
         if self.layout.delimiter:
             # Where semicolons separate cells, commas are as likely as points.

@@ -84,7 +84,8 @@ class Text:
             raise InvalidArgumentError(f"{self.name} is a {kind} file; pipe in plain text, or give its path")
         if b"\0" in first:
             raise InvalidArgumentError(
-                f"{self.name} holds NUL bytes, as UTF-16 and archives do; give --encoding utf-16, or unpack it"
+                f"{self.name} holds NUL bytes, as UTF-16 and archives do; give --encoding utf-16, unpack it, "
+                "or remove them"
             )
         self.body = len(codecs.BOM_UTF8) if first.startswith(codecs.BOM_UTF8) else 0
         self._old_mac = first.count(b"\r") > 2 * first.count(b"\n") and b"\r" in first[:-1]
@@ -112,7 +113,8 @@ class Text:
 
     def _read(self, start: int, stop: int | None, size: int) -> Iterator[tuple[bytes, bool]]:
         with open_file(self.name) as raw, decompressed(self.name, raw, self.codec) as file:
-            raw.seek(start) if start else None
+            if start:
+                file.seek(start)
             while stop is None or start + size < stop:
                 yield (piece := file.read(size)), len(piece) < size
                 start += size
@@ -152,7 +154,7 @@ class Text:
 
     def _checked(self, chunk: Chunk) -> Chunk:
         try:
-            chunk.text.isascii() or chunk.text.decode()
+            chunk.text.decode()
         except UnicodeDecodeError as error:
             where = self.locate(chunk, chunk.text.count(b"\n", 0, error.start))
             raise InvalidArgumentError(

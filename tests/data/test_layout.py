@@ -52,6 +52,12 @@ def test_a_doubtful_header_is_asked_about(write):
         assert schema.estimated_rows == len(predicted(schema, path)) == rows
 
 
+@pytest.mark.parametrize("label", ["", "NA", "inf", "about 1", "more\t1"])
+def test_a_bad_first_row_is_not_dropped_as_a_header(write, label):
+    with refused("line 1: "):
+        infer_schema([write(text([[NOTES[0], label], *LABELLED[1:]], "\t"))])
+
+
 @pytest.mark.parametrize("flags", [{}, {"label": "kind"}])
 def test_a_header_may_end_in_blank_names(write, flags):
     rows = [["kind", "note"], *([("ok", "junk")[i % 2], note] for i, note in enumerate(NOTES))]
@@ -152,7 +158,9 @@ def random_table(r):
     ]
 
 
-@pytest.mark.parametrize("seed", range(150))
+@pytest.mark.parametrize(
+    "seed", [*range(60), *(pytest.param(i, marks=pytest.mark.slow) for i in range(60, 150))]
+)
 def test_a_table_written_in_any_dialect_reads_back_the_same(write, seed):
     r = random.Random(seed)
     rows = random_table(r)

@@ -23,9 +23,17 @@ def json_lines(records):
     return "".join(json.dumps(record, default=str) + "\n" for record in records)
 
 
+def with_categories(table):
+    """As Polars hands over a categorical column."""
+    if "city" not in table.column_names:
+        return table
+    return table.set_column(0, "city", table["city"].cast(pa.string_view()).dictionary_encode())
+
+
 FRAMES = {
     "dicts": lambda records: records,
     "arrow": pa.Table.from_pylist,
+    "categories": lambda records: with_categories(pa.Table.from_pylist(records)),
     "arrow batch": pa.RecordBatch.from_pylist,
     "pandas": lambda records: pytest.importorskip("pandas").DataFrame(records),
     "polars": lambda records: pytest.importorskip("polars").DataFrame(records),
@@ -95,6 +103,11 @@ def test_an_absent_key_has_no_value_and_is_pointed_out(write, caplog):
 def test_rows_that_cannot_be_scored_are_refused(write, data, message):
     with refused(message):
         predicted(infer_schema([write(shop())]), data)
+
+
+def test_a_comment_does_not_make_json_lines_pass_for_csv(write):
+    with refused("line 1: the line is not JSON"):
+        infer_schema([write("// Exported today\n" + json_lines(DICTS))])
 
 
 def test_long_ids_in_json_keep_every_digit(write):
