@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from psrpc.client.blocking import Client, Table
+from psrpc.client.blocking import Client
 from psrpc.errors import InvalidArgumentError
 from psrpc.kernels.lookups import collect, spread
 from psrpc.protocol.wire.operation import Array
@@ -210,7 +210,7 @@ class _Rows(torch.autograd.Function):
         # Optimizers spend no time on anchors with no gradient, but DistributedDataParallel needs them.
         is_needed = is_distributed()
         results: list[torch.Tensor | None] = []
-        parts: list[tuple[Table, Part]] = []
+        parts: list[tuple[_Module, Part]] = []
         for (module, keys, positions), gradient, (node, _) in zip(
             ctx.sources, gradients, ctx.next_functions, strict=True
         ):
@@ -220,10 +220,10 @@ class _Rows(torch.autograd.Function):
             is_kept, dtype = will_accumulate(node), module._table_dtype
             results.append(None if is_kept and not is_needed else gradient.new_empty(0))
             if is_kept and positions is None:
-                parts.append((module.table, (keys, Download(gradient, dtype))))
+                parts.append((module, (keys, Download(gradient, dtype))))
             elif is_kept:
                 values = _on_host(gradient if gradient.dtype is dtype else gradient.to(dtype))
-                parts.append((module.table, (keys, collect(values, positions, len(keys)))))
+                parts.append((module, (keys, collect(values, positions, len(keys)))))
         ctx.sources[0][0]._updater.record(parts)
         return None, *results
 

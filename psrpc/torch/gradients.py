@@ -1,6 +1,7 @@
 """Rows' gradients that wait for an optimizer, and the tensors through which PyTorch's tools reach them."""
 
 from collections.abc import Callable, Sequence
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -29,19 +30,19 @@ def joined(parts: Sequence[Part]) -> Rows:
 class Gradient:
     """One table's. It lasts as long as the `grad` of `anchor`, which stands for it."""
 
-    norm: Callable[["Gradient", float], float]
-    """The optimizer's, since other ranks have the rest of the gradient."""
+    norm: Callable[["Gradient", float, bool], float]
+    """The optimizer's, since other ranks have the rest of the gradient. The flag says that all ranks ask."""
     on_change: Callable[[], None]
 
     def __init__(self, anchor: torch.Tensor) -> None:
         self.anchor = anchor
-        self.has_stepped = False
+        self.has_stepped = self.is_unscaled = False
         self._parts: list[Part] = []
         self._proxy = Proxy.of(anchor, self)
 
     def add(self, part: Part) -> None:
         self._parts.append(part)
-        self.has_stepped = False
+        self.has_stepped = self.is_unscaled = False
 
     def rows(self) -> Rows | None:
         self.notice_clearing()
@@ -61,8 +62,14 @@ class Gradient:
         self.on_change()
 
     def notice_clearing(self) -> None:
-        # DistributedDataParallel may put a tensor of its own in place of the proxy, or of None.
-        if (grad := self.anchor.grad) is not self._proxy and (grad is None or self.has_stepped):
+        if (grad := self.anchor.grad) is self._proxy:
+            return
+        if isinstance(grad, Proxy) and grad.gradient is self:  # As after `p.grad = p.grad / 4`.
+            self.show()
+            self.scale(1 if grad.factor is None else grad.factor)
+        elif (
+            grad is None or self.has_stepped
+        ):  # DDP may put its own tensor in place of the proxy, or of None.
             self.clear()
 
     def show(self) -> None:
@@ -76,33 +83,69 @@ class Proxy(torch.Tensor):
     """A gradient with no elements. Scaling it, clearing it and taking its norm act on the rows'."""
 
     gradient: Gradient | None = None
+    factor: float | None = None
+    """Set in a multiple of the gradient, such as `grad / 4`, which counts only once it is assigned."""
     has_overflow: Callable[[], bool] | None = None
     """If set, a GradScaler hears its answer."""
 
     @classmethod
-    def of(cls, anchor: torch.Tensor, gradient: Gradient | None = None) -> "Proxy":
-        proxy = anchor.new_empty(0).as_subclass(cls)
-        proxy.gradient = gradient
+    def of(cls, like: torch.Tensor, gradient: Gradient | None = None, factor: float | None = None) -> "Proxy":
+        proxy = like.new_empty(0).as_subclass(cls)
+        proxy.gradient, proxy.factor = gradient, factor
         return proxy
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, first, kwargs = getattr(func, "__name__", ""), args[0] if args else None, kwargs or {}
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        if name == "mul" and args[1:] and isinstance(args[1], Proxy):
+            args = args[1], args[0]
         if name == private.UNSCALE:
             _unscale(*args)
         elif name in _BY_LIST:
             return [_BY_LIST[name](tensor, *args[1:], **kwargs) for tensor in args[0]]
-        elif isinstance(first, Proxy) and func is torch.linalg.vector_norm:
-            order = float(args[1] if args[1:] else kwargs.get("ord", 2))
-            return first.new_tensor(first.gradient.norm(first.gradient, order) if first.gradient else 0)
-        elif isinstance(first, Proxy) and first.gradient:
-            _change(first.gradient, name, *args[1:2])
+        elif args and isinstance(first := args[0], Proxy):
+            operand = args[1] if args[1:] else None
+            if func is torch.linalg.vector_norm or name in ("norm", "linalg_norm"):
+                order = operand or kwargs.get("ord") or kwargs.get("p") or 2
+                return first._norm(2.0 if order == "fro" else float(order), func is torch.linalg.vector_norm)
+            if first.gradient and (result := first._apply(first.gradient, func, name, operand)) is not None:
+                return result
         return torch.Tensor.__torch_function__(func, (), args, kwargs)  # type: ignore[no-untyped-call]
 
+    def _norm(self, order: float, may_meet: bool) -> torch.Tensor:
+        size = self.gradient.norm(self.gradient, order, may_meet) if self.gradient else 0
+        return self.new_tensor(size * (1 if self.factor is None else abs(self.factor)))
 
+    def _apply(self, gradient: Gradient, func: Any, name: str, operand: Any) -> "Proxy | None":
+        """None if the function has only its usual result."""
+        is_number = isinstance(operand, Real) or (type(operand) is torch.Tensor and operand.numel() == 1)
+        if name == "detach" or func == _DATA.__get__:
+            return Proxy.of(self, gradient, self.factor)
+        if func == _DATA.__set__ and isinstance(operand, Proxy) and operand.factor is not None:
+            gradient.scale(operand.factor)
+        elif name.rstrip("_") in ("mul", "div") and is_number:
+            factor = float(operand) if name.startswith("mul") else 1 / float(operand)
+            if self.factor is None and name.endswith("_"):
+                gradient.scale(factor)
+                return self
+            result = self if name.endswith("_") else Proxy.of(self, gradient)
+            result.factor = factor * (1 if self.factor is None else self.factor)
+            return result
+        elif name == "zero_" and self.factor is None:
+            gradient.clear()
+        elif name.endswith("_") and not name.endswith("__") and name not in _HARMLESS:
+            raise InvalidArgumentError(
+                f"the gradient of a table's rows can be scaled, clipped by norm and cleared, but has no {name}; "
+                "leave out the parameters that have no elements"
+            )
+        return None
+
+
+_DATA: Any = torch.Tensor.data
 _BY_LIST: dict[str, Callable[..., Any]] = {
     private.FOREACH + "norm": torch.linalg.vector_norm,
     private.FOREACH + "mul_": torch.Tensor.mul_,
+    private.FOREACH + "div_": torch.Tensor.div_,
     private.FOREACH + "zero_": torch.Tensor.zero_,
     private.FOREACH + "clamp_min_": torch.Tensor.clamp_min_,
 }
@@ -112,19 +155,9 @@ def _unscale(grads: list[torch.Tensor], found_inf: torch.Tensor, factor: torch.T
     number = factor.item()
     for grad in grads:
         if isinstance(grad, Proxy):
-            if grad.gradient:
+            # An optimizer that is stepped apart may hold the anchor too.
+            if grad.gradient and number != 1 and not grad.gradient.is_unscaled:
                 grad.gradient.scale(number)
+                grad.gradient.is_unscaled = True
             if grad.has_overflow and grad.has_overflow():
                 found_inf.fill_(1)
-
-
-def _change(gradient: Gradient, name: str, operand: Any = None) -> None:
-    if name == "zero_":
-        gradient.clear()
-    elif name in ("mul_", "div_") and operand is not None:
-        gradient.scale(float(operand) if name == "mul_" else 1 / float(operand))
-    elif name.endswith("_") and not name.endswith("__") and name not in _HARMLESS:
-        raise InvalidArgumentError(
-            f"the gradient of a table's rows can be scaled, clipped by norm and cleared, but has no {name}; "
-            "leave out the parameters that have no elements"
-        )

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import warnings
 from collections.abc import Callable
 from enum import IntEnum
 from functools import partial
@@ -104,6 +105,11 @@ class Optimizer(torch.optim.Optimizer, Joinable):
         for wrapper in wrappers:
             join_with(wrapper, self)
         self._take_over(model)
+        if self._ranks.size > 1 and (not wrappers or any(each.find_unused_parameters for each in wrappers)):
+            # A pass may use no table on this rank, and DDP would still write the anchors' gradients.
+            for parameter in model.parameters():
+                if parameter.requires_grad and parameter.numel():
+                    parameter.register_post_accumulate_grad_hook(lambda _: self._record(None))  # type: ignore[no-untyped-call]
         self._show_witness()
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -195,8 +201,11 @@ class Optimizer(torch.optim.Optimizer, Joinable):
             group = {"params": own, "lr": rate, "table": table.name, **cycled}
             members[table] = _Member(table, updater, source, group)
 
-        for module in model.modules():
-            if isinstance(module, _Module) and module.table not in members:
+        modules = [module for module in model.modules() if isinstance(module, _Module)]
+        trained = {module.table for module in modules if module.anchor.requires_grad}
+        for module in modules:
+            # Of a table's modules, the first that is not frozen shows the gradient.
+            if module.table not in members and module.anchor.requires_grad == (module.table in trained):
                 module._gradient = module._gradient or Gradient(module.anchor)  # Optimizers may share it.
                 own: list[torch.Tensor] = [] if id(module.anchor) in in_dense else [module.anchor]
                 add(module.table, module._updater, module._gradient, own)
@@ -238,7 +247,7 @@ class Optimizer(torch.optim.Optimizer, Joinable):
                 self._meet(_Call.UNSCALE, has_overflow=self._has_overflow()).has_overflow
             )
 
-    def _record(self, source: Gradient | Parameters, part: Part | None = None) -> None:
+    def _record(self, source: Gradient | Parameters | None, part: Part | None = None) -> None:
         recorded = self._passes.current(self._begin_pass, self._end_pass)
         if part and isinstance(source, Gradient):
             recorded.parts.append((source, part))
@@ -322,8 +331,15 @@ class Optimizer(torch.optim.Optimizer, Joinable):
         tables = [self._rows(each, meeting) or no_rows(each.table) for each in self._members]
         return [size / meeting.divisor for size in self._ranks.norms_of_sums(tables, meeting.numbers[0])]
 
-    def _norm_of(self, gradient: Gradient, order: float) -> float:
+    def _norm_of(self, gradient: Gradient, order: float, may_meet: bool) -> float:
         """For `nn.utils.clip_grad_norm_`, which asks for one table after another."""
+        if self._ranks.size > 1 and not may_meet:  # One rank alone may be logging, and would wait for ever.
+            warnings.warn(
+                "over several ranks, grad.norm() leaves rows out; use optimizer.clip_grad_norm_", stacklevel=1
+            )
+            return 0
+        for each in self._gradients:
+            each.notice_clearing()
         if self._ranks.size > 1 and not self._averaged.issuperset(map(id, self._held())):
             raise InvalidArgumentError(
                 "the gradients of a Parameters are not yet averaged over ranks; call optimizer.clip_grad_norm_"

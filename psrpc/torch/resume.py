@@ -56,7 +56,7 @@ def save(ps: Client, name: str, state: Any) -> str:
         request = _Message({"call": f"save {name!r}", "tables": tables}, _serialized(state))
     except InvalidArgumentError as error:  # The other ranks must hear of it too.
         request = _Message.of_error(error)
-    return str(_ask(ps, request, partial(_save, ps, name)).fields["path"])
+    return str(_ask(ps, name, request, partial(_save, ps, name)).fields["path"])
 
 
 def load(ps: Client, name: str) -> Any:
@@ -65,19 +65,26 @@ def load(ps: Client, name: str) -> Any:
     Every rank calls it, before its first forward pass or between steps.
     """
     updater = updater_of(ps)
-    reply = _ask(ps, _Message({"call": f"load {name!r}"}), partial(_load, ps, name))
+    reply = _ask(ps, name, _Message({"call": f"load {name!r}"}), partial(_load, ps, name))
     if not reply.state:
         return None
     updater.after_restore()
     return _deserialized(reply.state)
 
 
-def _ask(ps: Client, request: _Message, answer: Callable[[list[_Message]], list[_Message]]) -> _Message:
+def _ask(
+    ps: Client, name: str, request: _Message, answer: Callable[[list[_Message]], list[_Message]]
+) -> _Message:
     def serve(given: list[bytes]) -> list[bytes]:
         try:
             requests = [_Message.decode(data).checked() for data in given]
             if len(calls := sorted({each.fields["call"] for each in requests})) > 1:
                 raise InvalidArgumentError(f"every rank must make the same call, not {' and '.join(calls)}")
+            if name == "latest":
+                raise InvalidArgumentError(
+                    "'latest' stands for the newest checkpoint of the whole cluster, so load would never find "
+                    "this one; use another name"
+                )
             return [reply.encode() for reply in answer(requests)]
         except Exception as error:
             return [_Message.of_error(error).encode()] * len(given)

@@ -96,14 +96,14 @@ class Updater:
         for parameters in self.parameters:
             parameters.pull()
 
-    def record(self, parts: list[tuple[Table, Part]]) -> None:
-        """Take gradients from the running backward pass."""
-        update, has_recorders = None, bool(self.recorders)
-        for table, part in parts:
-            if has_recorders and (recorder := self.recorders.get(table)):
+    def record(self, parts: list[tuple[Any, Part]]) -> None:
+        """Take modules' gradients from the running backward pass."""
+        update = None
+        for module, part in parts:
+            if recorder := module._recorder or (self.recorders.get(module.table) if self.recorders else None):
                 recorder(part)
             else:
-                (update := update or self.current()).add(table, part)
+                (update := update or self.current()).add(module.table, part)
 
     def current(self) -> Update:
         """Where the running backward pass leaves its gradients."""

@@ -194,6 +194,55 @@ def test_a_failed_push_is_raised_by_its_step_or_with_a_prefetch_by_the_next(ps, 
         optimizer.step()
 
 
+@pytest.mark.parametrize(
+    "code",
+    [
+        "p.grad.data.div_(4)",
+        "p.grad.data /= 4",
+        "p.grad.data = p.grad.data / 4",
+        "p.grad.detach().mul_(0.25)",
+        "p.grad = p.grad / 2 / 2",
+        "p.grad = torch.tensor(0.25) * p.grad",
+        "torch._foreach_div_([p.grad], 4)",
+        "(p.grad * 3).div_(7); p.grad.mul_(2 / p.grad.norm())",
+        "p.grad /= torch.norm(p.grad.detach()) / 2",
+        "p.grad /= torch.linalg.norm(p.grad / 2)",
+    ],
+)
+def test_gradient_code_written_by_hand_reaches_the_rows(rows, code):
+    optimizer = Optimizer(rows)
+    (8 * rows(ONE)).backward()
+    exec(code, {"p": rows.anchor, "torch": torch})
+    optimizer.step()
+    assert value(rows) == -2
+
+
+def test_two_models_on_one_table_each_step_their_own_gradient(ps, name, rows):
+    other = Embedding(ps, name, 1)
+    first, second = Optimizer(rows), Optimizer(other)
+    (rows(ONE) + 10 * other(ONE)).backward()
+    first.step()
+    assert value(rows) == -1
+    second.step()
+    assert value(rows) == -11
+
+
+def test_rows_are_unscaled_once_beside_an_optimizer_that_is_stepped_apart(rows):
+    model, scaler = nn.Sequential(rows, nn.Linear(1, 1)), torch.amp.GradScaler("cpu")
+    optimizers = torch.optim.Adam(model.parameters()), Optimizer(model)
+    scaler.scale(rows(ONE)).backward()
+    for optimizer in optimizers:
+        scaler.step(optimizer)
+    assert value(rows) == -1
+
+
+def test_a_frozen_module_does_not_hide_a_shared_table_s_gradient(ps, name, rows):
+    model = nn.ModuleList([Embedding(ps, name, 1).requires_grad_(False), rows])
+    Optimizer(model)
+    (3 * rows(ONE)).backward()
+    assert nn.utils.clip_grad_norm_([p for p in model.parameters() if p.requires_grad], 1).item() == 3
+
+
 def test_two_optimizers_step_the_same_gradient_at_their_own_rates(rows):
     first, second = Optimizer(rows), Optimizer(rows)
     second.param_groups[0]["lr"] = 10

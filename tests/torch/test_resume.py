@@ -108,6 +108,7 @@ def test_ranks_with_no_process_group_get_their_own_states(cluster, name):
     [
         (lambda ps, name: save(ps, name, {"bad": np.ones(1) if ps.rank else 1}), "weights_only"),
         (lambda ps, name: save(ps, name, {}) if ps.rank else load(ps, name), "same call"),
+        (lambda ps, name: save(ps, "latest", {}), "another name"),
         (lambda ps, name: save(ps, "no name", {}), "name"),
     ],
 )

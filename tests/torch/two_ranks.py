@@ -81,7 +81,24 @@ def ranks_that_disagree_are_told(ps, name):
         nn.utils.clip_grad_norm_(model.parameters(), 1)
 
 
+def a_rank_that_uses_no_table_still_clears_and_clips(ps, name):
+    class Model(nn.Sequential):
+        def forward(self, uses_rows):
+            return self[1].bias.sum() + (self[0](torch.tensor([1])).sum() if uses_rows else 0)
+
+    rows = Embedding(ps, name, 1, optimizer=psrpc.optim.SGD(lr=1), consistency="sync")
+    model = nn.parallel.DistributedDataParallel(Model(rows, nn.Linear(1, 1)), find_unused_parameters=True)
+    optimizer = Optimizer(model)
+    (100 * model(True)).backward()
+    model.zero_grad()
+    model(ps.rank == 0).backward()
+    nn.utils.clip_grad_norm_(model.parameters(), 10)
+    optimizer.step()
+    assert rows.table.pull([1]).item() == -0.5
+
+
 CHECKS = [
+    a_rank_that_uses_no_table_still_clears_and_clips,
     async_rows_move_by_the_mean,
     an_overflow_without_a_scaler_skips_the_step_everywhere,
     ranks_that_disagree_are_told,
