@@ -84,12 +84,11 @@ def _prefetch_first(places: int, count: int, size: int) -> None:
 
 
 @helper
-def _mark(payloads: int, count: int) -> None:
+def mark(payloads: int, i: int, count: int) -> None:
     payload = pointer(payloads, np.int64)
-    for i in range(count):
-        if i + AHEAD < count:
-            prefetch(payload[i + AHEAD])
-        buckets.mark(payload[i])
+    if i + AHEAD < count:
+        prefetch(payload[i + AHEAD])
+    buckets.mark(payload[i])
 
 
 @helper
@@ -211,14 +210,18 @@ def write(
             _find(table, record, key, places, shards, unmarked)
         place = pointer(places, np.int64)
         _prefetch_first(places, count, fields[field.RECORD_BYTES])
-        _mark(unmarked, record[_UNMARKED])
+        listed = record[_UNMARKED]
+        if fields[field.TRACKS] and fields[field.RECORD_BYTES] == buckets.PAYLOAD_BYTES:
+            unmarked, listed = places, count
+        for i in range(0 if kind == PUSH and fields[field.UPDATE] else listed):
+            mark(unmarked, i, listed)
         if kind == ASSIGN:
             for i in range(count):
                 if i + AHEAD < count:
                     prefetch_span(place[i + AHEAD], width)
                 copy(place[i], rows + i * width, width)
         elif fields[field.UPDATE]:
-            call(fields[field.UPDATE], (table, places, shards, rows, count))
+            call(fields[field.UPDATE], (table, places, shards, rows, count, unmarked, listed))
         if fields[field.TIMES]:
             times_ns, offset = pointer(fields[field.TIMES], np.int64), fields[field.RECORD_BYTES] - IDLE_BYTES
             for i in range(count if width < fields[field.RECORD_BYTES] else 0):  # A whole record has its own.

@@ -95,8 +95,8 @@ def _queued_bytes(node):
 
 
 def _is_restored_part(entry):
-    """A move's pieces are loads too, but of no session."""
-    return entry.session and any(header[1] == LOAD for header in entry.columns.each_header())
+    """A move's pieces are loads too, but for one server."""
+    return not entry.stamp[2] and any(header[1] == LOAD for header in entry.columns.each_header())
 
 
 ROUNDS_NOT_COUNTED = patch.object(Rounds, "measure", lambda *_: (0, NO_KEYS))

@@ -138,7 +138,10 @@ def find(table: int, keys: int, total: int, places: int, shards: int, unmarked: 
     If the table tracks its changes, the payloads of those with no mark are listed at `unmarked` (int64). Their buckets
     are in the cache now, so a write must come back to a bucket only once between two saves.
     """
-    d, missing, tracks = at(table), 0, pointer(table, np.int64)[field.TRACKS]
+    d, missing = at(table), 0
+    tracks = pointer(table, np.int64)[field.TRACKS] and not _is_inline(
+        d
+    )  # Else a write is in the bucket anyway.
     to_mark, listed = pointer(unmarked, np.int64), 0
     words, strays = (
         pointer(on_stack(_BLOCK_WORDS_BYTES), np.uint32),

@@ -9,7 +9,7 @@ from numba.np.unsafe.ndarray import to_fixed_tuple
 from psrpc.kernels.jit import Kernel, callback
 from psrpc.kernels.memory import pointer, prefetch_span, read_only_view, view
 from psrpc.store import descriptor as field
-from psrpc.store.batches import AHEAD
+from psrpc.store.batches import AHEAD, mark
 from psrpc.store.optimizers.steps import Step
 
 
@@ -24,7 +24,9 @@ def update(step: Step, dtype: str, scalar: bool) -> Kernel:
     number, itemsize, known = np.dtype(dtype).type, np.dtype(dtype).itemsize, len(parameter_names(step))
 
     @callback(variant=f"{step.__name__}_{dtype}_{'scalar' if scalar else 'row'}")
-    def update(table: int, places: int, shards: int, grads: int, count: int) -> None:
+    def update(
+        table: int, places: int, shards: int, grads: int, count: int, unmarked: int, listed: int
+    ) -> None:
         fields, place, shard = pointer(table, np.int64), pointer(places, np.int64), pointer(shards, np.uint16)
         dim, width = 1 if scalar else fields[field.DIM], fields[field.WIDTH]
         rates = pointer(fields[field.RATES], np.float64)
@@ -32,6 +34,8 @@ def update(step: Step, dtype: str, scalar: bool) -> Kernel:
         for i in range(count):
             if i + AHEAD < count:
                 prefetch_span(place[i + AHEAD], width * itemsize)
+            if i < listed:  # Here its cache miss overlaps the row's, or is the same one.
+                mark(unmarked, i, listed)
             row, state = view(place[i], dim, number), view(place[i] + dim * itemsize, width - dim, number)
             grad = read_only_view(grads + i * dim * itemsize, dim, number)
             step(row, state, grad, rates[shard[i]], *parameters)
