@@ -55,9 +55,10 @@ class FollowerOperator(Operator):
             self.world.storage.files[path] = self._damaged.pop(path)
 
     def _mend_the_newest(self):
-        """It is a full save, so other damage must not keep the follower from it."""
+        """If it is a full save, as it is unless the trainers lost shards, other damage must not matter."""
+        newest = self.world.saved[-1]
         for path in list(self._damaged):
-            if url_of(path).startswith(f"{self.world.saved[-1].url}/"):
+            if newest.links > 1 or url_of(path).startswith(f"{newest.url}/"):
                 self._mend(path)
 
     def _next_fault(self, faults):
