@@ -15,8 +15,9 @@ from torch.nn import functional
 from psrpc.client.blocking import Client
 from psrpc.errors import InvalidArgumentError
 from psrpc.init import Uniform
+from psrpc.torch.compiler import outside_compiler
 from psrpc.torch.devices import upload
-from psrpc.torch.embedding import EmbeddingBag, Several, outside_compiler, positions_of, pull_rows
+from psrpc.torch.embedding import EmbeddingBag, Several, positions_of, pull_rows
 
 
 class Collection(nn.Module):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from numbers import Integral
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
@@ -14,6 +14,7 @@ from psrpc.errors import InvalidArgumentError
 from psrpc.kernels.lookups import collect, spread
 from psrpc.protocol.wire.operation import Array
 from psrpc.spec import check_choice
+from psrpc.torch.compiler import outside_compiler
 from psrpc.torch.devices import Download, dtype_of, upload
 from psrpc.torch.gradients import Gradient, Part
 from psrpc.torch.private import will_accumulate
@@ -24,7 +25,6 @@ from psrpc.torch.updates import Updater, updater_of
 _ID_DTYPES = {torch.int64, torch.int32, torch.uint64, torch.uint32}
 _INT64 = np.dtype(np.int64)
 _MODULES_WANTED = "pass a dict whose keys are psrpc.torch embeddings, as in {users: ids}"
-_T = TypeVar("_T")
 
 
 class Local(nn.Module):
@@ -62,6 +62,7 @@ class _Module(nn.Module):
         self.padding_idx = padding_idx
         # It stands for the rows in autograd, and follows `to` and `requires_grad_` on any parent module.
         self.anchor = nn.Parameter(torch.empty(0, dtype=self._table_dtype))
+        self.register_load_state_dict_post_hook(_keep_anchor)  # type: ignore[no-untyped-call]
 
     def extra_repr(self) -> str:
         return f"{self.table.name!r}, {self.embedding_dim}"
@@ -245,12 +246,6 @@ def prefetch(inputs: Mapping[Any, Any], *, stale: bool = False) -> None:
         outside_compiler(_prefetch, inputs, stale)
 
 
-def outside_compiler(function: Callable[..., _T], *arguments: Any) -> _T:
-    if torch.compiler.is_compiling():
-        function = torch.compiler.disable(function)  # type: ignore[no-untyped-call]
-    return function(*arguments)
-
-
 def pull_rows(modules: Sequence[_Module], keys: list[bytes]) -> tuple[list[Pull], tuple[torch.Tensor, ...]]:
     """Some modules' rows, in one round trip and in the graph."""
     if torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
@@ -305,6 +300,12 @@ def _updater_of_all(inputs: Mapping[Any, Any]) -> Updater:
 
 def _arguments(given: Any) -> tuple[Any, ...]:
     return given if isinstance(given, tuple) and given else (given,)
+
+
+def _keep_anchor(module: _Module, _: Any) -> None:
+    """`load_state_dict(assign=True)` replaces it, and `zero_grad` would then miss the rows."""
+    if module._gradient:
+        module.anchor = module._gradient.anchor  # type: ignore[assignment]
 
 
 def _on_host(tensor: torch.Tensor) -> Array:

@@ -10,6 +10,7 @@ import torch
 from psrpc.errors import InvalidArgumentError
 from psrpc.protocol.wire.operation import Array
 from psrpc.torch import private
+from psrpc.torch.compiler import outside_compiler
 from psrpc.torch.devices import Download
 
 Rows = tuple[Array, Array]
@@ -96,7 +97,11 @@ class Proxy(torch.Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        return outside_compiler(cls._call, func, args, kwargs or {})
+
+    @staticmethod
+    def _call(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        name = getattr(func, "__name__", "")
         if name == "mul" and args[1:] and isinstance(args[1], Proxy):
             args = args[1], args[0]
         if name == private.UNSCALE:

@@ -17,7 +17,8 @@ from torch.nn.parallel import DistributedDataParallel
 from psrpc.client.blocking import Table
 from psrpc.errors import InvalidArgumentError
 from psrpc.kernels.keys import all_finite
-from psrpc.torch.embedding import _Module, outside_compiler
+from psrpc.torch.compiler import outside_compiler
+from psrpc.torch.embedding import _Module
 from psrpc.torch.gradients import Gradient, Part, Proxy, Rows, joined
 from psrpc.torch.joining import Shadow, join_with
 from psrpc.torch.parameters import Parameters, parameters_of
@@ -81,7 +82,7 @@ class Optimizer(torch.optim.Optimizer, Joinable):
             raise InvalidArgumentError(
                 "LBFGS would have to step the rows many times; use another dense optimizer"
             )
-        self._dense = dense
+        self._dense, self._first_groups = dense, len(dense.param_groups) if dense else 0
         self._members = self._find_members(model)
         self._gradients = [each.source for each in self._members if isinstance(each.source, Gradient)]
         self._parameters = [each.source for each in self._members if isinstance(each.source, Parameters)]
@@ -91,10 +92,9 @@ class Optimizer(torch.optim.Optimizer, Joinable):
         self._members[0].group["params"].append(self._witness)
         super().__init__([each.group for each in self._members], {})
         Joinable.__init__(self)
-        self._link_dense()
         if dense:
-            self.defaults = dense.defaults
-            dense.register_load_state_dict_post_hook(lambda _: self._link_dense())
+            self.defaults, self.state = dense.defaults, dense.state
+            dense.register_load_state_dict_post_hook(lambda _: setattr(self, "state", dense.state))
         self._ranks = Ranks()
         self._passes: Passes[_Recorded] = Passes()
         self._norms: dict[float, dict[Any, float]] = {}
@@ -112,6 +112,16 @@ class Optimizer(torch.optim.Optimizer, Joinable):
                     parameter.register_post_accumulate_grad_hook(lambda _: self._record(None))  # type: ignore[no-untyped-call]
         self._show_witness()
 
+    @property
+    def param_groups(self) -> list[dict[str, Any]]:
+        """Those of `dense` are shared with it. Any that it gains come last, since schedulers go by position."""
+        dense, first = self._dense.param_groups if self._dense else [], self._first_groups
+        return [*dense[:first], *(each.group for each in self._members), *dense[first:]]
+
+    @param_groups.setter
+    def param_groups(self, _: list[dict[str, Any]]) -> None:
+        """The base class starts by emptying them."""
+
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Step every table and `dense`. If any gradient on any rank is not finite, nothing steps."""
         return outside_compiler(self._step, closure)
@@ -127,11 +137,14 @@ class Optimizer(torch.optim.Optimizer, Joinable):
         if self._dense:
             self._dense.zero_grad(set_to_none)
 
-    @torch.no_grad()
     def clip_grad_norm_(
         self, max_norm: float, norm_type: float = 2.0, error_if_nonfinite: bool = False
     ) -> torch.Tensor:
         """As `nn.utils.clip_grad_norm_`, on the dense and the tables' gradients together. Returns their norm."""
+        return outside_compiler(self._clip, max_norm, norm_type, error_if_nonfinite)
+
+    @torch.no_grad()
+    def _clip(self, max_norm: float, norm_type: float, error_if_nonfinite: bool) -> torch.Tensor:
         order, dense = _checked_order(norm_type), self._dense_grads()
         own = self._numbers([torch.linalg.vector_norm(_values(grad), order) for grad in dense])
         meeting = self._meet(_Call.CLIP, [order, norm(own, order)])
@@ -148,12 +161,10 @@ class Optimizer(torch.optim.Optimizer, Joinable):
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add a group to `dense`."""
         if any(param_group is each.group for each in self._members):
-            self.param_groups.append(param_group)
-        elif self._dense:
-            self._dense.add_param_group(param_group)
-            self._link_dense()
-        else:
+            return
+        if not self._dense:
             raise InvalidArgumentError("only a dense optimizer takes more parameters; pass one to Optimizer")
+        self._dense.add_param_group(param_group)
 
     def state_dict(self) -> dict[str, Any]:
         """That of `dense`, and the tables' groups. The rows' state is on the servers: see `psrpc.torch.save`."""
@@ -234,12 +245,6 @@ class Optimizer(torch.optim.Optimizer, Joinable):
             if isinstance(owner, _Module | Parameters):
                 owner._recorder = recorders[owner.table]
 
-    def _link_dense(self) -> None:
-        """The groups are shared, so that a scheduler's changes reach `dense`."""
-        if self._dense:
-            self.state = self._dense.state
-            self.param_groups = [*self._dense.param_groups, *(each.group for each in self._members)]
-
     def _show_witness(self) -> None:
         if self._witness.grad is None:
             self._witness.grad = proxy = Proxy.of(self._witness)
@@ -293,10 +298,10 @@ class Optimizer(torch.optim.Optimizer, Joinable):
         rates: dict[Updater, dict[Table, float]] = {updater: {} for updater in pushes}
         for member, rate in zip(self._members, meeting.numbers, strict=False):
             table, updater, factor = member.table, member.updater, 1 / meeting.divisor
-            if table._spec.optimizer:
-                rates[updater][table] = rate
-            else:
+            if not table._spec.optimizer:
                 factor *= rate
+            elif isinstance(member.source, Parameters) or member.source.anchor.requires_grad:
+                rates[updater][table] = rate  # A frozen table may be another job's.
             if table._spec.reduce == "mean" and self._ranks.world:  # The servers will divide too.
                 factor *= updater.ps.workers or 1
             if rows := self._rows(member, meeting):

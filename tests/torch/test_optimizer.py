@@ -165,7 +165,49 @@ def test_a_group_that_is_added_later_steps(rows):
     optimizer.add_param_group({"params": [second]})
     second.backward()
     optimizer.step()
-    assert (second.item(), len(optimizer.param_groups)) == (-1, 3)
+    assert second.item() == -1 and optimizer.param_groups[2]["params"][0] is second
+
+
+def test_a_group_that_dense_gains_is_unscaled(rows):
+    weight, scaler = nn.Parameter(torch.zeros(1)), torch.amp.GradScaler("cpu")
+    optimizer = Optimizer(rows, dense := torch.optim.SGD(rows.parameters(), lr=1))
+    dense.add_param_group({"params": [weight]})
+    scaler.scale(weight).backward()
+    scaler.step(optimizer)
+    assert weight.item() == -1
+
+
+def test_an_assigned_state_leaves_zero_grad_working(rows):
+    optimizer = Optimizer(rows)
+    rows.load_state_dict(rows.state_dict(), assign=True)
+    rows(ONE).backward()
+    rows.zero_grad()
+    optimizer.step()
+    assert rows.table.size() == 0
+
+
+def test_a_frozen_module_may_be_a_reader_s(cluster, ps, name, rows):
+    ps.table(name + "-frozen", optimizer=psrpc.optim.SGD())
+    with psrpc.connect(cluster.address, read_only=True) as reader:
+        frozen = Embedding(reader, name + "-frozen", 1).requires_grad_(False)
+        optimizer = Optimizer(nn.ModuleList([rows, frozen]))
+        (rows(ONE) + frozen(ONE)).backward()
+        optimizer.step()
+    assert value(rows) == -1
+
+
+def test_a_whole_step_may_be_compiled(rows):
+    optimizer = Optimizer(rows)
+
+    @torch.compile(backend="eager")
+    def train():
+        (8 * rows(ONE)).sum().backward()
+        optimizer.clip_grad_norm_(2)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    train()
+    assert value(rows) == pytest.approx(-2)
 
 
 def test_a_prefetch_waits_for_the_push(rows, calls):
