@@ -66,6 +66,7 @@ def test_each_row_is_scored_before_it_is_learned_from(on_cluster, stdin):
     assert result.validation["logloss"] > 0.69
 
 
+@pytest.mark.slow
 def test_a_stream_learns_about_as_well_as_an_epoch_of_a_file(on_cluster, click_log, stdin):
     stdin(click_log[0].read_text())
     assert psrpc.train("-", click_log[1], **on_cluster).test["logloss"] < click_log[2] + 0.06
@@ -83,6 +84,7 @@ def test_a_stop_among_the_first_rows_still_gives_their_model(on_cluster, monkeyp
     assert psrpc.train("-", **on_cluster).examples == 40
 
 
+@pytest.mark.slow
 def test_pairs_in_a_stream_give_recommendations(on_cluster, stdin):
     users, items = np.random.default_rng(0).integers([[60], [10]], size=(2, 6000))
     stdin("user,item\n" + "".join(f"u{u},{u % 3}-{i}\n" for u, i in zip(users, items, strict=True)))
