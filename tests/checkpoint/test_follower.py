@@ -167,6 +167,18 @@ async def test_a_load_that_was_cut_short_does_not_spoil_the_next(trainer):
     await follow(trainer, follower, "c")
 
 
+@pytest.mark.parametrize("is_read", [False, True])
+async def test_a_load_pauses_only_while_there_are_pulls(trainer, is_read):
+    follower = Following(trainer.path, "x")
+    await follow(trainer, follower, "a")
+    trainer.push(T, KEYS)
+    await trainer.save("b")
+    reader, before_s = follower.open("t"), follower.rig.now_s
+    follower.between_steps = lambda: is_read and follower.rig.rows(*reader, [1])
+    assert await follower.poll() == ("b", "")
+    assert (follower.rig.now_s > before_s) == is_read
+
+
 async def test_it_loads_lost_shards_again(trainer):
     follower = Following(trainer.path, "xy")
     await follow(trainer, follower, "a")

@@ -31,7 +31,8 @@ from psrpc.v1 import checkpoint_pb2 as pb
 from psrpc.v1 import server_pb2
 
 PIECE_BYTES, SERVING_PIECE_BYTES = 2**20, 2**16
-SERVING_REST_S = 0.0
+SERVING_REST_S = 0.001
+"""After each piece, while a follower is being read. So few pulls meet a piece, and fewer meet the reading of a part."""
 PIECES_IN_FLIGHT = 4
 GROUP_KEYS = 8 * SLICE_KEYS
 _T = TypeVar("_T")
@@ -66,7 +67,7 @@ class ShardLoad:
         self._piece_bytes = SERVING_PIECE_BYTES if self._is_serving else PIECE_BYTES
         self._tables: list[TableReplica] = []
         self._needed = np.zeros(self._count, np.int64)
-        self._in_flight = 0
+        self._in_flight, self._pulls = 0, node.replica.pulls
 
     async def run(self) -> pb.LoadShardsResponse:
         if self._request.check_only and not self._is_serving:
@@ -98,7 +99,8 @@ class ShardLoad:
 
     async def _rest(self) -> None:
         """Let requests be served, and then make sure that this call may go on."""
-        await self._shell.sleep(SERVING_REST_S if self._is_serving else 0)
+        pulls, self._pulls = self._pulls, self._node.replica.pulls
+        await self._shell.sleep(SERVING_REST_S if self._is_serving and pulls != self._pulls else 0)
         self._check_restoring()
         duties = self._node.duties
         if self._shards & ~(duties.headed & ~duties.paused & self._tables[0].changes.at(self._call)):

@@ -90,6 +90,7 @@ class Reads:
         rows = (reserve and reserve(size)) or np.empty(size, np.uint8)
         self._replica.stores.read(columns, rows)
         reply.reloaded = self._replica.reloaded
+        self._replica.pulls += 1
         reply.payload, reply.payload_bytes = [rows, *reply.payload], size + reply.payload_bytes
 
     def answer(self, reply: Reply, columns: Columns, shards: Shards) -> None:

@@ -56,7 +56,7 @@ class Replica:
         self.ceilings: dict[int, clocks.Clock] = {}
         self.restoring: set[int] = set()
         """The tables whose rows are being replaced while clients use them."""
-        self.reloaded = 0
+        self.reloaded = self.pulls = 0
         self._stamps: ShardValues[tuple[int, int]] = ShardValues((0, 0))
         self._shard_count = 0
 
