@@ -96,7 +96,6 @@ class Connection:
         if opened.group:
             self.rank, self.workers = opened.rank, request.workers
             request.rank = opened.rank  # For a later session.
-            logs.set_rank(self.rank)
         self.read_only = opened.read_only
         if self.read_only:
             self._release_rank()

@@ -12,6 +12,7 @@ import grpc
 from psrpc.client.control import RETRY_PAUSE_S, Control
 from psrpc.client.driver import Driver
 from psrpc.errors import Error, InvalidArgumentError
+from psrpc.observe import logs
 from psrpc.protocol.cluster.origin import Origin
 from psrpc.protocol.cluster.state import MAX_TABLES
 from psrpc.protocol.wire.failures import SessionEndedError, session_ended
@@ -35,6 +36,8 @@ async def open_session(
     if request.read_only and not opened.read_only:
         await _close_session(control, opened, pb.ENDING_UNSPECIFIED)
         raise InvalidArgumentError(f"{control.peer} is too old for read_only; upgrade it and every server")
+    if opened.group:
+        logs.set_rank(opened.rank)
     rank = f" as rank {opened.rank}" if opened.group else ""
     log.info("opened session %d with %s%s", opened.session, control.peer, rank)
     return opened
