@@ -40,7 +40,7 @@ class Merge:
         """Whether each key, if no link names it, is as in the last link's parent."""
         kept = np.ones(len(keys), np.bool_)
         for count, bitmap in {(link.shards or 1, link.tables[0].parent.shards) for link, _ in self._links}:
-            kept &= _flags(bitmap, count)[shards_of(keys, count)]
+            kept &= _flags(bitmap, count)[_shards_of(keys, count)]
         return kept
 
     def __iter__(self) -> Iterator[Block]:
@@ -78,9 +78,9 @@ class Merge:
         columns = parts.read(folder, part, self._specs[table])
         kept = ~seen.has(keys := columns[KEYS])
         for count, flags in wanted.items():
-            kept &= flags[shards_of(keys, count)]
+            kept &= flags[_shards_of(keys, count)]
         for count, by_shard in aged_ns.items() if IDLE in columns else ():
-            columns[IDLE] = columns[IDLE] + by_shard[shards_of(keys, count)]
+            columns[IDLE] = columns[IDLE] + by_shard[_shards_of(keys, count)]
         return columns if kept.all() else {name: column[kept] for name, column in columns.items()}
 
     def _block(self, found: list[tuple[int, pb.Part, Columns]]) -> Block:
@@ -124,11 +124,10 @@ class _Seen:
         return found
 
 
-def shards_of(keys: Array, count: int) -> Array:
-    from psrpc.kernels.hashing import mix  # Reading a full checkpoint needs no Numba.
+def _shards_of(keys: Array, count: int) -> Array:
+    from psrpc.kernels.hashing import shards_of  # Reading a full checkpoint needs no Numba.
 
-    shards: Array = (mix(keys) % np.uint64(count)).view(np.int64)
-    return shards
+    return shards_of(keys, count)
 
 
 def _flags(bitmap: bytes, count: int) -> Array:

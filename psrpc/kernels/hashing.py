@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from psrpc.kernels.jit import helper
+from psrpc.kernels.jit import Array, helper
 
 
 @helper
@@ -20,3 +20,9 @@ def shard_of(key: Any, shards: int) -> Any:
     if shards & (shards - 1):
         return mix(key) % np.uint64(shards)
     return mix(key) & np.uint64(shards - 1)
+
+
+def shards_of(keys: Array, shards: int) -> Array:
+    """`shard_of` for an array, outside kernels, as int64."""
+    found: Array = (mix(keys) % np.uint64(shards)).view(np.int64)
+    return found

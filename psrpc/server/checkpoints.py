@@ -6,8 +6,8 @@ import numpy as np
 
 from psrpc.checkpoint import parts
 from psrpc.checkpoint.folder import Folder
-from psrpc.checkpoint.merge import shards_of
 from psrpc.errors import UnavailableError
+from psrpc.kernels.hashing import shards_of
 from psrpc.protocol.client.call import Call
 from psrpc.protocol.client.steps import Step, Write
 from psrpc.protocol.server import saving

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from psrpc.kernels.hashing import mix, shard_of
+from psrpc.kernels.hashing import shard_of, shards_of
 from psrpc.kernels.jit import INT, Array, helper, kernel, reads, writes
 from psrpc.kernels.memory import pointer, prefetch
 from psrpc.spec import IDLE_BYTES, TableSpec
@@ -39,7 +39,7 @@ class AgedStore(TableStore):
     def backdate(self, keys: Array, records: Array, times_ns: Array) -> None:
         """Make the idle times of records just exported those at earlier times of their shards, or else 0."""
         column = records[:, -IDLE_BYTES:].view(np.int64)[:, 0]
-        since_ns = (self._times_ns - times_ns)[mix(keys) % np.uint64(len(times_ns))]
+        since_ns = (self._times_ns - times_ns)[shards_of(keys, len(times_ns))]
         np.maximum(column - since_ns, 0, out=column)
 
     def coldest(self, chosen: Array, times_ns: Array, count: int) -> Array:
@@ -81,7 +81,7 @@ class AgedStore(TableStore):
     def _flip_times(self, keys: Array, records: Array) -> Array:
         """Turn times of writing into idle times, or back."""
         column = records[:, -IDLE_BYTES:].view(np.int64)[:, 0]
-        column[:] = self._times_ns[mix(keys) % np.uint64(len(self._times_ns))] - column
+        column[:] = self._times_ns[shards_of(keys, len(self._times_ns))] - column
         return records
 
 

@@ -17,7 +17,7 @@ from psrpc.kernels.columns import (
     put_answer,
     take_answer,
 )
-from psrpc.kernels.keys import mix64
+from psrpc.kernels.hashing import shards_of
 from psrpc.protocol.client.call import Call, OpenTable
 from psrpc.protocol.client.key_plan import KeyPlan, without_repeats
 from psrpc.protocol.client.window import Window
@@ -102,7 +102,7 @@ class SessionRequest(Request):
         is_lost = to_flags(shards, view.shards)
         for position, operation in enumerate(self.columns.operations()):
             keys = operation.keys
-            if is_lost[mix64(keys) % np.uint64(view.shards)].any() if len(keys) else operation.kind != PUSH:
+            if is_lost[shards_of(keys, view.shards)].any() if len(keys) else operation.kind != PUSH:
                 error = DataLostError(
                     f"{last_holders(view, shards)} has gone, and with it the last copy of {shards.bit_count()} "
                     "shards; restore a checkpoint or drop every table, "

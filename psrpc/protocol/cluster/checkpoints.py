@@ -164,7 +164,8 @@ class CheckpointQueue:
             saved = await shell.blocking(manifest.read_complete, folder)
             files = await shell.blocking(manifest.read_files, folder, saved) if with_files else {}
             if is_whole := tables is None and not saved.partial:
-                await (shell.sleep(0) if is_done else self._restore(folder, saved))
+                if not is_done:
+                    await self._restore(folder, saved)
             elif self.is_restoring and tables != ():
                 raise UnavailableError("chosen tables cannot be restored before the cluster has been")
             else:

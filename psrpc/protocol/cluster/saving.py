@@ -14,7 +14,6 @@ from psrpc.protocol.cluster.tips import Tip, Tips
 from psrpc.protocol.shell import share_out
 from psrpc.protocol.wire import clocks
 from psrpc.protocol.wire.clocks import Clock
-from psrpc.protocol.wire.files import Files
 from psrpc.protocol.wire.shards import Shards, every_shard, from_bitmap, to_bitmap
 from psrpc.spec import units
 from psrpc.v1 import checkpoint_pb2 as pb
@@ -30,7 +29,7 @@ class Wanted(NamedTuple):
 
     incremental: bool = False
     tables: tuple[str, ...] | None = None
-    files: Files = {}  # noqa: RUF012
+    files: Mapping[str, bytes] = {}
 
 
 EVERYTHING = Wanted()
@@ -192,7 +191,7 @@ class Save:
                 "or storage that all of them share at the same path"
             )
         for name, content in self._wanted.files.items():
-            manifest.write_file(self._folder, saved, name, bytes(content))
+            manifest.write_file(self._folder, saved, name, content)
         saved.saved_at.FromMicroseconds(round(self._shell.unix_time() * 1e6))
         self.before_commit(saved)
         self.is_committing = True

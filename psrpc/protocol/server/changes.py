@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from psrpc.checkpoint.merge import shards_of
+from psrpc.kernels.hashing import shards_of
 from psrpc.protocol.wire import clocks
 from psrpc.protocol.wire.clocks import Clock
 from psrpc.protocol.wire.operation import NO_KEYS, Array
@@ -48,7 +48,8 @@ class Changes:
     def claim(self, shards: Shards, call: Clock) -> None:
         """Give this call those of the shards that no later one has, so that an earlier one that still runs stops."""
         for other, taken in self._baselines.items():
-            shards &= ~taken if other > call else shards
+            if other > call:
+                shards &= ~taken
         self.forget(shards)
         self._baselines[call] = self.at(call) | shards
 

@@ -12,9 +12,10 @@ import numpy as np
 from psrpc.checkpoint.chain import inherits_all
 from psrpc.checkpoint.folder import Folder
 from psrpc.checkpoint.manifest import MAX_SHARDS
-from psrpc.checkpoint.merge import Block, Merge, shards_of
+from psrpc.checkpoint.merge import Block, Merge
 from psrpc.checkpoint.parts import KEYS
 from psrpc.errors import InvalidArgumentError, UnavailableError
+from psrpc.kernels.hashing import shards_of
 from psrpc.protocol.server import pieces
 from psrpc.protocol.server.node import Node
 from psrpc.protocol.server.replica import Entry
@@ -143,15 +144,12 @@ class ShardLoad:
     async def _survey(self) -> Array:
         """Read the chain, and find the keys that must go."""
         merge, gone = self._merge(), [NO_KEYS]
-        if sweeps := not all(
-            map(inherits_all, self._request.links)
-        ):  # Then a key has also gone if no link names it.
+        # If some shard was written whole, a key has also gone if no link names it.
+        if sweeps := not all(map(inherits_all, links := self._request.links)):
             await self._take_unmarked()
         # Under a memory limit, the rows that are to stay as they are count too.
-        counts = (
-            any(member.max_memory_bytes for member in self._node.view.servers) and self._request.check_only
-        )
-        counts = counts and bool(self._request.links[-1].tables[0].parent.shards)
+        is_limited = any(member.max_memory_bytes for member in self._node.view.servers)
+        counts = is_limited and self._request.check_only and bool(links[-1].tables[0].parent.shards)
         async for block in self._each(map(self._count_rows, merge)):
             gone.append(block.removed)
             if counts:
