@@ -18,6 +18,8 @@ from benchmarks.contenders import CONTENDERS
 from benchmarks.contenders.torch_rpc import join
 from examples.click_model import ADAGRAD, ClickModel, log_loss
 
+SERVER = 0  # Its rank.
+
 
 def look_up(tables: rpc.RRef, ids: torch.Tensor) -> torch.Tensor:
     return tables.local_value()(ids)
@@ -28,9 +30,9 @@ def weights_of(tables: rpc.RRef) -> list[rpc.RRef]:
 
 
 def remote(layout: str, shrink: int) -> Train:
-    tables = rpc.remote("server", plain_embeddings, (layout, shrink))
-    model = ClickModel(lambda ids: rpc.rpc_sync("server", look_up, (tables, ids)))
-    weights = rpc.rpc_sync("server", weights_of, (tables,)) + [rpc.RRef(p) for p in model.parameters()]
+    tables = rpc.remote(SERVER, plain_embeddings, (layout, shrink))
+    model = ClickModel(lambda ids: rpc.rpc_sync(SERVER, look_up, (tables, ids)))
+    weights = rpc.rpc_sync(SERVER, weights_of, (tables,)) + [rpc.RRef(p) for p in model.parameters()]
     optimizer = DistributedOptimizer(torch.optim.Adagrad, weights, **ADAGRAD)
 
     def train(batch: Batch, _: Batch) -> torch.Tensor:
@@ -48,7 +50,7 @@ def measure(name: str, steps: int, shrink: int) -> dict[str, dict[str, dict[str,
     os.environ.update(TP_SOCKET_IFNAME="lo", GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
     rendezvous = os.path.join(tempfile.mkdtemp(), "rendezvous")
     server = subprocess.Popen([sys.executable, "-m", __name__, channels, rendezvous])
-    join("worker", 1, channels, rendezvous)
+    join(1, 1, channels, rendezvous)
     timings = timed({layout: (remote(layout, shrink), batches(layout, steps, shrink)) for layout in LAYOUTS})
     rpc.shutdown()
     server.wait()
@@ -56,5 +58,5 @@ def measure(name: str, steps: int, shrink: int) -> dict[str, dict[str, dict[str,
 
 
 if __name__ == "__main__":
-    join("server", 0, *sys.argv[1:])
+    join(0, 1, *sys.argv[1:])
     rpc.shutdown()  # Serves until the worker has shut down too.

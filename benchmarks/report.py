@@ -65,7 +65,7 @@ def peers(data: dict[str, Any]) -> str:
         grid("Steps per second", rate_and_spread),
         table(["Over PyTorch RPC", *workloads], ([n, *(ratio(n, w) for w in workloads)] for n in compared)),
         grid("p99 of a step, ms", p99),
-        f"Where a peer still wins:\n\n{wins}" if compared else "",
+        f"Where another system wins:\n\n{wins}" if compared else "",
         *(f"{CONTENDERS[name].label} could not be installed, and was skipped." for name in data["skipped"]),
     )
 

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import groupby, product
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -55,15 +56,16 @@ def peers(settings: Settings) -> dict[str, Any]:
     workloads = [name for name in SHARED_WORKLOADS if name in settings.workloads]
     pythons = _pythons(list(settings.contenders) if workloads else [])
     timings = {name: {workload: [] for workload in workloads} for name in pythons}
+    launches = [list(names) for _, names in groupby(workloads, lambda name: SHARED_WORKLOADS[name].servers)]
     for index in range(settings.rounds):
         # Every other round runs backwards, so that no contender always follows the same one.
-        for name in reversed(pythons) if index % 2 else pythons:
+        for names, name in product(launches, reversed(pythons) if index % 2 else pythons):
             launch = settings.job(
                 "contenders.measure:speed",
                 "seconds",
                 python=pythons[name],
                 contender=name,
-                names=workloads,
+                names=names,
             )
             for workload, timing in launch.items():
                 timings[name][workload].append(timing)

@@ -1,10 +1,11 @@
-"""The real steps and the five first workloads, beside the release on each lane."""
+"""The real steps and the five basic workloads, beside the release on each lane."""
 
 from contextlib import ExitStack
 from typing import Any
 
 from benchmarks import release
 from benchmarks.cells import at_least, number, paragraphs, rate, table
+from benchmarks.contenders import LANES
 from benchmarks.turns import Side, cluster_of, launched, paired_ratio, take_turns
 from psrpc.bench.workloads import REAL_STEPS, WORKLOADS, Workload
 
@@ -44,16 +45,14 @@ def measure(settings: Any) -> dict[str, Any]:
 
 
 def report(data: dict[str, Any]) -> str:
-    def row(name: str, lane: str) -> list[str]:
-        turns = data["timings"][name][lane]
+    def cell(name: str, lane: str) -> str:
+        if not (turns := data["timings"][name].get(lane)):
+            return ""
         present = number(rate(turns["present"]))
         if "release" not in turns:
-            return [name, lane, "", present, ""]
+            return present
         ratio = at_least(paired_ratio(turns, "present", "release"), TARGETS[name][lane == "grpc"], "x")
-        return [name, lane, number(rate(turns["release"])), present, ratio]
+        return f"{present}; {ratio}"
 
-    def grid(title: str, names: dict[str, Workload]) -> str:
-        rows = (row(name, lane) for name in names for lane in data["timings"].get(name, ()))
-        return table([title, "Lane", "Release, steps per second", "Present", "Over the release"], rows)
-
-    return paragraphs(grid("Real step", REAL_STEPS), grid("Workload", WORKLOADS), data["skipped"])
+    rows = ([name, *(cell(name, lane) for lane in LANES)] for name in data["timings"])
+    return paragraphs(table(["Steps per second; over the release", *LANES], rows), data["skipped"])

@@ -1,4 +1,4 @@
-"""The systems compared. Each module's `launch` starts one server and yields a `Server`."""
+"""The systems compared. Each module's `launch` starts some servers and yields a `System`."""
 
 import importlib.util
 import sys
@@ -13,13 +13,15 @@ _spec = importlib.util.spec_from_file_location("workloads", ROOT / "psrpc" / "be
 workloads = sys.modules["workloads"] = importlib.util.module_from_spec(_spec)
 _spec.loader.exec_module(workloads)
 
-# The peers here have one server and no replicas. They keep the fields of `tables` in one table, their best layout.
-SHARED_WORKLOADS = workloads.WORKLOADS | {"small": workloads.SMALL, "tables": workloads.TABLES}
+# The peers have no replicas. They keep all fields in one table, which is their best layout.
+SHARED_WORKLOADS = workloads.WORKLOADS | {
+    name: workloads.REAL_STEPS[name] for name in ("small", "tables", "tables_spread")
+}
 
 
 @dataclass(frozen=True)
-class Server:
-    pid: int
+class System:
+    server_pids: list[int]
     driver: Callable[[Any], Any]  # Makes and fills a table for a Load, and returns its Driver.
 
 

@@ -1,15 +1,15 @@
-"""The floor: a step's bytes over a blocking TCP socket from Python, into reused buffers, with no store."""
+"""The floor: a step's bytes over blocking TCP sockets from Python, into reused buffers, with no store."""
 
 import socket
 import struct
 import subprocess
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import numpy as np
 
-from benchmarks.contenders import Server, workloads
+from benchmarks.contenders import System, workloads
 
 HEADER = struct.Struct("<II")  # Bytes that follow, and bytes wanted back.
 ACK_BYTES = 8
@@ -29,58 +29,71 @@ def request(reply_bytes: int, *parts: bytes) -> list[bytes]:
 
 
 class Exchange(workloads.Driver):
-    """The server replies with the start of its one buffer, where the latest payloads lie."""
+    """Each server gets an equal share of a batch. It replies with the start of its one buffer."""
 
-    def __init__(self, connection: socket.socket, load: workloads.Load) -> None:
+    def __init__(self, connections: list[socket.socket], load: workloads.Load) -> None:
         super().__init__(load)
-        self.connection, self.unanswered = connection, 0
+        self.connections, self.unanswered = connections, 0
         self.ack = memoryview(bytearray(ACK_BYTES))
-        self.pulled = memoryview(bytearray(load.values.nbytes))
-        keys, values = [rows.tobytes() for rows in load.batches], load.values.tobytes()
-        self.pushes = [request(ACK_BYTES, batch, values) for batch in keys]
-        self.pulls = [request(len(self.pulled), batch) for batch in keys]
+
+        def shares(array: np.ndarray) -> list[bytes]:
+            return [share.tobytes() for share in np.array_split(array, len(connections))]
+
+        keys, values = [shares(rows) for rows in load.batches], shares(load.values)
+        self.pulled = [memoryview(bytearray(len(share))) for share in values]
+        self.pushes = [[request(ACK_BYTES, k, v) for k, v in zip(b, values, strict=True)] for b in keys]
+        self.pulls = [[request(len(v), k) for k, v in zip(b, values, strict=True)] for b in keys]
 
     def step(self, batch: int) -> None:
         workload = self.load.workload
         if workload.kind == "sparse":
             self.pull(batch)
-        self.connection.sendmsg(self.pushes[batch])
+        self._send(self.pushes[batch])
         self.unanswered += 1
         if self.unanswered == workload.in_flight:
-            receive(self.connection, self.ack)
-            self.unanswered -= 1
+            self._receive_acks()
         if workload.kind == "dense":
             self.pull(batch)
 
     def pull(self, batch: int) -> None:
-        self.connection.sendmsg(self.pulls[batch])
-        receive(self.connection, self.pulled)
+        self._send(self.pulls[batch])
+        for server, connection in enumerate(self.connections):
+            receive(connection, self.pulled[server])
+
+    def _send(self, requests: list[list[bytes]]) -> None:
+        for server, connection in enumerate(self.connections):
+            connection.sendmsg(requests[server])
+
+    def _receive_acks(self) -> None:
+        for connection in self.connections:
+            receive(connection, self.ack)
+        self.unanswered -= 1
 
     def settle(self) -> None:
-        for _ in range(self.unanswered):
-            receive(self.connection, self.ack)
-        self.unanswered = 0
+        while self.unanswered:
+            self._receive_acks()
 
     def result(self) -> workloads.Values:
-        return np.frombuffer(self.pulled, np.float32)
+        return np.frombuffer(b"".join(self.pulled), np.float32)
 
     def check(self) -> None:
-        last = b"".join(self.pushes[(self.steps - 1) % len(self.pushes)][1:])
-        echo = self.ack if self.load.workload.kind == "tiny" else self.pulled
-        if self.load.workload.kind == "sparse":  # Its pull came before the last push.
-            self.pull((self.steps - 1) % len(self.pulls))
-        if bytes(echo) != last[: len(echo)]:
-            raise workloads.WrongResultError(f"{self.load.workload.name}: the socket echoed other bytes")
+        batch, kind = (self.steps - 1) % len(self.pushes), self.load.workload.kind
+        if kind == "sparse":  # Its pull came before the last push.
+            self.pull(batch)
+        for echo, push in zip([self.ack] if kind == "tiny" else self.pulled, self.pushes[batch], strict=True):
+            if bytes(echo) != b"".join(push[1:])[: len(echo)]:
+                raise workloads.WrongResultError(f"{self.load.workload.name}: the socket echoed other bytes")
 
 
 @contextmanager
-def launch() -> Iterator[Server]:
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        descriptor = listener.fileno()
-        server = subprocess.Popen([sys.executable, "-m", __name__, str(descriptor)], pass_fds=[descriptor])
-        with socket.create_connection(listener.getsockname()) as connection:
+def launch(servers: int) -> Iterator[System]:
+    with ExitStack() as stack, socket.create_server(("127.0.0.1", 0)) as listener:
+        command = [sys.executable, "-m", __name__, str(listener.fileno())]
+        pids = [subprocess.Popen(command, pass_fds=[listener.fileno()]).pid for _ in range(servers)]
+        connections = [stack.enter_context(socket.create_connection(listener.getsockname())) for _ in pids]
+        for connection in connections:
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            yield Server(server.pid, lambda load: Exchange(connection, load))
+        yield System(pids, lambda load: Exchange(connections, load))
 
 
 def serve(listener: socket.socket) -> None:

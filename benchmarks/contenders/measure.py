@@ -6,29 +6,31 @@ from dataclasses import asdict, replace
 
 import psutil
 
-from benchmarks.contenders import CONTENDERS, SHARED_WORKLOADS, Server, workloads
+from benchmarks.contenders import CONTENDERS, SHARED_WORKLOADS, System, workloads
 
 MEMORY_ROWS = 10_000_000
 
 
-def _launch(name: str) -> AbstractContextManager[Server]:
+def _launch(name: str, servers: int) -> AbstractContextManager[System]:
     contender = CONTENDERS[name]
-    return importlib.import_module(f"benchmarks.contenders.{contender.module}").launch(*contender.arguments)
+    module = importlib.import_module(f"benchmarks.contenders.{contender.module}")
+    return module.launch(servers, *contender.arguments)
 
 
 def speed(contender: str, names: list[str], seconds: float, shrink: int) -> dict[str, dict[str, float]]:
-    with _launch(contender) as server:
+    (servers,) = {SHARED_WORKLOADS[name].servers for name in names}
+    with _launch(contender, servers) as system:
         loads = (workloads.Load(SHARED_WORKLOADS[name].shrunk(shrink)) for name in names)
-        return {load.workload.name: asdict(server.driver(load).measure(seconds)) for load in loads}
+        return {load.workload.name: asdict(system.driver(load).measure(seconds)) for load in loads}
 
 
 def bytes_per_row(contender: str, name: str, shrink: int) -> float:
     """Return how much a filled table adds to the server's resident memory."""
     workload = replace(workloads.WORKLOADS[name], rows=MEMORY_ROWS, batch_count=2).shrunk(shrink)
-    with _launch(contender) as server:
+    with _launch(contender, servers=1) as system:
         # A first, small table makes the server load its code and buffers, which are no cost of rows.
-        server.driver(workloads.Load(replace(workload, rows=workloads.FILL_ROWS))).measure(0)
-        process = psutil.Process(server.pid)
+        system.driver(workloads.Load(replace(workload, rows=workloads.FILL_ROWS))).measure(0)
+        process = psutil.Process(*system.server_pids)
         before = process.memory_info().rss
-        server.driver(workloads.Load(workload)).measure(0)
+        system.driver(workloads.Load(workload)).measure(0)
         return (process.memory_info().rss - before) / workload.rows

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.contenders import Server, workloads
+from benchmarks.contenders import System, workloads
 
 _ids = itertools.count()
 
@@ -92,7 +92,7 @@ class Tiny(workloads.Driver):
 
 
 @contextmanager
-def launch() -> Iterator[Server]:
+def launch(servers: int) -> Iterator[System]:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     os.environ.update(
@@ -100,18 +100,19 @@ def launch() -> Iterator[Server]:
         DMLC_PS_ROOT_PORT=str(port),
         DMLC_NODE_HOST="127.0.0.1",
         DMLC_INTERFACE="lo",
-        DMLC_NUM_SERVER="1",
+        DMLC_NUM_SERVER=str(servers),
         DMLC_NUM_WORKER="1",
         DMLC_ROLE="worker",
         OMP_NUM_THREADS="1",
     )
-    _, server = (
+    _, *started = (
         subprocess.Popen([sys.executable, "-c", "import mxnet"], env=os.environ | {"DMLC_ROLE": role})
-        for role in ("scheduler", "server")
+        for role in ["scheduler", *["server"] * servers]
     )
     import mxnet  # It reads the environment on import, which is also what runs the other two roles.
 
     store = mxnet.kv.create("dist_async")
     store.set_optimizer(mxnet.optimizer.SGD(learning_rate=workloads.LR))
     drivers = {"sparse": Sparse, "dense": Dense, "tiny": Tiny}
-    yield Server(server.pid, lambda load: drivers[load.workload.kind](mxnet.nd, store, load))
+    pids = [server.pid for server in started]
+    yield System(pids, lambda load: drivers[load.workload.kind](mxnet.nd, store, load))

@@ -1,4 +1,4 @@
-"""PyTorch RPC: a dense tensor on a server process, indexed by row number."""
+"""PyTorch RPC: a dense tensor on each server process, indexed by row number."""
 
 import itertools
 import os
@@ -9,10 +9,12 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import numpy as np
 import torch
 from torch.distributed import rpc
+from torch.futures import wait_all
 
-from benchmarks.contenders import Server, workloads
+from benchmarks.contenders import System, workloads
 
 TABLES: dict[int, torch.Tensor] = {}
 _ids = itertools.count()
@@ -57,7 +59,10 @@ class Table(workloads.Driver):
         super().__init__(load)
         self.table = next(_ids)
         self.values = torch.from_numpy(load.values)
-        rpc.rpc_sync("server", create, (self.table, load.workload.rows, load.workload.dim))
+        self.servers = range(load.workload.servers)
+        for server in self.servers:
+            rows = len(range(server, load.workload.rows, len(self.servers)))
+            rpc.rpc_sync(server, create, (self.table, rows, load.workload.dim))
 
     def result(self) -> workloads.Values:
         return self.pulled.numpy()
@@ -68,19 +73,44 @@ class Sparse(Table):
         super().__init__(load)
         self.rows = [torch.from_numpy(batch) for batch in load.batches]
         for rows in load.chunks():
-            rpc.rpc_sync("server", assign, (self.table, int(rows[0]), torch.from_numpy(load.initial(rows))))
+            rpc.rpc_sync(0, assign, (self.table, int(rows[0]), torch.from_numpy(load.initial(rows))))
 
     def step(self, batch: int) -> None:
-        self.pulled = rpc.rpc_sync("server", pull, (self.table, self.rows[batch]))
-        rpc.rpc_sync("server", descend, (self.table, self.rows[batch], self.values))
+        self.pulled = rpc.rpc_sync(0, pull, (self.table, self.rows[batch]))
+        rpc.rpc_sync(0, descend, (self.table, self.rows[batch], self.values))
+
+
+class Spread(Table):
+    """Row `r` is row `r // n` of server `r % n`. Batches are split by server here, outside the timing."""
+
+    def __init__(self, load: workloads.Load) -> None:
+        super().__init__(load)
+        self.batches = [self._split(batch, load.values) for batch in load.batches]
+        for rows in load.chunks():
+            for server, (own, values) in enumerate(self._split(rows, load.initial(rows))):
+                rpc.rpc_sync(server, assign, (self.table, int(own[0]), values))
+
+    def _split(self, rows: workloads.Rows, values: workloads.Values) -> list[tuple[torch.Tensor, ...]]:
+        places, owners = np.divmod(rows, len(self.servers))
+        return [tuple(torch.from_numpy(a[owners == s]) for a in (places, values)) for s in self.servers]
+
+    def step(self, batch: int) -> None:
+        parts = list(enumerate(self.batches[batch]))
+        self.parts = wait_all([rpc.rpc_async(s, pull, (self.table, rows)) for s, (rows, _) in parts])
+        wait_all([rpc.rpc_async(s, descend, (self.table, *part)) for s, part in parts])
+        self.batch = batch
+
+    def result(self) -> workloads.Values:
+        order = (self.load.batches[self.batch] % len(self.servers)).argsort(kind="stable")
+        return torch.cat(self.parts).numpy()[order.argsort()]
 
 
 class Dense(Table):
     warmup_s = 2.5  # Each of its threads has a heap of its own to grow.
 
     def step(self, batch: int) -> None:
-        rpc.rpc_sync("server", add_all, (self.table, self.values))
-        self.pulled = rpc.rpc_sync("server", pull_all, (self.table,))
+        rpc.rpc_sync(0, add_all, (self.table, self.values))
+        self.pulled = rpc.rpc_sync(0, pull_all, (self.table,))
 
 
 class Tiny(Table):
@@ -92,7 +122,7 @@ class Tiny(Table):
         self.pending: deque[torch.futures.Future] = deque()
 
     def step(self, batch: int) -> None:
-        self.pending.append(rpc.rpc_async("server", add_row, (self.table, batch, self.value)))
+        self.pending.append(rpc.rpc_async(0, add_row, (self.table, batch, self.value)))
         if len(self.pending) == self.load.workload.in_flight:
             self.pending.popleft().wait()
 
@@ -101,28 +131,32 @@ class Tiny(Table):
             self.pending.popleft().wait()
 
     def result(self) -> workloads.Values:
-        return rpc.rpc_sync("server", pull_all, (self.table,)).numpy()
+        return rpc.rpc_sync(0, pull_all, (self.table,)).numpy()
 
 
-def join(name: str, rank: int, channels: str, rendezvous: str) -> None:
+def join(rank: int, servers: int, channels: str, rendezvous: str) -> None:
+    """Servers have the first ranks, and the worker has the last."""
     lanes = {"_transports": ["uv"], "_channels": ["basic"]} if channels == "tcp" else {}
     options = rpc.TensorPipeRpcBackendOptions(init_method=f"file://{rendezvous}", **lanes)
-    rpc.init_rpc(name, rank=rank, world_size=2, rpc_backend_options=options)
+    rpc.init_rpc(str(rank), rank=rank, world_size=servers + 1, rpc_backend_options=options)
 
 
 @contextmanager
-def launch(channels: str) -> Iterator[Server]:
+def launch(servers: int, channels: str) -> Iterator[System]:
     # One compute thread, as torchrun sets when processes share a machine.
     os.environ.update(TP_SOCKET_IFNAME="lo", GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
     torch.set_num_threads(1)
     rendezvous = os.path.join(tempfile.mkdtemp(), "rendezvous")
-    server = subprocess.Popen([sys.executable, "-m", __name__, channels, rendezvous])
-    join("worker", 1, channels, rendezvous)
-    drivers = {"sparse": Sparse, "dense": Dense, "tiny": Tiny}
-    yield Server(server.pid, lambda load: drivers[load.workload.kind](load))
+    pids = [
+        subprocess.Popen([sys.executable, "-m", __name__, str(rank), str(servers), channels, rendezvous]).pid
+        for rank in range(servers)
+    ]
+    join(servers, servers, channels, rendezvous)
+    drivers = {"sparse": Sparse if servers == 1 else Spread, "dense": Dense, "tiny": Tiny}
+    yield System(pids, lambda load: drivers[load.workload.kind](load))
     rpc.shutdown()
 
 
 if __name__ == "__main__":
-    join("server", 0, *sys.argv[1:])
+    join(*map(int, sys.argv[1:3]), *sys.argv[3:])
     rpc.shutdown()  # Serves until the worker has shut down too.
