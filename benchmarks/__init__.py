@@ -1,1 +1,1 @@
-"""Comparisons of psrpc with its peers and its targets. See docs/performance.md."""
+"""`make bench`. Start at `sections.py`, which lists what is measured. docs/benchmarks.md has the method."""

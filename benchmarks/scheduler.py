@@ -45,15 +45,8 @@ class Run:
         self.costs: Costs = {}
         self._address, self._servers = address, servers
         self._live, self._size, self._tables = (max(n // shrink, 3) for n in (SERVERS, WORKERS, TABLES))
-        self._command = [
-            sys.executable,
-            "-m",
-            "psrpc",
-            "scheduler",
-            f"--listen={address}",
-            f"--state-dir={state_dir}",
-        ]
-        self._command += [f"--servers={self._live}", "--replicas=2"]
+        self._command = [sys.executable, "-m", "psrpc", "scheduler", f"--listen={address}"]
+        self._command += [f"--state-dir={state_dir}", f"--servers={self._live}", "--replicas=2"]
         self.scheduler = psutil.Popen(self._command)
 
     async def run(self) -> None:

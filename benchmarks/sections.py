@@ -7,7 +7,8 @@ from itertools import groupby, product
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from benchmarks import asyncio_rate, click_model, delay, model, report, scheduler, steps, takeover, tls
+from benchmarks import asyncio_rate, delay, model, report, scheduler, steps, takeover, tls
+from benchmarks.click_model import section as click_model
 from benchmarks.contenders import CONTENDERS, LANES, SHARED_WORKLOADS
 from benchmarks.environments import peer_python
 from benchmarks.jobs import run_job

@@ -48,16 +48,8 @@ def measure_half(settings: Any) -> dict[str, Any]:
             for storage, job in jobs.items():
                 job.call("launch", rows=rows, dim=64, flags=[], optimizer="sgd", storage=storage)
                 row_bytes[storage] = job.call("usage")["memory_bytes"] / rows
-            _take_turns(
-                jobs,
-                _turn_count(settings, 12),
-                turns,
-                False,
-                draw="uniform",
-                count=BATCH,
-                steps=30,
-                untimed=5,
-            )
+            batch = {"draw": "uniform", "count": BATCH, "steps": 30, "untimed": 5}
+            _take_turns(jobs, _turn_count(settings, 12), turns, is_exact=False, **batch)
     return {"turns": turns, "row_bytes": row_bytes}
 
 
@@ -84,10 +76,8 @@ def measure_disk(settings: Any) -> dict[str, Any]:
     SCRATCH.mkdir(exist_ok=True)
     with ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory(dir=SCRATCH))
-        jobs, bare = (
-            {side: _job(stack, "served:Served") for side in ("memory", "disk")},
-            _job(stack, "bare:Bare"),
-        )
+        jobs = {side: _job(stack, "served:Served") for side in ("memory", "disk")}
+        bare = _job(stack, "bare:Bare")
         flags = {"memory": [], "disk": [f"--spill-dir={folder}", f"--max-memory={memory}"]}
         addresses = {
             side: job.call("launch", **shape, flags=flags[side], optimizer="sgd")
@@ -104,12 +94,8 @@ def measure_disk(settings: Any) -> dict[str, Any]:
         data["usage"], reader = jobs["disk"].call("usage"), _job(stack, "served:HotReader")
         for side, address in addresses.items():
             reader.call("start", address=address, dim=DISK_DIM)
-            jobs[side].call(
-                "turn",
-                draw="uniform",
-                count=BATCH,
-                steps=_turn_count(settings, 60 if side == "disk" else 300),
-            )
+            steps = _turn_count(settings, 60 if side == "disk" else 300)
+            jobs[side].call("turn", draw="uniform", count=BATCH, steps=steps)
             data[f"hot_{side}"] = reader.call("stop")
     return data
 
@@ -153,10 +139,8 @@ def report_disk(data: dict[str, Any]) -> str:
             at_least(ratio, 3, "x") if draw == "zipf" else f"{number(ratio)}x",
         ]
 
-    usage, hot = (
-        data["usage"],
-        [" / ".join(map(number, data[f"hot_{side}"])) + " ms" for side in ("memory", "disk")],
-    )
+    usage = data["usage"]
+    hot = [" / ".join(map(number, data[f"hot_{side}"])) + " ms" for side in ("memory", "disk")]
     header = [
         "Keys",
         "Cold rows",
@@ -189,10 +173,9 @@ def report_disk(data: dict[str, Any]) -> str:
 
 def measure_threads(settings: Any) -> dict[str, Any]:
     cores = len(os.sched_getaffinity(0))
-    shape, data = (
-        {"rows": ROWS // settings.shrink, "dim": 64, "optimizer": "adam"},
-        {"large": {}, "small": {}, "alone": {}},
-    )
+    shape = {"rows": ROWS // settings.shrink, "dim": 64, "optimizer": "adam"}
+    data = {"large": {}, "small": {}, "alone": {}}
+    small = {"draw": "uniform", "count": SMALL, "steps": 400, "untimed": 100}
     large = {"draw": "uniform", "count": LARGE, "steps": 5}
     for _ in range(settings.rounds):
         with ExitStack() as stack:
@@ -200,15 +183,7 @@ def measure_threads(settings: Any) -> dict[str, Any]:
             for job, threads in zip(jobs.values(), (1, cores), strict=True):
                 job.call("launch", **shape, flags=[f"--threads={threads}"])
             _take_turns(jobs, _turn_count(settings, 10), data["large"], **large)
-            _take_turns(
-                jobs,
-                _turn_count(settings, 10),
-                data["small"],
-                draw="uniform",
-                count=SMALL,
-                steps=400,
-                untimed=100,
-            )
+            _take_turns(jobs, _turn_count(settings, 10), data["small"], **small)
     with ExitStack() as stack:
         jobs = {side: _job(stack, "served:Alone") for side in ("one", "all")}
         for job, threads in zip(jobs.values(), (1, cores), strict=True):

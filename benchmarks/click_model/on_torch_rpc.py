@@ -12,8 +12,8 @@ import torch
 from torch.distributed import autograd, rpc
 from torch.distributed.optim import DistributedOptimizer
 
-from benchmarks.click_model import LAYOUTS
-from benchmarks.click_model_load import Batch, Train, batches, plain_embeddings, timed
+from benchmarks.click_model.load import Batch, Train, batches, plain_embeddings, timed
+from benchmarks.click_model.section import LAYOUTS
 from benchmarks.contenders import CONTENDERS
 from benchmarks.contenders.torch_rpc import join
 from examples.click_model import ADAGRAD, ClickModel, log_loss

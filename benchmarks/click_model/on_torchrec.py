@@ -12,8 +12,8 @@ from pathlib import Path
 import torch
 from torch import distributed, nn
 
-from benchmarks.click_model import LAYOUTS
-from benchmarks.click_model_load import BATCH_ROWS, Batch, Train, batches, first_rows, timed
+from benchmarks.click_model.load import BATCH_ROWS, Batch, Train, batches, first_rows, timed
+from benchmarks.click_model.section import LAYOUTS
 from examples.click_model import ADAGRAD, DIM, FIELDS, ClickModel, log_loss
 
 RANKS = 2

@@ -30,17 +30,7 @@ def install_torchrec() -> Path | None:
     wanted, folder = ROOT / "tests" / "torch" / "torchrec.txt", SCRATCH / "torchrec"
     if not (ready := folder / "ready").exists() or ready.read_text() != wanted.read_text():
         print(f"Installing TorchRec into {folder}", file=sys.stderr)
-        install = [
-            sys.executable,
-            "-m",
-            "pip",
-            "install",
-            "--quiet",
-            "--no-deps",
-            "--upgrade",
-            "--target",
-            folder,
-        ]
+        install = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--upgrade", "--target", folder]
         if subprocess.run([*install, "-r", wanted], timeout=INSTALL_TIMEOUT_S).returncode:
             print("Skipping TorchRec: it cannot be installed here", file=sys.stderr)
             return None
@@ -50,10 +40,12 @@ def install_torchrec() -> Path | None:
 
 def measure(settings: Any) -> Timings:
     # A job for each system, since PyTorch RPC's threads spin even when idle.
-    jobs = [("click_model_psrpc:measure", {"lanes": settings.lanes})]
-    jobs += [("click_model_rpc:measure", {"name": name}) for name in PEERS if name in settings.contenders]
+    jobs = [("click_model.on_psrpc:measure", {"lanes": settings.lanes})]
+    jobs += [
+        ("click_model.on_torch_rpc:measure", {"name": name}) for name in PEERS if name in settings.contenders
+    ]
     if len(jobs) == 1 + len(PEERS) and (packages := install_torchrec()):
-        jobs.append(("click_model_torchrec:measure", {"packages": str(packages)}))
+        jobs.append(("click_model.on_torchrec:measure", {"packages": str(packages)}))
     steps = math.ceil(STEPS_PER_SECOND * settings.seconds)
     timings: Timings = {}
     for index in range(settings.rounds):

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 
 import psrpc.torch
-from benchmarks.click_model import LAYOUTS, VARIANTS
-from benchmarks.click_model_load import Batch, Train, batches, first_rows, plain_embeddings, timed
+from benchmarks.click_model.load import Batch, Train, batches, first_rows, plain_embeddings, timed
+from benchmarks.click_model.section import LAYOUTS, VARIANTS
 from examples.click_model import ADAGRAD, FIELDS, ClickModel, ServedEmbeddings, log_loss
 
 

@@ -1,0 +1,1 @@
+"""One PyTorch model, trained on each system. Start at `section.py`."""
