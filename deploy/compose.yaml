@@ -207,7 +207,7 @@ services:
       server: {condition: service_healthy}
       worker: {condition: service_healthy}
 
-  # The serving tier is a second cluster. It shares only the checkpoints with the first, and cannot write to them.
+  # The follower is a second cluster. It shares only the checkpoints with the first, and cannot write to them.
   follower:
     <<: *container
     profiles: [serving]
@@ -251,7 +251,7 @@ services:
     restart: unless-stopped
     stop_grace_period: 10m  # Time to hand its shards over.
 
-  # A client of the serving tier, with only the read token: docker compose run --rm reader status
+  # A client of the follower, with only the read token: docker compose run --rm reader status
   reader:
     <<: *container
     profiles: [tools]

@@ -65,6 +65,7 @@ spec:
     metadata:
       labels: {app.kubernetes.io/name: psrpc-etcd}
     spec:
+      terminationGracePeriodSeconds: 60
       shareProcessNamespace: true
       automountServiceAccountToken: false
       enableServiceLinks: false
@@ -112,6 +113,10 @@ spec:
             - {name: client, containerPort: 2379}
             - {name: peer, containerPort: 2380}
             - {name: metrics, containerPort: 2381}
+          # If all pods stop at once, the last checkpoint still needs etcd. Needs Kubernetes 1.30.
+          lifecycle:
+            preStop:
+              sleep: {seconds: 30}
           # A member is live without the others, and ready only with one of them.
           startupProbe:
             tcpSocket: {port: peer}

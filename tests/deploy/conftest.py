@@ -1,4 +1,4 @@
-"""The real runs' fixtures. docs/compose.md and docs/kubernetes.md describe the TEST_* variables."""
+"""The real runs' fixtures. README.md describes the TEST_* variables."""
 
 import os
 import secrets
@@ -63,4 +63,4 @@ def kubectl(context, images, tmp_path):
         print(namespace("get", "pods,pvc", "-o", "wide"), namespace("events", "--types=Warning"))
         print(namespace("logs", "-l", "app.kubernetes.io/name", "--prefix", "--ignore-errors", "--tail=60"))
     finally:
-        namespace("delete", "namespace", name, "--timeout=600s")
+        namespace.remove()

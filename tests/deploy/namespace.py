@@ -1,6 +1,5 @@
 """deploy/kubernetes and its overlay in a namespace of a test's own."""
 
-import copy
 import json
 import secrets
 import shutil
@@ -15,6 +14,7 @@ FIND = (
     "import psutil; "
     "print(*(p.pid for p in psutil.process_iter(['cmdline'], []) if p.info['cmdline'][-1:] == [{!r}]))"
 )
+EMPTY = "find /data -mindepth 1 -maxdepth 1 -user 10001 -exec rm -rf {} +"
 
 
 class Namespace:
@@ -31,7 +31,7 @@ class Namespace:
                 if images.get(image["name"]):
                     image["newName"], image["newTag"] = images[image["name"]].rsplit(":", 1)
             path.write_text(yaml.safe_dump(kustomization))
-        nodes = json.loads(self("get", "nodes", "-o", "json"))["items"]
+        nodes = self._list("nodes")
         self.zones = {node["metadata"]["name"]: node["metadata"]["labels"].get(ZONE) for node in nodes}
         self.has_zones = len(set(self.zones.values()) - {None}) >= 3
 
@@ -56,8 +56,7 @@ class Namespace:
 
     def pods(self, component, app="psrpc"):
         labels = f"app.kubernetes.io/name={app},app.kubernetes.io/component={component}"
-        found = self("get", "pods", "-l", labels, "-o", "json")
-        return {pod["metadata"]["name"]: pod for pod in json.loads(found)["items"]}
+        return {pod["metadata"]["name"]: pod for pod in self._list("pods", "-l", labels)}
 
     def incarnations(self):
         return {pod["metadata"]["uid"] for pod in self.pods("server").values()}
@@ -111,27 +110,85 @@ class Namespace:
         assert metrics["workers"] and all("psrpc-worker-" in name for name in metrics["workers"])
 
     def start_script(self, name, script, *arguments, is_reader=False):
-        """Run it in a pod like the example Job's, changed for a reader as the docs say."""
-        (job,) = self.render("kubernetes/train")
-        pod = copy.deepcopy(job["spec"]["template"]) | {"apiVersion": "v1", "kind": "Pod"}
-        pod["metadata"]["name"] = name
-        pod["spec"]["containers"][0].update(
-            command=["python", "-c", script.read_text()], args=list(arguments)
-        )
+        """Returns a function that reads its log. A reader's pod is changed as the docs say."""
+        pod = self._client_pod(name, "python", "-c", script.read_text(), *arguments)
         if is_reader:
             text = yaml.safe_dump(pod).replace("psrpc-scheduler:7400", "psrpc-follower:7400")
             pod = yaml.safe_load(
                 text.replace("psrpc-token", "psrpc-read-token").replace("psrpc/client", "psrpc/reader")
             )
         self.apply([pod])
-        until(
-            f"{name} to start",
-            lambda: self("get", "pod", name, "-o", "jsonpath={.status.phase}") != "Pending",
-        )
+        until(f"{name} to start", lambda: self._phase(name) != "Pending")
         return lambda: self("logs", name, "--tail=200")
 
     def run_script(self, name, script, *arguments):
-        read_log = self.start_script(name, script, *arguments)
-        until(name, lambda: self("get", "pod", name, "-o", "jsonpath={.status.phase}") != "Running")
-        assert self("get", "pod", name, "-o", "jsonpath={.status.phase}") == "Succeeded", read_log()
-        return read_log()
+        self.start_script(name, script, *arguments)
+        return self._succeeds(name)
+
+    def recycle_volumes(self):
+        """Kubernetes never gives out a hand-made volume twice, and a small cluster has only a few."""
+        claims = {claim["metadata"]["uid"] for claim in self._list("pvc")}
+        used = {
+            volume["metadata"]["name"]: volume["spec"]
+            for volume in self._list("pv")
+            if (claim := volume["spec"].get("claimRef", {})).get("namespace") == self.name
+            and claim.get("uid") not in claims
+            and volume["spec"]["persistentVolumeReclaimPolicy"] == "Retain"
+            and "pv.kubernetes.io/provisioned-by" not in volume["metadata"].get("annotations", {})
+        }
+        for name, spec in used.items():
+            self._start_emptying(name, spec)
+        for name in used:
+            self._succeeds(f"empty-{name}")
+        if used:
+            self("delete", *(f"{kind}/empty-{name}" for kind in ("pod", "pvc") for name in used))
+        for name in used:
+            self._reserve(name, None)
+
+    def remove(self):
+        try:
+            self("delete", "statefulsets,deployments,jobs", "--all")
+            self("delete", "pods", "--all", "--now")  # No last checkpoint is needed.
+            self("delete", "pvc", "--all")
+            self.recycle_volumes()
+        finally:
+            self("delete", "namespace", self.name, "--timeout=600s")
+
+    def _start_emptying(self, volume, spec):
+        name = f"empty-{volume}"
+        self._reserve(volume, {"name": name, "uid": None, "resourceVersion": None})
+        claim = {"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": {"name": name}}
+        claim["spec"] = {
+            "volumeName": volume,
+            "storageClassName": spec.get("storageClassName", ""),
+            "accessModes": spec["accessModes"],
+            "resources": {"requests": spec["capacity"]},
+        }
+        pod = self._client_pod(name, "sh", "-c", EMPTY)
+        pod["spec"]["volumes"] = [{"name": "data", "persistentVolumeClaim": {"claimName": name}}]
+        pod["spec"]["containers"][0]["volumeMounts"] = [{"name": "data", "mountPath": "/data"}]
+        self.apply([claim, pod])
+
+    def _reserve(self, volume, claim):
+        self("patch", "pv", volume, "--type=merge", "--patch", json.dumps({"spec": {"claimRef": claim}}))
+
+    def _client_pod(self, name, *command):
+        """A pod like the example Job's."""
+        (job,) = self.render("kubernetes/train")
+        pod = job["spec"]["template"] | {"apiVersion": "v1", "kind": "Pod"}
+        pod["metadata"]["name"] = name
+        pod["spec"]["containers"][0].update(command=list(command), args=[])
+        return pod
+
+    def _list(self, *selection):
+        return json.loads(self("get", *selection, "-o", "json"))["items"]
+
+    def _phase(self, pod):
+        return self("get", "pod", pod, "-o", "jsonpath={.status.phase}")
+
+    def _succeeds(self, pod):
+        """Returns its log."""
+        until(f"{pod} to end", lambda: self._phase(pod) in ("Succeeded", "Failed"))
+        log = self("logs", pod, "--tail=200")
+        assert self._phase(pod) == "Succeeded", log
+        return log

@@ -33,17 +33,18 @@ class Project:
     def settles(self, servers, workers=2):
         def settled():
             status = self.status()
-            return status["healthy"] and (len(status["servers"]), len(status["workers"])) == (
-                servers,
-                workers,
-            )
+            counts = len(status["servers"]), len(status["workers"])
+            return status["healthy"] and counts == (servers, workers)
 
         until(f"a healthy cluster of {servers} servers and {workers} workers", settled)
+
+    def metrics_of(self, model):
+        return json.loads(self.python("client", "-c", f"print(open('/models/{model}/metrics.json').read())"))
 
     def trains_the_demo(self):
         """One command builds the image, starts the cluster and trains."""
         self("run", "--rm", "-T", "demo", timeout_s=2400)
-        metrics = json.loads(self.python("client", "-c", "print(open('/models/demo/metrics.json').read())"))
+        metrics = self.metrics_of("demo")
         assert metrics["test"]["auc"] > 0.7
         # So it was these containers that trained, and not a cluster of the demo's own.
         assert set() < metrics["workers"].keys() <= {worker["name"] for worker in self.status()["workers"]}
@@ -70,6 +71,10 @@ class Project:
         self("--profile", "*", "down", "--volumes")
         if run("docker", "images", "--quiet", self.name):
             run("docker", "rmi", "--no-prune", f"{self.name}:local")  # The layers speed up the next run.
+
+
+def inspect(container, template):
+    return run("docker", "inspect", "--format", template, container).strip()
 
 
 def logs(container):

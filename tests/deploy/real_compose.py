@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests.deploy.project import logs
+from tests.deploy.project import inspect, logs
 from tests.deploy.real import (
     CANNOT_WRITE_CHECKPOINTS,
     COMPILED_SINCE_START,
@@ -88,17 +88,16 @@ def training_survives_a_killed_server(compose):
     options = ["--test", "test.csv", "--epochs", str(EPOCHS), "--validation", "0", "--out", "/models/killed"]
     job = compose.start("train", "client", "train", "train.csv", *options)
     victim = compose.containers("server")[0]
-
-    def running():
-        return run("docker", "inspect", "--format", "{{.State.Running}}", job) == "true\n"
-
     wait_for_line(job, "Epoch 1")
     run("docker", "kill", victim)
-    assert running() and f"Epoch {EPOCHS}" not in logs(job), f"the job was over before the kill:\n{logs(job)}"
+    is_running = inspect(job, "{{.State.Running}}") == "true"
+    assert is_running and f"Epoch {EPOCHS}" not in logs(job), (
+        f"the job was over before the kill:\n{logs(job)}"
+    )
     assert run("docker", "wait", job) == "0\n", logs(job)
     run("docker", "rm", job)
 
-    metrics = json.loads(compose.python("client", "-c", "print(open('/models/killed/metrics.json').read())"))
+    metrics = compose.metrics_of("killed")
     print(f"log-loss {metrics['test']['logloss']:.4f}; the true probabilities give {best_logloss:.4f}")
     assert metrics["examples"] == TRAIN_ROWS * EPOCHS
     assert metrics["test"]["logloss"] < best_logloss + 0.02

@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 
-from tests.deploy.project import logs
+from tests.deploy.project import inspect, logs
 from tests.deploy.real import READ_METRICS, ROOT, goes_on_without, leader_of, leads_etcd, run, until
 
 pytestmark = pytest.mark.timeout(3600)
@@ -63,7 +63,7 @@ def schedulers(compose):
     """Their containers, by host."""
     host = "{{range .NetworkSettings.Networks}}{{.IPAddress}}{{end}}"
     containers = compose.containers("scheduler") + compose.containers("scheduler-ha")
-    return {run("docker", "inspect", "--format", host, each).strip(): each for each in containers}
+    return {inspect(each, host): each for each in containers}
 
 
 def members(compose):
@@ -71,14 +71,12 @@ def members(compose):
 
 
 def is_whole(compose):
-    for member in members(compose):
-        until("etcd", partial(is_healthy, member))
+    until(
+        "etcd",
+        lambda: all(inspect(each, "{{.State.Health.Status}}") == "healthy" for each in members(compose)),
+    )
     compose.settles(servers=3)
     until("three schedulers", lambda: len(compose.status()["schedulers"]) == 3)
-
-
-def is_healthy(container):
-    return run("docker", "inspect", "--format", "{{.State.Health.Status}}", container) == "healthy\n"
 
 
 def the_profile_alone_starts_no_second_cluster(compose):

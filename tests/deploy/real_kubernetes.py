@@ -1,4 +1,4 @@
-"""`make test-kubernetes`: deploy/kubernetes on a real cluster. docs/kubernetes.md has the variables."""
+"""`make test-kubernetes`: deploy/kubernetes on a real cluster."""
 
 import secrets
 
@@ -106,6 +106,8 @@ def change_the_token(kubectl):
     def hand_out(tokens):
         kubectl.token_file.write_text(tokens)
         kubectl.apply([each for each in kubectl.render("kubernetes") if each["kind"] == "Secret"])
+        # A change to a pod has the kubelet refresh its files now, and not a minute later.
+        kubectl("annotate", "pods", *pods, "--overwrite", f"tokens={len(tokens.split())}")
         until(
             "every pod to have the file",
             lambda: all(kubectl("exec", pod, "--", "cat", "/run/psrpc/token") == tokens for pod in pods),
@@ -148,9 +150,7 @@ def the_serving_tier_follows_and_outlives_the_trainers(kubectl):
     kubectl("set", "env", SCHEDULERS, *saves)
     kubectl.settles(servers=3)
     kubectl("exec", "deployment/psrpc-worker", "--", "psrpc", "checkpoint", "first")
-    kubectl(
-        "scale", "deployment/psrpc-worker", "--replicas=0"
-    )  # On a small node, the tier needs their share of it.
+    kubectl("scale", "deployment/psrpc-worker", "--replicas=0")  # Makes room on a small node.
     kubectl.apply(kubectl.render("kubernetes/serving"))
     settles()
     reader = Reader(kubectl.start_script("reader", FRESH, "read", is_reader=True))

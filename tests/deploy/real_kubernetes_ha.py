@@ -1,4 +1,4 @@
-"""`make test-kubernetes`: deploy/kubernetes-ha on a real cluster. docs/kubernetes.md has the variables."""
+"""`make test-kubernetes`: deploy/kubernetes-ha on a real cluster."""
 
 import contextlib
 import json
@@ -34,7 +34,7 @@ def test_a_running_cluster_moves_to_etcd_and_survives_the_loss_of_a_zone(kubectl
         is_whole(kubectl)
         load.goes_on()
     kubectl("exec", "load", "--", "touch", "/tmp/stop")
-    load.ends_exact()
+    stopping_every_pod_at_once_loses_nothing(kubectl, load.ends_exact())
 
 
 def test_a_new_cluster_trains(kubectl):
@@ -92,6 +92,7 @@ def move_to_etcd(kubectl, load):
     kubectl.apply(kubectl.render("kubernetes-ha"))
     kubectl("rollout", "status", SCHEDULERS, "--timeout=600s")
     kubectl("delete", "pvc", "state-psrpc-scheduler-0", "--timeout=600s")
+    kubectl.recycle_volumes()
 
 
 def choose_victims(kubectl, scheduler):
@@ -191,9 +192,8 @@ def replace_a_member_s_volume(kubectl, load):
         return {member.get("name"): f"{member['ID']:x}" for member in members}
 
     def is_added():
-        with contextlib.suppress(
-            AssertionError
-        ):  # etcd refuses until the others have been connected for 5 s.
+        # etcd refuses until the others have been connected for 5 s.
+        with contextlib.suppress(AssertionError):
             return etcdctl("member", "add", lost, f"--peer-urls=http://{lost}.psrpc-etcd:2380")
 
     old = ids()[lost]
@@ -202,3 +202,14 @@ def replace_a_member_s_volume(kubectl, load):
     until("etcd to take a member", is_added)
     kubectl("delete", f"pvc/data-{lost}", f"pod/{lost}", "--timeout=600s")
     until("the member to join", lambda: ids().get(lost, old) != old)
+
+
+def stopping_every_pod_at_once_loses_nothing(kubectl, rounds):
+    print("stop etcd, the schedulers and the servers at once")
+    kubectl("scale", "statefulsets", "--all", "--replicas=0")
+    until(
+        "their pods to stop", lambda: not kubectl("get", "pods", "-l", "statefulset.kubernetes.io/pod-name")
+    )
+    kubectl("scale", "statefulsets", "--all", "--replicas=3")
+    is_whole(kubectl)
+    assert kubectl.run_script("check", LOAD, "check", str(rounds)) == "exact\n"

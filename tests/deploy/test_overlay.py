@@ -8,7 +8,6 @@ from tests.deploy.namespace import ZONE
 from tests.deploy.real import ROOT
 from tests.deploy.test_manifests import (
     COMPOSE,
-    OLDEST_KUBERNETES,
     PODS,
     check_command,
     container_of,
@@ -16,6 +15,7 @@ from tests.deploy.test_manifests import (
     selected_by,
 )
 
+OLDEST_KUBERNETES = "1.30"
 OVERLAY = ROOT / "deploy/kubernetes-ha"
 KUSTOMIZATION = yaml.safe_load((OVERLAY / "kustomization.yaml").read_text())
 
@@ -79,6 +79,11 @@ def test_schedulers_and_members_know_every_member():
     ]
     peers = [f"{name}=http://{host}:2380" for name, host in hosts.items()]
     assert settings_of("psrpc-etcd")["ETCD_INITIAL_CLUSTER"].split(",") == peers
+
+
+def test_etcd_waits_before_it_stops_and_then_has_time_to():
+    wait_s = ETCD["spec"]["containers"][0]["lifecycle"]["preStop"]["sleep"]["seconds"]
+    assert 0 < wait_s < ETCD["spec"]["terminationGracePeriodSeconds"]
 
 
 def test_only_schedulers_reach_etcd():

@@ -83,7 +83,7 @@ spec:
             timeoutSeconds: 5
           resources:
             requests: {cpu: 100m, memory: 256Mi}
-            limits: {memory: 3Gi} # It may hold 2 GiB of the files that are saved with checkpoints.
+            limits: {memory: 3Gi}  # It may hold 2 GiB of the files that are saved with checkpoints.
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
