@@ -16,7 +16,7 @@ from psrpc.transport.grpc.rpc import MAX_MESSAGE_BYTES, translate
 from psrpc.v1 import command_pb2 as pb
 from psrpc.v1.worker_pb2_grpc import WorkerStub
 
-MAX_TIMEOUT_S = 7 * 86_400
+DEFAULT_TIMEOUT_S, MAX_TIMEOUT_S = 60, 7 * 86_400
 Run = Callable[[pb.RunCommandRequest], Awaitable[pb.RunCommandResponse]]
 
 
@@ -33,10 +33,8 @@ class Commands:
                 f"a command has at most {handlers.MAX_BODY_BYTES} bytes, and a timeout_s up to {MAX_TIMEOUT_S}"
             )
         response = pb.SendCommandResponse()
-        command, timeout_s = (
-            pb.RunCommandRequest(name=request.name, body=request.body),
-            request.timeout_s or 60,
-        )
+        command = pb.RunCommandRequest(name=request.name, body=request.body)
+        timeout_s = request.timeout_s or DEFAULT_TIMEOUT_S
         room = MAX_MESSAGE_BYTES // 2
 
         async def ask(role: str, run: Run, reply: pb.CommandReply) -> None:

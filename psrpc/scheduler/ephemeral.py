@@ -77,9 +77,8 @@ class TrackedJob:
             for rank in set(range(workers)) - earlier.keys():
                 sessions.excuse(self._name, rank, workers)
             await StateShell(state).until(self._group, RETRY_S)
-        await state.until(
-            lambda: state.view.epoch
-        )  # A server that had not joined would never hear of the end.
+        # A server that had not joined would never hear of the end.
+        await state.until(lambda: state.view.epoch)
 
     def _group(self) -> common_pb2.Group | None:
         return next((group for group in self._state.view.groups if group.name == self._name), None)

@@ -11,8 +11,8 @@ from psrpc.scheduler.job_pass import Excuse, Pass, Worker
 from psrpc.v1 import job_pb2 as pb
 
 MAX_WORKERS = 4096
-# Each costs every worker a shuffle buffer.
 MAX_PASSES = 8
+"""Each costs every worker a shuffle buffer."""
 _QUEUED_EVENTS = 64
 
 log = logging.getLogger(__name__)

@@ -32,9 +32,8 @@ class Pace:
         most_s = min(MAX_PAUSE_S, self._waiting * MAX_PAUSE_EACH_S)
         self._round, self._waiting = None, 0
         begun.set()
-        asyncio.get_running_loop().call_soon(
-            self._end, time.monotonic(), most_s
-        )  # Behind the tasks just woken.
+        # It runs after the tasks that have just been woken.
+        asyncio.get_running_loop().call_soon(self._end, time.monotonic(), most_s)
 
     def _end(self, began_s: float, most_s: float) -> None:
         now_s = time.monotonic()

@@ -30,7 +30,7 @@ from psrpc.scheduler.state_file import StateFile
 from psrpc.scheduler.status import Statuses, describe_briefly, describe_cluster
 from psrpc.transport.grpc.rpc import listen, streaming, unary
 from psrpc.transport.security import Security
-from psrpc.v1 import command_pb2, common_pb2
+from psrpc.v1 import common_pb2
 from psrpc.v1 import scheduler_pb2 as pb
 from psrpc.v1.scheduler_pb2_grpc import add_SchedulerServicer_to_server
 
@@ -71,13 +71,11 @@ class Servicer:
         self.OpenTable, self.DropTable = call(clients.open_table), call(clients.drop_table, writes=True)
         self.FindTables = call(clients.find_tables)
         self.Barrier, self.GetStatus = call(self._barrier), call(self._get_status)
-        self.SendCommand = call(self._send_command)
+        self.SendCommand = call(lambda request, _: self.commands.send(request))
         self.Drain = call(servers.drain, outlives_restores=True)
         saves = CheckpointCalls(state, self.checkpoints)
-        self.SaveCheckpoint, self.Save = (
-            call(saves.save_checkpoint, writes=True),
-            call(saves.save, writes=True),
-        )
+        self.SaveCheckpoint = call(saves.save_checkpoint, writes=True)
+        self.Save = call(saves.save, writes=True)
         self.RestoreCheckpoint = call(saves.restore_checkpoint, writes=True, outlives_restores=True)
         self.Restore = call(saves.restore, writes=True, outlives_restores=True, kind=streaming)
         # These name their cluster or their incarnation in the request.
@@ -136,11 +134,6 @@ class Servicer:
     async def _barrier(self, request: pb.BarrierRequest, caller: Caller) -> pb.BarrierResponse:
         with self.meter.in_barrier(request.session):
             return await self._clients.barrier(request, caller)
-
-    async def _send_command(
-        self, request: command_pb2.SendCommandRequest, _: Caller
-    ) -> command_pb2.SendCommandResponse:
-        return await self.commands.send(request)
 
     def _excuse(self, group: str, rank: int, workers: int) -> None:
         self.state.cluster.clients.excuse(group, rank, workers)

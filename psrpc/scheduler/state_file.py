@@ -61,7 +61,8 @@ class StateFile(StateStore):
         return [data for data, _, _ in rows]
 
     def _append(self, record: bytes) -> None:
-        self._write(self._changes + 2, record, *[f"PRAGMA user_version = {FORMAT}"] * (not self._changes))
+        first = [] if self._changes else [f"PRAGMA user_version = {FORMAT}"]
+        self._write(self._changes + 2, record, *first)
         self._changes += 1
 
     def _replace(self, record: bytes) -> None:

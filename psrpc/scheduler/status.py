@@ -49,10 +49,8 @@ def problems(state: State) -> list[str]:
 
 def describe_briefly(state: State, session: int) -> pb.GetStatusResponse:
     state.flush()
-    view, clients = (
-        common_pb2.View(cluster_id=state.view.cluster_id, version=state.view.version),
-        state.cluster.clients,
-    )
+    clients = state.cluster.clients
+    view = common_pb2.View(cluster_id=state.view.cluster_id, version=state.view.version)
     if session and (group := clients.group(clients.session(session).group)):
         view.groups.append(group)
     return pb.GetStatusResponse(view=view)

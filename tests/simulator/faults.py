@@ -267,10 +267,8 @@ class Operator(HalfDeadFaults, Process):
 
     def _await_step(self, last, faults):
         """Saves and restores take long, and every fault would come before their first step."""
-        world, is_next_harmful = (
-            self.world,
-            faults and faults[0] not in ("save", "restore", *INCREMENT_EVENTS),
-        )
+        world = self.world
+        is_next_harmful = faults and faults[0] not in ("save", "restore", *INCREMENT_EVENTS)
 
         def is_reached():
             is_loading = last == "restore_tables" and is_next_harmful and self._is_loading()

@@ -256,7 +256,7 @@ PLANTED = {
         patch.object(checkpoints, "SILENCE_S", 0), "could all come back", chains("pause_server")
     ),
     "no duplicate detection": Planted(
-        patch.object(Dedup, "unseen", lambda marks, session, sequence, shards: shards),
+        patch.object(Dedup, "unseen", lambda dedup, session, sequence, shards: shards),
         "applied twice",
         _ledger(**_LOSSY),
     ),
@@ -268,7 +268,7 @@ PLANTED = {
         "lacks",
         _ledger(faults=["crash_server"], replicas=2, servers=2, workers=3, loss=0.2, resend=ResendPolicy()),
     ),
-    "marks left behind in a move": Planted(
+    "dedup records left behind in a move": Planted(
         patch.object(Dedup, "export", lambda *_: None), "applied twice", _ledger(**_LOSSY | _JOINS)
     ),
     "held pushes left behind in a move": Planted(
@@ -280,11 +280,11 @@ PLANTED = {
         _ledger(faults=["join"], replicas=3, servers=2, workers=3, phases=2),
     ),
     "refusals forgotten early": Planted(
-        patch.object(Dedup, "settle", lambda marks, session, _: marks._refusals.pop(session, None)),
+        patch.object(Dedup, "settle", lambda dedup, session, _: dedup._refusals.pop(session, None)),
         "lacks",
         _ledger(**_LOSSY | {"faults": ["squeeze_memory"] * 3}),
     ),
-    "marks kept for ended sessions": Planted(
+    "dedup records kept for ended sessions": Planted(
         patch.object(Dedup, "keep_only", lambda *_: None), "outlived", _ledger(faults=[])
     ),
     "staleness one too high": Planted(

@@ -284,7 +284,7 @@ class Simulation:
 
     def _check_nothing_is_left(self):
         for each in self._nodes():
-            assert not len(each.replica.dedup), "marks outlived their session"
+            assert not len(each.replica.dedup), "dedup records outlived their session"
             assert not each.finished_moves()
             for table in each.replica.tables.values():
                 assert not table.rounds.nbytes, "writes are held for a round that will never close"

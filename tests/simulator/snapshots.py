@@ -1,6 +1,7 @@
 """Checks that a checkpoint equals a state that the guarantees allow."""
 
 from collections import Counter
+from functools import partial
 
 import numpy as np
 
@@ -20,16 +21,7 @@ def check_snapshot(saved, history, world):
             era = eras_during(world.eras[table_id], saved.started_s, saved.started_s)[0]
             writes = [record for record in records if record.kind != PULL]
             if spec.consistency != "sync":
-                _check_ledger(
-                    spec,
-                    writes,
-                    rows,
-                    saved,
-                    lambda write: write.finished_s < saved.started_s,
-                    None,
-                    where,
-                    era,
-                )
+                _check_ledger(spec, writes, rows, saved, partial(_is_before, saved), None, where, era)
             else:
                 _check_rounds(spec, records, writes, rows, saved, world.plan.workers, where, era)
     for ids in world.ragged_ids:
@@ -38,9 +30,13 @@ def check_snapshot(saved, history, world):
             assert parts[0] == parts[1], f"a value of {RAGGED[0].name!r} is torn in {saved.url}"
 
 
+def _is_before(saved, record):
+    return record.finished_s < saved.started_s
+
+
 def _check_rounds(spec, records, writes, rows, saved, workers, where, era):
     """There is one round, no earlier than any that was complete before the save, at which every shard is cut."""
-    done = [each for each in records if each.succeeded and each.clock and each.finished_s < saved.started_s]
+    done = [each for each in records if each.succeeded and each.clock and _is_before(saved, each)]
     pushed = Counter(clock for clock, _ in {(each.clock, each.rank) for each in done if each.kind == PUSH})
     complete = [clock for clock, count in pushed.items() if count == workers]
     complete += [each.clock for each in done if each.kind == PULL and each.keys]
@@ -52,7 +48,7 @@ def _check_rounds(spec, records, writes, rows, saved, workers, where, era):
                 return reference.check_cut(spec, workers, records, rows, cut, where, era)
 
             def is_due(write, cut=cut):
-                is_early = write.finished_s < saved.started_s
+                is_early = _is_before(saved, write)
                 if write.clock is None:
                     return is_early
                 return write.clock < cut or (write.clock == cut and (write.kind == PUSH or is_early))

@@ -24,7 +24,7 @@ from psrpc.protocol.cluster.heads import PATIENCE_S, lost_shards
 from psrpc.protocol.cluster.membership import LIVE
 from psrpc.protocol.cluster.restoring import Restore, Restored, TableRestore, clear, drop_unfinished, retrying
 from psrpc.protocol.cluster.saving import EVERYTHING, Wanted
-from psrpc.protocol.cluster.shell import SchedulerShell, reachable
+from psrpc.protocol.cluster.shell import SchedulerShell, reachable, ready_count
 from psrpc.protocol.wire import features
 from psrpc.protocol.wire.shard_map import head_routes
 from psrpc.v1 import checkpoint_pb2 as pb
@@ -74,7 +74,7 @@ class CheckpointQueue:
         Nobody has asked for a takeover, so unlike a restart it is no sign that silent servers have ended.
         """
         self.roots = list(roots)
-        """Those that servers may use."""
+        """Those that servers may use. A restore may add one, to which callers get no access."""
         self._open_roots = roots
         self.last_saved_at: float | None = None
         self.has_job_failed: Callable[[bool], bool] = lambda is_last: False
@@ -228,10 +228,8 @@ class CheckpointQueue:
         try:
             if self._directory is None or not self._is_worth_saving(is_last):
                 return ""
-            name, patience_s = (
-                catalog.automatic_name(self._shell.unix_time()),
-                LAST_PATIENCE_S if is_last else PATIENCE_S,
-            )
+            name = catalog.automatic_name(self._shell.unix_time())
+            patience_s = LAST_PATIENCE_S if is_last else PATIENCE_S
             return await self._save(name, patience_s, Wanted(self._incremental))
         finally:
             self._due_s = self._shell.now_s() + self._every_s
@@ -267,28 +265,27 @@ class CheckpointQueue:
         return Folder.within(self._open_roots, path)
 
     async def _restore(self, folder: Folder, saved: pb.Manifest) -> None:
-        restore = Restore(self._shell, folder, saved, is_tracked=bool(self._archive))
-        await self._finish(folder, saved, restore.run, restore)
+        await self._run_restore(Restore, folder, saved, None)
 
     async def _restore_tables(self, folder: Folder, saved: pb.Manifest, names: Sequence[str] | None) -> None:
-        restore = TableRestore(self._shell, folder, saved, is_tracked=bool(self._archive))
-        await self._finish(folder, saved, lambda: restore.run(names), restore)
+        await self._run_restore(TableRestore, folder, saved, names)
 
-    async def _finish(
+    async def _run_restore(
         self,
+        kind: type[Restore | TableRestore],
         folder: Folder,
         saved: pb.Manifest,
-        run: Callable[[], Awaitable[None]],
-        restore: Restore | TableRestore,
+        names: Sequence[str] | None,
     ) -> None:
         started_s = self._shell.now_s()
+        restore = kind(self._shell, folder, saved, names, is_tracked=bool(self._archive))
         # The checkpoint of --restore may lie outside the checkpoint folder, and then so do those that it builds on.
         is_increment = any(table.HasField("parent") for table in saved.tables)
         if is_increment and folder.url in self._open_roots and folder.parent.url not in self.roots:
             self.roots.append(folder.parent.url)
             self._view.version += 1  # Servers get the roots with a view.
             self._shell.publish()
-        await run()
+        await restore.run()
         if self._archive:
             self._archive.remember(restore.tips)
         log.info("restored checkpoint %s in %.1f s", folder.url, self._shell.now_s() - started_s)
@@ -357,15 +354,13 @@ class CheckpointQueue:
         def has_live_shards() -> bool:
             return bool(holders() & reachable(shell.cluster).keys())
 
-        def newcomers() -> int:
-            return len(reachable(shell.cluster).keys() & servers.eligible())
-
         def is_replaced() -> bool:
             may_wake = shell.now_s() < self._may_wake_until_s and not lost_shards(view)
             may_return = holders() & {
                 member.id for member in view.servers if member.state == LIVE or may_wake
             }
-            return not may_return and newcomers() >= (least if view.restoring else servers.first_servers)
+            needed = least if view.restoring else servers.first_servers
+            return not may_return and ready_count(shell.cluster) >= needed
 
         if not holders():  # Refuse a bad path at once, and do not keep clients waiting for nothing.
             if (folder := await shell.blocking(self._locate, path)) is None:
@@ -388,6 +383,6 @@ class CheckpointQueue:
                     log.error("the tables are lost, and there is no checkpoint in %s", self.roots[0])
                 return
             except ResourceExhaustedError as error:
-                if (least := newcomers() + 1) > servers.first_servers:
+                if (least := ready_count(shell.cluster) + 1) > servers.first_servers:
                     raise
                 log.warning("waiting for more servers: %s", error)

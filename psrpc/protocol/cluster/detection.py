@@ -30,7 +30,8 @@ KNOCK_S = 1.0
 ANSWER_S = 5.0
 """For a knock's answer, on top of its patience."""
 BLOCKED, COMPUTING, MUTE = 3, 10, 12
-"""In `Timing.half_dead_s`: how long a loop may wait, or work without a break, and a link that knocks pass stay mute."""
+"""In units of `Timing.half_dead_s`, how long a loop may be blocked, how long it may compute without a break, and
+how long a link may stay mute although knocks pass."""
 LONGEST_PROBATION_S = 600.0
 
 log = logging.getLogger(__name__)
@@ -279,7 +280,11 @@ class Detector:
             self._probations[blamed].length_s = LONGEST_PROBATION_S
 
     def _blame(self, inquiry: _Inquiry, server: int, other: int) -> tuple[object, ...]:
-        """One end of a broken link has to go, and it is the one for which this is greater."""
+        """One end of a broken link has to go, and it is the one for which this is greater.
+
+        In order: it is cut off from more other zones, or from more servers; it hears under half as many streams; it
+        has no shard's last copy; its zone's name sorts last; it joined later.
+        """
         zones = {each: zone_of(member) for each, member in self._members.items()}
         mute = [{sender, peer} for sender, stalls in self._stalls.items() for peer in stalls.links_s]
         ends = [end for link in inquiry.broken() or mute if server in link for end in link - {server, other}]

@@ -95,7 +95,8 @@ def stand(transact: Transact, me: Card, lease: int, *, may_lead: bool) -> Poll:
     for flag, text in me.differences(Card.of(found[LEADER]) if LEADER in found else me).items():
         if flag in FIXED_FLAGS:
             raise InvalidArgumentError(f"{text}; give both the same, or each cluster its own --etcd-prefix")
-    for key in [f"{SCHEDULERS}{lease:x}", *[LEADER] * may_lead]:
+    own_key = f"{SCHEDULERS}{lease:x}"
+    for key in (own_key, LEADER) if may_lead else (own_key,):
         if key not in found:
             card = json.dumps(me._asdict()).encode()
             found = transact(Transaction(reads, created={key: 0}, puts={key: card}, lease=lease))
@@ -157,7 +158,7 @@ class Term(StateStore):
             [(HEAD, "")],
             modified=unmoved,
             puts={_piece(end - 1): pieces[-1], HEAD: head},
-            deletes=[(_piece(self._first), _piece(first))] * (first > self._first),
+            deletes=[(_piece(self._first), _piece(first))] if first > self._first else [],
         )
         if (found := self._fenced(last).get(HEAD, Entry())).value != head:
             raise DeposedError("something else has changed its state in etcd")

@@ -7,10 +7,10 @@ from psrpc.errors import Error
 from psrpc.protocol.wire.failures import code_of, kind_of
 from psrpc.v1.job_pb2 import PassFailure
 
-# One task to compute and one to read meanwhile.
 HAND = 2
-# A task that has outlived this many workers is probably what kills them.
+"""How many tasks a worker holds: one to compute, and one to read meanwhile."""
 MAX_LOSSES = 3
+"""A task that has outlived this many workers is probably what kills them."""
 
 
 class Dealer:

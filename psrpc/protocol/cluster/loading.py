@@ -111,14 +111,12 @@ def check_room(
     for is_resident in capacity.MEASURES:
         for head, (allowed, server) in capacity.shares(view, specs, is_resident=is_resident).items():
             wanted = needed[to_flags(routes.get(head, 0), view.shards), int(is_resident)].sum()
-            if head in routes and (wanted > allowed or fixed > capacity.limit_of(server, is_resident)):
+            limit = capacity.limit_of(server, is_resident)
+            if head in routes and (wanted > allowed or fixed > limit):
                 held = Duties.of(view, server.incarnation).held.bit_count()
                 least = fixed + wanted * held / routes[head].bit_count()
                 flag, given = capacity.flag_of(server, is_resident)
-                room = (
-                    f" and gives room for {capacity.limit_of(server, is_resident) // 2**20:,.0f}"
-                    * server.spills
-                )
+                room = f" and gives room for {limit // 2**20:,.0f}" if server.spills else ""
                 raise ResourceExhaustedError(
                     f"{subject} needs {math.ceil(least / 2**20):,} MiB on {describe(server)}, whose {flag} is "
                     f"{given // 2**20:,} MiB{room}; add servers or raise the limit"
@@ -160,15 +158,12 @@ def _request(
     )
     for link in links:
         tables = request.links.add(path=link.path, id=link.id, shards=link.shards).tables
+        is_alike = link.shards == view.shards
         for table in link.tables:
             tables.add(
                 spec=table.spec if link is links[0] else None,
                 lr=table.lr if table.HasField("lr") else None,
                 parent=table.parent,
-                parts=[
-                    p
-                    for p in table.parts
-                    if link.shards != view.shards or (from_bitmap(p.shards) or shards) & shards
-                ],
+                parts=[p for p in table.parts if not is_alike or (from_bitmap(p.shards) or shards) & shards],
             )
     return request

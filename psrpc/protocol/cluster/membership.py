@@ -99,7 +99,7 @@ class Membership:
         self._settle_if_due(now_s)
 
     def give_up(self, member: pb.Member, witness: int, since_s: float, now_s: float) -> None:
-        """Before its timeout, since `witness` has just said that it could not reach it from `since_s` on."""
+        """Fail a server over before its timeout, because `witness` could not reach it from `since_s` on."""
         if witness in self.heard_s:
             self.heard_s[witness] = now_s
         self._doubted_s = max(self._doubted_s, since_s)
@@ -261,7 +261,7 @@ class Membership:
     def _set_layout(self, layout: Layout) -> None:
         self._layout = layout
         self._holders = {server for chain in layout for server in (*chain.servers, chain.joining)}
-        # Those that no head has reported yet, by its name for them.
+        # The moves that have yet to be reported as finished, keyed as their heads' heartbeats name them.
         self._moves = {(c.servers[0], c.since, shards): c for c, shards in layout.items() if c.since}
         self._pauses = sum(chain.paused for chain in layout)
         self._finished: set[Chain] = set()

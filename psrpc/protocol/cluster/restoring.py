@@ -24,7 +24,7 @@ from psrpc.protocol.cluster import loading
 from psrpc.protocol.cluster.changes import find
 from psrpc.protocol.cluster.heads import UNITS_AT_ONCE, cover
 from psrpc.protocol.cluster.loading import Source
-from psrpc.protocol.cluster.shell import SchedulerShell, reachable
+from psrpc.protocol.cluster.shell import SchedulerShell, reachable, ready_count
 from psrpc.protocol.cluster.state import MAX_TABLES
 from psrpc.protocol.cluster.tips import Tip, Tips
 from psrpc.protocol.shell import for_each, share_out
@@ -73,35 +73,32 @@ async def retrying(
 
 class _Restore:
     def __init__(
-        self, shell: SchedulerShell, folder: Folder, saved: pb.Manifest, *, is_tracked: bool
+        self,
+        shell: SchedulerShell,
+        folder: Folder,
+        saved: pb.Manifest,
+        names: Sequence[str] | None = None,
+        *,
+        is_tracked: bool,
     ) -> None:
-        """With `is_tracked`, later saves may build on the checkpoint."""
+        """With no `names`, it takes all the checkpoint's tables. With `is_tracked`, later saves may build on it."""
         self._shell, self._view, self._folder, self._saved = shell, shell.cluster.view, folder, saved
-        self._is_tracked = is_tracked and bool(saved.id)
+        self._names, self._is_tracked = names, is_tracked and bool(saved.id)
         self._subject = f"checkpoint {folder.url}"
         self._sources: list[Source] = []
         self.tips: Tips = {}
 
-    async def _trace(self, names: Sequence[str] | None) -> None:
-        found = [
-            [table.spec.name for table in unit] for unit in units(self._saved.tables, names, self._subject)
-        ]
-        self._sources = list(
-            map(Source, await self._shell.blocking(chain.trace, self._folder, self._saved, found))
-        )
+    async def _trace(self) -> None:
+        found = units(self._saved.tables, self._names, self._subject)
+        names = [[table.spec.name for table in unit] for unit in found]
+        chains = await self._shell.blocking(chain.trace, self._folder, self._saved, names)
+        self._sources = list(map(Source, chains))
 
     async def _load_or_abandon(self, load: Callable[[], Awaitable[None]], abandon: Callable[[], str]) -> None:
+        # A lack of room may pass too: a server holds more shards during a move, and has less room for each.
+        passing = Error, UnavailableError, DataLostError, ResourceExhaustedError
         try:
-            # Servers that hold more shards for a while, in a move, have less room for each.
-            await retrying(
-                self._shell,
-                self._folder.url,
-                load,
-                Error,
-                UnavailableError,
-                DataLostError,
-                ResourceExhaustedError,
-            )
+            await retrying(self._shell, self._folder.url, load, *passing)
         except Error as error:
             # InvalidArgumentError promises that nothing has changed.
             kind = Error if isinstance(error, ValueError) else type(error)
@@ -125,7 +122,7 @@ class Restore(_Restore):
     async def run(self) -> None:
         if len(self._saved.tables) > MAX_TABLES:
             raise ResourceExhaustedError(f"{self._subject} has over {MAX_TABLES} tables")
-        await self._trace(None)
+        await self._trace()
         await retrying(self._shell, self._folder.url, self._check, UnavailableError)
 
         def abandon() -> str:
@@ -159,12 +156,10 @@ class Restore(_Restore):
         loading.check_room(view, [table.spec for table in self._saved.tables], needed, self._subject)
 
     async def _check_parts(
-        self, needed: NDArray[np.float64], server: common_pb2.Member, request: pb.LoadPartsRequest
+        self, needed: loading.Needed, server: common_pb2.Member, request: pb.LoadPartsRequest
     ) -> None:
-        spec, counted = (
-            TableSpec.from_proto(request.table.spec),
-            await self._shell.ask(server, "LoadParts", request),
-        )
+        spec = TableSpec.from_proto(request.table.spec)
+        counted = await self._shell.ask(server, "LoadParts", request)
         for counts, size in (
             (counted.rows, both_sizes(spec, 1)),
             (counted.candidates, both_sizes(spec, 0, 1)),
@@ -187,9 +182,8 @@ class Restore(_Restore):
         shell, chains = self._shell, self._view.chains
 
         def are_holders_reachable() -> bool:
-            return {server for chain in chains for server in holders(chain)} <= reachable(
-                shell.cluster
-            ).keys()
+            live = reachable(shell.cluster)
+            return all(server in live for chain in chains for server in holders(chain))
 
         # Each attempt has new table ids, so a late write from an earlier one finds no table.
         clear(shell, restoring=self._folder.url)
@@ -217,9 +211,10 @@ class Restore(_Restore):
     def _requests(self, check_only: bool) -> Iterator[pb.LoadPartsRequest]:
         """For the tables that were saved in full."""
         for source in self._sources:
-            for table, saved in (
-                zip(source.tables, source.chain[0].tables, strict=True) if len(source.chain) == 1 else ()
-            ):
+            if len(source.chain) > 1:
+                continue
+            for table, saved in zip(source.tables, source.chain[0].tables, strict=True):
+                # A table with no parts is still loaded once, for its rate.
                 for start in range(0, len(saved.parts) or not check_only, PARTS_PER_CALL):
                     yield pb.LoadPartsRequest(
                         version=self._view.version,
@@ -239,10 +234,7 @@ class Restore(_Restore):
         cluster = self._shell.cluster
 
         def is_ready() -> bool:
-            return (
-                bool(self._view.epoch and reachable(cluster).keys() & cluster.servers.eligible())
-                and condition()
-            )
+            return bool(self._view.epoch and ready_count(cluster)) and condition()
 
         if not await self._shell.until(is_ready, WAIT_S):
             problems = "; ".join(cluster.servers.problems()) or "every server is draining"
@@ -254,9 +246,9 @@ class Restore(_Restore):
 class TableRestore(_Restore):
     """Replaces the rows of chosen tables. The tables keep their ids, so handles, groups and clocks go on."""
 
-    async def run(self, names: Sequence[str] | None) -> None:
+    async def run(self) -> None:
         shell = self._shell
-        await self._trace(names)
+        await self._trace()
         if not self._sources:
             return
         features.require(self._view, features.INCREMENTS, "restoring chosen tables")
@@ -295,17 +287,13 @@ class TableRestore(_Restore):
         return from_bitmap((await self._shell.ask(head, "GetRounds", request)).shards)
 
     def _check_definitions(self) -> None:
-        specs, cluster = (
-            [table.spec for source in self._sources for table in source.tables],
-            self._shell.cluster,
-        )
+        cluster = self._shell.cluster
+        specs = [table.spec for source in self._sources for table in source.tables]
         if len(self._view.tables) + sum(cluster.table(spec.name) is None for spec in specs) > MAX_TABLES:
             raise ResourceExhaustedError(f"a cluster has at most {MAX_TABLES} tables; drop some")
         for spec in specs:
-            live, saved = (
-                TableSpec.from_proto((cluster.table(spec.name) or pb.SavedTable(spec=spec)).spec),
-                TableSpec.from_proto(spec),
-            )
+            saved, table = TableSpec.from_proto(spec), cluster.table(spec.name)
+            live = TableSpec.from_proto(table.spec) if table else saved
             for option in (each.name for each in fields(saved)):
                 if getattr(live, option) != getattr(saved, option):
                     raise InvalidArgumentError(

@@ -146,6 +146,7 @@ class Save:
             table_id: int, companions: list[int], head: common_pb2.Member, shards: Shards
         ) -> Shards:
             nonlocal left_out
+            since = parent.baselines if parent else []
             request = pb.SavePartsRequest(
                 version=self._view.version,
                 table=table_id,
@@ -154,9 +155,7 @@ class Save:
                 path=self._folder.url,
                 prefix=f"{manifest.parts_folder(self._id)}/{next(self._calls)}",
                 call=new_call(self._shell),
-                since=[each for each in parent.baselines if from_bitmap(each.shards) & shards]
-                if parent
-                else (),
+                since=[each for each in since if from_bitmap(each.shards) & shards],
             )
             response = await self._shell.ask(head, "SaveParts", request)
             if response.passed_ceiling:

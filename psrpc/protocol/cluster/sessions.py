@@ -41,7 +41,7 @@ def _role(of_server: bool, read_only: bool) -> int:
 
 
 class _Group:
-    """A group of the view, with its indexes. Those by rank are bytes, which C searches."""
+    """A group of the view, with its indexes. Those by rank are byte arrays, which are fast to search."""
 
     def __init__(self, stored: pb.Group) -> None:
         self.stored = stored
@@ -99,9 +99,8 @@ class Sessions:
     def open(
         self, request: scheduler_pb2.OpenSessionRequest, now_s: float
     ) -> scheduler_pb2.OpenSessionResponse:
-        text = (
-            b"\xff" * request.read_only + request.nonce.encode()
-        )  # A reader's never finds a writer's session.
+        # The prefix is not valid UTF-8, so a reader's nonce never finds a writer's session.
+        text = (b"\xff" if request.read_only else b"") + request.nonce.encode()
         nonce = int.from_bytes(hashlib.sha256(text).digest()[:8]) if request.nonce else 0
         session = self._by_nonce.get(nonce) or self._add(request, nonce, now_s)
         group = self.group(session.group)
@@ -159,9 +158,8 @@ class Sessions:
         self._index(0)
 
     def tick(self, now_s: float) -> None:
-        for session_id in [
-            session for session, deadline_s in self._deadlines_s.items() if deadline_s <= now_s
-        ]:
+        late = [session for session, deadline_s in self._deadlines_s.items() if deadline_s <= now_s]
+        for session_id in late:
             self.close(session_id, FAILED)
 
     def forgive(self, pause_s: float) -> None:

@@ -1,4 +1,4 @@
-"""What saving and restoring ask of the scheduler."""
+"""What saves, restores, drains and followers ask of the scheduler."""
 
 from typing import Any, Protocol
 
@@ -24,6 +24,11 @@ def reachable(cluster: Cluster) -> dict[int, pb.Member]:
     """By id, the live servers that are connected, rather than only remembered from before a restart."""
     detached = {member.id for member in cluster.servers.detached()}
     return {m.id: m for m in cluster.view.servers if m.state == LIVE and m.id not in detached}
+
+
+def ready_count(cluster: Cluster) -> int:
+    """How many servers could take shards now."""
+    return len(reachable(cluster).keys() & cluster.servers.eligible())
 
 
 def new_call(shell: SchedulerShell) -> pb.Clock:

@@ -115,10 +115,8 @@ class Cluster:
 
     def begin_restore(self, specs: Iterable[pb.TableSpec], source: str = "") -> list[pb.Table]:
         """Mark these tables as being restored, and make those that are missing. Returns copies."""
-        tables, since = (
-            [self.table(spec.name) or self.open_table(spec) for spec in specs],
-            self.view.version + 1,
-        )
+        tables = [self.table(spec.name) or self.open_table(spec) for spec in specs]
+        since = self.view.version + 1
         for table in tables:
             self.journal.note("tables", table.id)
             table.restoring, table.source = since, source
