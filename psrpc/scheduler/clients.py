@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Callable, Sequence
 
 from psrpc.errors import InvalidArgumentError, PermissionDeniedError
 from psrpc.protocol.cluster.changes import find
+from psrpc.protocol.cluster.following import SERVED_OPTIONS
 from psrpc.protocol.cluster.sessions import late_ranks
 from psrpc.protocol.cluster.state import MAX_TABLES
 from psrpc.protocol.wire.failures import session_ended
@@ -17,15 +18,13 @@ from psrpc.scheduler.pace import Pace
 from psrpc.scheduler.preparation import Preparations
 from psrpc.scheduler.state import State
 from psrpc.scheduler.status import problems
-from psrpc.spec import TableSpec, check_count, check_name, segment_name
+from psrpc.spec import TableSpec, check_count, check_name, units
 from psrpc.v1 import common_pb2
 from psrpc.v1 import scheduler_pb2 as pb
 
 ENTRY_DELAY_PER_SERVER_S, MAX_ENTRY_DELAY_S = 0.01, 1.0
 """Servers hear of ranks that enter a barrier in batches, or each entry would cost a message for each server."""
 MAX_LISTED = 20
-_SERVED = frozenset(("name", "dim", "dtype", "init", "shape", "max_length"))
-"""The options that a follower's tables keep."""
 
 
 class Clients:
@@ -152,7 +151,7 @@ class Clients:
             )
         if self._view.following:
             asked = common_pb2.TableSpec(
-                **{f.name: value for f, value in asked.ListFields() if f.name in _SERVED}
+                **{f.name: value for f, value in asked.ListFields() if f.name in SERVED_OPTIONS}
             )
         TableSpec.from_proto(table.spec).check_matches(asked)
         self._state.flush()
@@ -174,9 +173,7 @@ class Clients:
             caller.check()
 
     def _describe_missing(self, name: str) -> str:
-        tables = self._view.tables
-        parts = {segment_name(table.spec.name, "") for table in tables if table.spec.max_length}
-        names = sorted(t.spec.name for t in tables if t.spec.name.rstrip("0123456789") not in parts)
+        names = sorted(unit[0].spec.name for unit in units(self._view.tables))
         if not names:
             return f"there is no table {name!r}, nor any other"
         matcher = difflib.SequenceMatcher(b=name)

@@ -54,6 +54,8 @@ async def test_a_follower_ignores_the_options_for_training():
     }
     desk.view.following = "folder"
     assert not (await desk.open_table("t", dim=2, **options)).table.spec.HasField("optimizer")
+    with pytest.raises(InvalidArgumentError, match="storage"):
+        await desk.open_table("t", storage="float16")
 
 
 async def test_a_follower_admits_clients_at_once_and_opens_tables_once_loaded():

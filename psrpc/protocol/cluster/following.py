@@ -17,7 +17,7 @@ from psrpc.protocol.cluster.heads import UNITS_AT_ONCE, lost_shards
 from psrpc.protocol.cluster.loading import Source
 from psrpc.protocol.cluster.membership import LIVE
 from psrpc.protocol.cluster.restoring import clear
-from psrpc.protocol.cluster.shell import SchedulerShell, reachable
+from psrpc.protocol.cluster.shell import SchedulerShell, ready_count
 from psrpc.protocol.cluster.state import MAX_TABLES
 from psrpc.protocol.shell import share_out
 from psrpc.protocol.wire.shard_map import last_holders
@@ -30,23 +30,17 @@ RETRY_S, LONGEST_RETRY_S = 1.0, 60.0
 RETURN_S = 10.0
 """How long shards wait for their last server, or for another, before the rest of the servers load them."""
 SKEW_S = 60.0
+"""A checkpoint that is dated further ahead than this shows that some clock is wrong."""
 STEPS_BACK = 16
 """If the newest is damaged at the start: how many before it to try, and then how many full ones."""
+SERVED_OPTIONS = ("name", "dim", "dtype", "init", "shape", "max_length", "storage")
+"""A follower's tables keep only these, which are all that a pull needs."""
 log = logging.getLogger(__name__)
 
 
-def served(definition: common_pb2.TableSpec) -> common_pb2.TableSpec:
-    """Only what a pull needs."""
+def _served(definition: common_pb2.TableSpec) -> common_pb2.TableSpec:
     spec = TableSpec.from_proto(definition)
-    return TableSpec(
-        spec.name,
-        spec.dim,
-        spec.dtype,
-        init=spec.init,
-        shape=spec.shape,
-        max_length=spec.max_length,
-        storage=spec.storage,
-    ).to_proto()
+    return TableSpec(**{option: getattr(spec, option) for option in SERVED_OPTIONS}).to_proto()
 
 
 class Follower:
@@ -141,7 +135,7 @@ class Follower:
     def _has_lost_shards(self) -> bool:
         view, servers, now_s = self._view, self._shell.cluster.servers, self._shell.now_s()
         live = {member.id for member in view.servers if member.state == LIVE}
-        ready = len(reachable(self._shell.cluster).keys() & servers.eligible())
+        ready = ready_count(self._shell.cluster)
         if not view.tables or not ready or all(live.intersection(each.servers) for each in view.chains):
             self._unserved_since_s = math.inf
             return False
@@ -208,5 +202,5 @@ def _trace(entries: list[Entry], held: dict[str, str]) -> list[Source]:
         found.update(*new)
         sources += map(Source, chain.trace(entry.folder, saved, new, held))
     for table in (table for source in sources for table in source.tables):
-        table.spec.CopyFrom(served(table.spec))
+        table.spec.CopyFrom(_served(table.spec))
     return sources
