@@ -50,17 +50,17 @@ class Checkpoints(CheckpointQueue):
             kind = (
                 "a follower; give --follow" if view.following else "a cluster that trains; leave out --follow"
             )
-            raise InvalidArgumentError(f"--state-dir holds the state of {kind}, or use another --state-dir")
+            raise InvalidArgumentError(f"{state.flag} holds the state of {kind}, or use another {state.flag}")
         if view.following != (url := followed.url if followed else ""):
             view.following, view.version = url, view.version + 1
         self._follower = Follower(shell, followed) if followed else None
         directory = Folder.at(settings.directory) if settings.directory else None
         # Storage that is away must not keep a scheduler from servers that still hold its tables.
-        if directory and not state.view.tables and not state.view.restoring:
+        if directory and not view.tables and not view.restoring:
             cleanup.prepare(directory)
         roots = [each.url for each in (directory, followed) if each]
         # A restore that a crash cut short comes first: the tables that it left are of no use.
-        if (first := state.view.restoring or settings.restore) and first != catalog.LATEST:
+        if (first := view.restoring or settings.restore) and first != catalog.LATEST:
             is_name = directory and NAME.fullmatch(first) and not os.path.exists(first)
             if not is_name:
                 roots.append(first := absolute(first))

@@ -13,15 +13,11 @@ from typing import Any
 
 import grpc
 
-from psrpc.errors import (
-    Error,
-    InvalidArgumentError,
-    PermissionDeniedError,
-    UnavailableError,
-)
+from psrpc.errors import Error, InvalidArgumentError, PermissionDeniedError, UnavailableError
 from psrpc.protocol.cluster.election import Entry, Transaction
 from psrpc.transport import addresses
 from psrpc.transport.grpc.rpc import CHANNEL_OPTIONS
+from psrpc.transport.secret_file import SecretFile
 
 try:
     from aetcd import rpc
@@ -198,12 +194,14 @@ class Etcd:
 
     def _read_tls_files(self) -> list[bytes | None]:
         given = self._settings
-        return [_read(path) if path else None for path in (given.ca, given.key, given.certificate)]
+        paths = {"--etcd-ca": given.ca, "--etcd-key": given.key, "--etcd-cert": given.certificate}
+        return [_read(flag, path) if path else None for flag, path in paths.items()]
 
     def _metadata(self, channel: grpc.Channel) -> tuple[tuple[str, str], ...]:
         if (token := self._token) is None:
             assert self._settings.password_file
-            password = _read(self._settings.password_file).decode("utf-8-sig", "replace").rstrip("\r\n")
+            content = _read("--etcd-password-file", self._settings.password_file)
+            password = content.decode(errors="replace").rstrip("\r\n")
             request = rpc.AuthenticateRequest(name=self._settings.user, password=password)
             # Checking a password is slow by design.
             answer = rpc.AuthStub(channel).Authenticate(
@@ -245,10 +243,5 @@ def _check_tls_files(settings: EtcdSettings) -> None:
         ) from None
 
 
-def _read(path: Path) -> bytes:
-    try:
-        return path.read_bytes()
-    except OSError as error:
-        raise InvalidArgumentError(
-            f"cannot read {path}: {error.strerror}; correct the --etcd flag that names it"
-        ) from None
+def _read(flag: str, path: Path) -> bytes:
+    return SecretFile(flag, str(path), str(path)).read()

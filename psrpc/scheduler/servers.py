@@ -186,17 +186,17 @@ class Servers:
             raise Error("the scheduler has given this server up")
 
     def _check_return(self, request: pb.RegisterServerRequest) -> None:
-        view, server = self._view, request.server
+        view, server, flag = self._view, request.server, self._state.flag
         if request.cluster_id != view.cluster_id:
             raise SessionEndedError(
                 "this server's rows belong to an earlier cluster; start the scheduler with that cluster's "
-                "--state-dir, or restart this server to discard them"
+                f"{flag}, or restart this server to discard them"
             )
         if request.version > view.version:  # Ids would be issued twice, and new pushes taken for repeats.
             self._state.fail(
                 DataLostError(
-                    f"the state in --state-dir is older than what {describe(server)} has seen; put the "
-                    "latest back, or empty the folder, restart the servers, and use --restore"
+                    f"the state in {flag} is older than what {describe(server)} has seen; put the "
+                    f"latest back, or choose a new {flag}, restart the servers, and use --restore"
                 )
             )
         if self._membership.find(server.incarnation) is None:

@@ -188,6 +188,8 @@ def _shared_flags(settings: SchedulerSettings) -> dict[str, str]:
         "--follow": saves.follow and absolute(saves.follow),
         "--checkpoint-dir": saves.directory and absolute(saves.directory),
         "--checkpoint-every": saves.every_s,
+        "--checkpoint-keep": saves.keep,
+        "--checkpoint-incremental": saves.incremental and "set",
         "--restore": saves.restore,
     }
     return {flag: str(value or "") for flag, value in flags.items()}

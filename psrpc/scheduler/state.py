@@ -59,6 +59,8 @@ class State:
         self._suspicions = cluster.servers.suspicions
         self.store = store
         self._security, self.term = security, term
+        self.flag = "--etcd-prefix" if term else "--state-dir"
+        """For messages: the one that says where the state is stored."""
         self._published = -1
         self.feed = Feed(self.view)
         self._writes = Pace(2)
@@ -203,12 +205,8 @@ class State:
         for member_id, member in self._members.items():
             if member_id not in before or before[member_id].state != member.state:
                 is_bad = member.state != pb.MEMBER_STATE_LIVE and not member.draining
-                log.log(
-                    logging.WARNING if is_bad else logging.INFO,
-                    "%s %s",
-                    describe(member),
-                    _NEWS[member.state],
-                )
+                level = logging.WARNING if is_bad else logging.INFO
+                log.log(level, "%s %s", describe(member), _NEWS[member.state])
         for member_id in before.keys() - self._members.keys():
             is_bad = before[member_id].state == pb.MEMBER_STATE_LIVE and not before[member_id].draining
             log.log(logging.WARNING if is_bad else logging.INFO, "%s has left", describe(before[member_id]))
