@@ -18,7 +18,7 @@ from psrpc.transport.grpc.rpc import translate
 from psrpc.v1 import common_pb2 as pb
 
 TIMEOUT_S = 600.0
-"""For a live server whose storage hangs. Each call does a bounded amount of work."""
+"""For a live server whose storage hangs. Each call does a limited amount of work."""
 
 
 class StateShell(AsyncioShell):

@@ -15,12 +15,15 @@ from aetcd import rpc
 
 import psrpc
 from benchmarks.etcd_cluster import Cluster, Etcd, psrpc_service
-from psrpc.protocol.cluster.election import Term, Transaction
+from psrpc.protocol.cluster.election import Card, Term, Transaction
 from psrpc.protocol.cluster.membership import MAX_SERVERS
 from psrpc.protocol.cluster.sessions import MAX_GROUPS, MAX_RANKS, MAX_SERVER_SESSIONS, MAX_SESSIONS
 from psrpc.protocol.cluster.state import MAX_TABLES
 from psrpc.scheduler import etcd as client
+from psrpc.scheduler.checkpoints import CheckpointSettings
 from psrpc.scheduler.etcd import EtcdSettings
+from psrpc.scheduler.service import SchedulerSettings
+from psrpc.scheduler.standby import _shared_flags
 from psrpc.spec import TableSpec
 from psrpc.transport.grpc.rpc import MAX_MESSAGE_BYTES
 from psrpc.v1 import common_pb2
@@ -95,6 +98,16 @@ def test_bad_settings_are_named(options, text):
         client.Etcd(EtcdSettings(prefix="/p", **options))
 
 
+def test_every_flag_that_a_takeover_would_change_is_compared():
+    def card(**saves):
+        return Card(
+            "a:1", _shared_flags(SchedulerSettings("", checkpoints=CheckpointSettings("/c", **saves)))
+        )
+
+    found = card(keep=9, incremental=True).differences(card())
+    assert list(found) == ["--checkpoint-keep", "--checkpoint-incremental"]
+
+
 def test_a_token_is_asked_for_again_once_etcd_has_forgotten_it(guarded):
     with contextlib.closing(client.Etcd(guarded[1])) as etcd:
         etcd._token = (("token", "forgotten.1"),)
@@ -116,6 +129,9 @@ def test_refusals_name_the_flag(guarded, tmp_path):
             transact(EtcdSettings(**settings | change))
     with pytest.raises(psrpc.UnavailableError, match="--etcd-cert"):
         transact(EtcdSettings(**settings | {"certificate": None, "key": None}), patience_s=1)
+    with pytest.raises(psrpc.InvalidArgumentError, match="cannot read --etcd-password-file") as refusal:
+        transact(EtcdSettings(**settings | {"password_file": Path("the-password-itself")}))
+    assert "itself" not in str(refusal.value)
 
 
 @pytest.mark.slow

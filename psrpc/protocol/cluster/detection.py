@@ -21,7 +21,7 @@ from psrpc.v1.scheduler_pb2 import Stalls
 from psrpc.v1.server_pb2 import KnockRequest, KnockResponse
 
 WITNESSES, REFEREES = 3, 8
-"""How many servers knock at a silent one, and how many help to judge a link."""
+"""How many servers of its chains knock at a silent server, and how many others help to judge a link."""
 MAX_INQUIRIES = 64
 KNOCKS_PER_TICK = 32
 LONGEST_TICK_S = 0.25

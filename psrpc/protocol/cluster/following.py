@@ -106,7 +106,8 @@ class Follower:
                 if await self._shell.blocking(self._has_gone, readable[-1]):
                     return (
                         f"checkpoint {readable[-1].folder.url} was pruned or replaced while it was loaded; "
-                        "if that goes on, give the trainers --checkpoint-incremental or a higher --checkpoint-keep"
+                        "if that goes on, give the training cluster --checkpoint-incremental or a higher "
+                        "--checkpoint-keep"
                     )
                 if self.is_empty:  # Anything is better than nothing.
                     await self._serve_earlier(readable)
