@@ -75,9 +75,7 @@ def wait_until_healed(
             status: pb.GetStatusResponse = ask(
                 address, "GetStatus", pb.GetStatusRequest(skip_rows=True), HEAL_S
             )
-        except (
-            UnavailableError
-        ) as error:  # On a busy machine, a scheduler takes longer to start than `ask` looks.
+        except UnavailableError as error:  # On a busy machine, a scheduler may still be starting.
             status = pb.GetStatusResponse(problems=[str(error)])
         live = {server.name for server in status.servers}
         if status.healthy and live == servers:

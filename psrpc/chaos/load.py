@@ -124,7 +124,8 @@ class Load:
             thread.start()
 
     def _add_client(self, mode: str, rank: int) -> None:
-        lane = self.lanes[rank % len(self.lanes)]
+        # Counted over all modes, since with rdma there are more lanes than ranks.
+        lane = self.lanes[(MODES.index(mode) * WORKERS + rank) % len(self.lanes)]
         ps = connect(self._address, rank=rank, workers=WORKERS, group=mode, transport=lane)
         self._clients.enter_context(ps)
         staleness = STALENESS if mode == "bounded" else None

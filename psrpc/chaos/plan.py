@@ -71,7 +71,7 @@ def faults(seed: int, servers: list[str]) -> Iterator[Fault]:
                 yield draw(kind, chance.uniform(0.1, 0.5))
                 continue
             parts = (first := draw(kinds[0], 0), draw(kinds[1], chance.uniform(0, 0.15), first.target))
-            names = [part.kind + f" {part.target}" * (part.target.startswith("server")) for part in parts]
+            names = [f"{p.kind} {p.target}" if p.target.startswith("server") else p.kind for p in parts]
             yield Fault(kind, " + ".join(names), chance.uniform(0.1, 0.5), parts)
 
 

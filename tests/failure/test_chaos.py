@@ -3,6 +3,7 @@ import json
 import os
 import signal
 import subprocess
+from unittest import mock
 
 import numpy as np
 import psutil
@@ -97,6 +98,16 @@ def test_one_wrong_counter_is_noticed(mode, right, wrong):
     counters[7] = wrong
     with pytest.raises(BrokenPromiseError, match=f"key {COUNTERS[7]}"):
         check_counters(counters, mode, 0, 5)
+
+
+def test_the_load_uses_every_lane_that_it_reports():
+    lanes = ["grpc", "tcp", "rdma", "shm"]
+    with (
+        mock.patch("psrpc.chaos.load.connect") as connect,
+        mock.patch.object(Load, "_run"),
+        Load("unused", lanes=lanes),
+    ):
+        assert {call.kwargs["transport"] for call in connect.call_args_list} == set(lanes)
 
 
 def test_one_stray_push_is_noticed(cluster, ps):
