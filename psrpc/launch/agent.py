@@ -91,7 +91,8 @@ class Agent:
             os.close(announce)
             os.close(complain)
         self._processes[name] = process
-        self._services += [process] * is_service
+        if is_service:
+            self._services.append(process)
         threading.Thread(target=self._follow, args=(name, process, ready, failure), daemon=True).start()
 
     def send_signal(self, name: str, number: int) -> None:
@@ -148,7 +149,7 @@ class Agent:
 
 
 def _interfaces() -> dict[str, str]:
-    """Their names by address, unless this host has chosen one for gloo."""
+    """This host's interfaces by address, or none if it has chosen one for gloo."""
     if "GLOO_SOCKET_IFNAME" in os.environ:
         return {}
     return {each.address: name for name, own in psutil.net_if_addrs().items() for each in own}
@@ -158,14 +159,14 @@ def _descendants() -> list[psutil.Process]:
     living = []
     for process in psutil.Process().children(recursive=True):
         with contextlib.suppress(psutil.Error):
-            living += [process] * (process.status() != psutil.STATUS_ZOMBIE)
+            if process.status() != psutil.STATUS_ZOMBIE:
+                living.append(process)
     return living
 
 
 def main() -> None:
-    tether.control_process(
-        tether.PR_SET_CHILD_SUBREAPER, 1
-    )  # Orphans come here, where `clean_up` finds them.
+    # Orphans become this process's children, so that `clean_up` finds them.
+    tether.control_process(tether.PR_SET_CHILD_SUBREAPER, 1)
     if is_remote := "--remote" in sys.argv:  # ssh activates no virtual environment.
         os.environ["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), *os.get_exec_path()])
     for number in (signal.SIGTERM, signal.SIGHUP):

@@ -20,9 +20,10 @@ def role() -> str:
     given = os.environ.get("DMLC_ROLE", "")
     if (found := given.strip().lower() or "worker") not in ROLES:
         raise InvalidArgumentError(f"DMLC_ROLE must be scheduler, server or worker, not {given!r}")
-    if given:  # In every role, or the others would wait for one that has failed.
-        for variable in ("DMLC_NUM_WORKER", "DMLC_NUM_SERVER")[: 1 + (found == "scheduler")]:
-            whole(variable, low=1)
+    if given:  # Every role checks these, or the others would wait for one that has failed.
+        whole("DMLC_NUM_WORKER", low=1)
+        if found == "scheduler":
+            whole("DMLC_NUM_SERVER", low=1)
         if os.environ.get("DMLC_PS_ROOT_URI"):
             whole("DMLC_PS_ROOT_PORT", low=1)
     return found

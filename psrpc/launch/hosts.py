@@ -1,8 +1,9 @@
 """The hosts file, and which process goes where."""
 
 import re
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import cycle, islice
 from pathlib import Path
 
@@ -19,12 +20,13 @@ class Host:
     target: str = ""
     """[USER@]HOST, for ssh. Empty for this machine."""
     port: int | None = None
-    slots: int = 1
+    slots: int = field(default=1, compare=False)
+    """Not compared, so that two lines for one machine are one host, with one count of local ranks."""
     address: str | None = None
     """Where its services listen, if not where ssh reached it."""
 
     def __str__(self) -> str:
-        return (self.target or "this machine") + f":{self.port}" * bool(self.port)
+        return f"{self.target}:{self.port}" if self.port else self.target or "this machine"
 
 
 def read_hosts(path: Path) -> list[Host]:
@@ -58,3 +60,12 @@ def place_servers(hosts: Sequence[Host], count: int) -> list[Host]:
 def place_workers(hosts: Sequence[Host], count: int) -> list[Host]:
     """Each host's slots are filled in turn, and then again."""
     return list(islice(cycle(host for host in hosts for _ in range(host.slots)), count))
+
+
+def local_ranks(hosts: Sequence[Host]) -> list[tuple[int, int]]:
+    """For each placed worker: its number on its host, and how many workers that host has."""
+    totals, seen, found = Counter(hosts), Counter[Host](), []
+    for host in hosts:
+        found.append((seen[host], totals[host]))
+        seen[host] += 1
+    return found

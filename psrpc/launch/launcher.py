@@ -13,7 +13,7 @@ from psrpc.errors import Error
 from psrpc.launch import remote_trace
 from psrpc.launch.agent import GRACE_S
 from psrpc.launch.environment import Environments
-from psrpc.launch.hosts import Host, place_servers, place_workers
+from psrpc.launch.hosts import Host, local_ranks, place_servers, place_workers
 from psrpc.launch.link import Link, agent_command
 from psrpc.launch.output import Output
 from psrpc.launch.services import LAST_CHECKPOINT_S, START_S
@@ -53,7 +53,7 @@ class Launcher:
         self._running: set[str] = set()
         self._ready: set[str] = set()
         self._statuses: dict[str, int] = {}
-        self._muted: set[str] = set()  # Those that would only say that the others have gone.
+        self._muted: set[str] = set()  # Services that would only log that the others have gone.
         self._stop_signal = signal.SIGTERM
         self._changed = asyncio.Event()
         self._failure: tuple[int, str] | None = None
@@ -73,7 +73,7 @@ class Launcher:
                 followers.append(asyncio.create_task(self._follow(host)))
             if await self._start_cluster():
                 self._start_workers()
-                await self._until(lambda: self._failure or not self._running & self._workers.keys(), None)
+                await self._until(lambda: self._failure or not self._has_workers, None)
             await self._stop()
         except Error as error:
             self._fail(1, str(error))
@@ -89,6 +89,10 @@ class Launcher:
     @property
     def _scheduler(self) -> str:
         return addresses.join(self._addresses[self._places[SCHEDULER]], self._ports[SCHEDULER])
+
+    @property
+    def _has_workers(self) -> bool:
+        return not self._running.isdisjoint(self._workers)
 
     async def _start_cluster(self) -> bool:
         launch, first = self._launch, self._places[SCHEDULER]
@@ -117,18 +121,20 @@ class Launcher:
 
     def _start_workers(self) -> None:
         hosts = list(self._workers.values())
+        is_spread, on_host = len(set(hosts)) > 1, local_ranks(hosts)
         for rank, (name, host) in enumerate(self._workers.items()):
+            local_rank, local_workers = on_host[rank]
             place = {
                 "PSRPC_SCHEDULER": self._scheduler,
                 "PSRPC_RANK": str(rank),
                 "PSRPC_WORKERS": str(len(hosts)),
-                "PSRPC_LOCAL_RANK": str(hosts[:rank].count(host)),
+                "PSRPC_LOCAL_RANK": str(local_rank),
             }
             for_torch = {
                 "RANK": place["PSRPC_RANK"],
                 "WORLD_SIZE": place["PSRPC_WORKERS"],
                 "LOCAL_RANK": place["PSRPC_LOCAL_RANK"],
-                "LOCAL_WORLD_SIZE": str(hosts.count(host)),
+                "LOCAL_WORLD_SIZE": str(local_workers),
                 "MASTER_ADDR": self._addresses[hosts[0]],
                 "MASTER_PORT": str(self._ports[RENDEZVOUS]),
             }
@@ -137,7 +143,7 @@ class Launcher:
                     key: os.environ[key] for key in ("MASTER_ADDR", "MASTER_PORT") if key in os.environ
                 }
             # Gloo would listen on the address of the host's name, which is often loopback.
-            if len(set(hosts)) > 1 and (interface := self._interfaces[host].get(self._addresses[host])):
+            if is_spread and (interface := self._interfaces[host].get(self._addresses[host])):
                 for_torch["GLOO_SOCKET_IFNAME"] = interface
             self._start(name, self._launch.command, for_torch | self._launch.environments.worker | place)
 
@@ -158,25 +164,20 @@ class Launcher:
         await self._end(self._workers, signal.SIGKILL, GRACE_S)
         self._muted = set(self._servers) & self._running if self._is_serving else set()
         if not self._may_save or self._is_hurried:
-            if self._is_serving and any(
-                flag.startswith("--checkpoint-dir") for flag in self._launch.scheduler_args
-            ):
+            has_folder = any(flag.startswith("--checkpoint-dir") for flag in self._launch.scheduler_args)
+            if self._is_serving and has_folder:
                 await self._print("launch", 2, b"the job did not finish, so no last checkpoint is saved\n")
             return  # The agents kill the services.
-        stopped = self._failure
+        earlier = f"{self._failure[1]}, and " if self._failure else ""
         await self._end([SCHEDULER], signal.SIGTERM, LAST_CHECKPOINT_S)
         if self._statuses.get(SCHEDULER) != 0 and not self._is_hurried:
             # In place of a signal's status, which a supervisor takes for a clean stop.
-            self._failure = (
-                1,
-                (f"{stopped[1]}, and " if stopped else "") + "the last checkpoint was not saved",
-            )
+            self._failure = 1, f"{earlier}the last checkpoint was not saved"
 
-    async def _end(self, names: Iterable[str], number: int, patience_s: float) -> bool:
+    async def _end(self, names: Iterable[str], number: int, patience_s: float) -> None:
         for name in self._running.intersection(names):
             self._links[self._places[name]].order("send_signal", name=name, number=number)
         await self._until(lambda: self._is_hurried or self._running.isdisjoint(names), patience_s)
-        return self._running.isdisjoint(names)
 
     async def _await_start(self, missing: Callable[[], list[str]]) -> bool:
         await self._until(lambda: self._failure or not missing(), START_S)
@@ -204,12 +205,11 @@ class Launcher:
         finally:
             await asyncio.wait([complaints], timeout=1)  # A shared ssh connection keeps stderr open.
             if host not in self._addresses:
-                advice = (
-                    f"check that ssh logs in without a prompt, and that {self._launch.python} has psrpc there"
-                )
-                self._fail(1, f"cannot start on {host}" + f"; {advice}" * bool(host.target))
-            for name in [name for name in self._places if name in self._running]:
-                if self._places[name] == host:
+                python = self._launch.python
+                advice = f"; check that ssh logs in without a prompt, and that {python} has psrpc there"
+                self._fail(1, f"cannot start on {host}{advice if host.target else ''}")
+            for name, place in self._places.items():
+                if name in self._running and place == host:
                     await self._on_exit(name, 255, f"was lost with the connection to {host}")
             self._changed.set()
 
@@ -242,23 +242,16 @@ class Launcher:
             await self._output.finish(name)
         self._running.discard(name)
         self._statuses[name] = status
-        is_expected = name in self._workers or (
-            name == SCHEDULER and not self._running & self._workers.keys()
-        )
+        is_expected = name in self._workers or (name == SCHEDULER and not self._has_workers)
         if self._is_stopping or (not status and is_expected and self._is_serving):
             return
-        has_others = bool(self._running & self._servers.keys())
-        if (
-            name in self._servers
-            and self._is_serving
-            and has_others
-            and (self._launch.replicas > 1 or not status)
-        ):
+        has_others = self._is_serving and not self._running.isdisjoint(self._servers)
+        # A server that exits with 0 has handed its shards over.
+        if name in self._servers and has_others and (self._launch.replicas > 1 or not status):
             await self._print("launch", 2, f"{name} {how}; going on with the other servers\n".encode())
             return
-        self._may_save &= name in self._workers and bool(
-            self._failure
-        )  # Once stopped, it may exit as it likes.
+        if not (name in self._workers and self._failure):  # A worker that was told to stop has not failed.
+            self._may_save = False
         self._fail(status or 1, f"{name} {how}")
 
     async def _print(self, name: str, stream: int, data: bytes) -> None:

@@ -11,11 +11,11 @@ from psrpc.runtime import exits
 
 MAX_PROCESSES = 256
 
-Path = str | os.PathLike[str]
+Location = str | os.PathLike[str]
 
 
 class _Address(str):
-    """Unlike a plain string, it can be watched. A program that keeps only the address may still connect."""
+    """A string that a weak reference can watch. The cluster lives while a program keeps even just its address."""
 
     def __reduce__(self) -> tuple[type[str], tuple[str]]:
         return str, (str(self),)
@@ -45,8 +45,8 @@ class LocalCluster:
         replicas: int = 1,
         *,
         workers: int = 0,
-        checkpoint_dir: Path | None = None,
-        state_dir: Path | None = None,
+        checkpoint_dir: Location | None = None,
+        state_dir: Location | None = None,
         scheduler_args: Sequence[str] = (),
         server_args: Sequence[str] = (),
         worker_args: Sequence[str] = (),
@@ -66,7 +66,8 @@ class LocalCluster:
         weakref.finalize(self.address, self._services.abandon).atexit = False
         self._scheduler_args = [f"--listen={self.address}", f"--servers={servers}", f"--replicas={replicas}"]
         for flag, path in (("checkpoint-dir", checkpoint_dir), ("state-dir", state_dir)):
-            self._scheduler_args += [] if path is None else [f"--{flag}={os.fspath(path)}"]
+            if path is not None:
+                self._scheduler_args.append(f"--{flag}={os.fspath(path)}")
         self._scheduler_args += scheduler_args
         try:
             self.scheduler = self._services.start("the scheduler", "scheduler", self._scheduler_args)

@@ -130,7 +130,7 @@ class Services:
 
         def follow(scheduler: Process) -> None:
             if not scheduler.wait():
-                self.saves_at_close = False  # It has.
+                self.saves_at_close = False  # The scheduler has saved as it stopped.
             self.close_quietly(has_failed=False)
 
         self._owner_writer.close()
@@ -142,14 +142,14 @@ class Services:
         self.close_quietly(exits.has_crashed())
 
     def _save(self, scheduler: Process) -> None:
-        """Raise unless the loss is no news, as when a process was killed or had already failed."""
+        """Stop the scheduler, which saves. A failed save raises, but is only logged if a process had died."""
         was_running = scheduler.poll() is None
         scheduler.terminate()
         try:
             status = scheduler.wait(LAST_CHECKPOINT_S)
         except subprocess.TimeoutExpired:
             raise DataLostError(f"the last checkpoint was not saved within {LAST_CHECKPOINT_S:g} s") from None
-        if status in (0, -signal.SIGTERM):  # The latter if it had yet to start.
+        if status in (0, -signal.SIGTERM):  # SIGTERM ends one that has not finished starting.
             return
         message = f"the last checkpoint was not saved: the scheduler exited with status {status}"
         servers = [server.poll() for server in self._servers]

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from psrpc.errors import InvalidArgumentError
-from psrpc.launch.local import LocalCluster
+from psrpc.launch.local import MAX_PROCESSES, LocalCluster, Location
 from psrpc.spec import check_count
 
 if TYPE_CHECKING:
@@ -20,8 +20,6 @@ if TYPE_CHECKING:
     from psrpc.training.model import Data
     from psrpc.training.result import Result, Watcher
 
-Location = str | os.PathLike[str]
-_MOST_LOCAL_PROCESSES = 256
 # `timeout` and terminals may send one stop twice.
 _SAME_SIGNAL_S = 1.0
 
@@ -108,7 +106,7 @@ def run_training(
     started = time.monotonic()
     for name, count in (("servers", servers), ("workers", workers)):
         if count is not None:
-            check_count(name, count, 1, 4096 if scheduler else _MOST_LOCAL_PROCESSES)
+            check_count(name, count, 1, 4096 if scheduler else MAX_PROCESSES)
     if scheduler and checkpoint_dir:
         raise InvalidArgumentError(
             "--checkpoint-dir is for a job with its own cluster; with --scheduler, give it to the scheduler"
@@ -119,16 +117,15 @@ def run_training(
         )
     if out == "":
         raise InvalidArgumentError("--out is empty; name a folder, or . for this one")
-    is_stream = isinstance(data, str | list | tuple) and list(data[:2]) == ["-"]
+    is_stream = isinstance(data, str | list | tuple) and list(data[:2]) == ["-"]  # "-" or ["-"].
     if is_stream:
         options = _for_stream(options, checkpoint_dir, resume)
         workers, resume = 0, False
 
     with contextlib.ExitStack() as stack:
         if trace is not None:
-            from psrpc.client.timeline import (
-                collect,  # Late, so that a cluster starts without waiting for it.
-            )
+            # Late, so that a cluster starts without waiting for it.
+            from psrpc.client.timeline import collect
 
             stack.enter_context(collect(trace, scheduler))
         address, cluster, token = scheduler, None, None
@@ -272,11 +269,9 @@ def _stopping_on_signals(stop: threading.Event) -> Iterator[None]:
             signal.signal(number, usual[number])
             signal.raise_signal(number)
 
+    is_main = threading.current_thread() is threading.main_thread()
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        if threading.current_thread() is threading.main_thread() and signal.getsignal(number) not in (
-            signal.SIG_IGN,
-            None,
-        ):
+        if is_main and signal.getsignal(number) not in (signal.SIG_IGN, None):
             usual[number] = signal.signal(number, handle)
     try:
         yield
