@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 
 class Lane(Protocol):
     name: str
-    """Its entry in the registry."""
+    """Its name in the registry. `psrpc status` counts streams by it."""
     read_only: bool
     """At a server: it was opened with the read token."""
 
@@ -38,7 +38,7 @@ class Lane(Protocol):
         """Never blocks or fails. Any thread may call it, one at a time. It may keep the arrays."""
 
     def reserve(self, size: int) -> memoryview | None:
-        """Memory, if it has any, from which the very next `send` takes its payload without a copy."""
+        """Memory from which the very next `send` takes its payload without a copy, or None if the lane has none."""
 
     def detach(self) -> None:
         """Stop reading the arrays that `send` was given."""
@@ -63,7 +63,7 @@ class Port(Protocol):
         """Where a client is to connect."""
 
     async def vet(self, connection: socket.socket, security: Security, /) -> Connection:
-        """What to read the ticket from, unless this peer may not even show one. The caller bounds the wait."""
+        """The connection to read the ticket from, or an Error if the peer is refused. The caller bounds the wait."""
 
 
 class Setup(Protocol):
@@ -73,12 +73,15 @@ class Setup(Protocol):
         """Only for a lane that needs a device: what this machine lacks, and how to get it."""
 
     async def accept(self, connection: Connection, /) -> Lane:
-        """Its ticket was good. The caller bounds the wait, and closes `connection`."""
+        """Greet a client whose ticket was good. The caller bounds the wait, and closes `connection`."""
 
     async def dial(
         self, host: str, offer: pb.OpenLaneResponse, security: Security, readers: Readers | None
     ) -> Lane:
-        """The caller bounds the wait. With `readers`, a polled lane is read through that, not by the loop."""
+        """Connect, send `offer.ticket`, and wait for the greeting. The caller bounds the wait.
+
+        With `readers`, a polled lane is read through that, not by the loop.
+        """
 
 
 class LaneRefusedError(Error):

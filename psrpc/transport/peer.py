@@ -32,9 +32,9 @@ OPEN_TIMEOUT_S = 10.0
 MOVE_PAUSES_S = (0.0, *(2.0**power for power in range(9)))
 """Before each attempt to leave gRPC. After the last, the stream stays there."""
 STEADY_S = 60.0
-"""A lane that breaks sooner counts as a failed attempt, so that a stream does not go back and forth for ever."""
+"""A lane that breaks within this time counts as a failed attempt, or a stream could go back and forth for ever."""
 MAX_BREAKS = 3
-"""A lane that has broken sooner this often is tried after the slower ones."""
+"""After this many breaks within STEADY_S of its opening, a lane is tried after the slower ones."""
 WATCH_S = 0.25
 
 log = logging.getLogger(__name__)
@@ -108,7 +108,7 @@ class Peer:
         async def move() -> None:
             nonlocal moved
             if not (moved := await self._open_in_time(kinds, channel, lanes)):
-                await asyncio.Future()  # The race is left to gRPC.
+                await asyncio.Future()  # Never returns, so the stream stays on gRPC until that ends.
 
         await loop.race(self._carry(lane), move())
         return moved

@@ -1,6 +1,6 @@
 """The lanes that exist, what each can do, and which of them a `transport` setting stands for.
 
-A new lane is a module that fits `lane.Setup`, and an entry in `LANES`.
+A new lane is a module that fits `lane.Setup`, and an entry in `LANES`. CONTRIBUTING.md has the steps.
 """
 
 import importlib
@@ -31,7 +31,7 @@ class LaneKind:
     """Any thread may read it, so a caller that waits reads its own answer."""
     needs_linux: bool = False
     needs_device: bool = False
-    """And a library to drive it. Finding out whether they are here is slow, so it is put off until it matters."""
+    """It needs a device and a library. Looking for them is slow, so that is put off until it matters."""
     trusts_peer: bool = False
     """A peer could harm this process through it. So the read token gets it only where the operator offers it."""
     port_of: "LaneKind | None" = None

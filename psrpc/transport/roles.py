@@ -1,6 +1,6 @@
-"""The methods that the read token may call. Any other is closed to it, and so is any that is added later.
+"""The methods that the read token may call. A new method is closed to it until it is listed here.
 
-Those that could also write, or act for a writer's session, look at the caller's token themselves.
+A listed method that could also write, or act for a writer's session, checks the caller's token itself.
 """
 
 _BY_SERVICE = {

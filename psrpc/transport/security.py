@@ -24,7 +24,7 @@ _TOKEN, _READ_TOKEN = "token", "read token"
 
 log = logging.getLogger(__name__)
 _in_use: "weakref.WeakValueDictionary[object, Security]" = weakref.WeakValueDictionary()
-"""By their settings. So a later `connect()`, such as a worker's, has the replaced token and the last good files."""
+"""Shared by settings, so that a later `connect()` still has a replaced token and the last good files."""
 
 
 class Security:
@@ -141,7 +141,7 @@ class Security:
         await asyncio.Future()
 
     def renew(self) -> None:
-        """Take up the files that have changed. What cannot be used, for now or for good, changes nothing."""
+        """Take up the files that have changed. A file that cannot be used changes nothing."""
         with self._renewing:
             self._try("TLS files", self._renew_certificates)
             for what, file in self._token_files.items():
@@ -188,7 +188,7 @@ def _read_tokens(source: str | SecretFile | None, what: str) -> tuple[str, ...]:
 
 
 def _keep_calling(method: "weakref.WeakMethod[Callable[[], None]]") -> None:
-    """Not on the loop, since a volume may hang."""
+    """Until the method's object is gone. It has its own thread, since reading a mounted volume may hang."""
     while True:
         time.sleep(RENEW_S)
         if not (call := method()):

@@ -1,4 +1,4 @@
-"""ps-lite's variables that tune the wire."""
+"""Reading numbers and flags from the environment, and ps-lite's variables that tune the wire."""
 
 import os
 from dataclasses import dataclass, field

@@ -10,7 +10,7 @@ from psrpc.errors import InvalidArgumentError
 GRACE_S = 300.0
 """How long a replaced token stays good. Kubernetes takes up to two minutes to update every pod's file."""
 MAX_IN_FILE, MAX_REPLACED = 2, 4
-"""Together they fit gRPC's 8 KiB of metadata."""
+"""Tokens in a file, and replaced ones that are kept. Together they fit gRPC's 8 KiB of metadata."""
 OTHER_TOKEN_KEY = "psrpc-other-token"
 
 Metadata = tuple[tuple[str, str], ...]
@@ -20,7 +20,7 @@ Metadata = tuple[tuple[str, str], ...]
 class Tokens:
     given: tuple[str, ...] = ()
     replaced: dict[str, float] = field(default_factory=dict)
-    """Those that other processes may still have as their only one, and when each is retired."""
+    """Tokens that have left the file, and when each is retired. Other processes may not have the new one yet."""
 
     @property
     def all(self) -> tuple[str, ...]:

@@ -10,6 +10,7 @@ from google.protobuf.message_factory import GetMessageClass
 
 import psrpc
 from psrpc.client.control import ask
+from psrpc.runtime import loop
 from psrpc.transport.grpc.rpc import open_blocking_channel
 from psrpc.transport.security import Security
 from psrpc.v1 import scheduler_pb2, server_pb2, worker_pb2
@@ -26,6 +27,11 @@ SERVICES = {
 def security(variables):
     with mock.patch.dict(os.environ, variables):
         return Security.from_environment()
+
+
+def run(coroutine):
+    """On psrpc's own loop, since lanes hand work to that one."""
+    return loop.start(coroutine).result(60)
 
 
 def call(address, settings, path, request=b""):

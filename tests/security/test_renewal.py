@@ -13,22 +13,17 @@ import trustme
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 import psrpc
-from psrpc.runtime import loop
 from psrpc.transport import tokens
 from psrpc.transport.grpc.rpc import listen, open_blocking_channel, open_channel
 from psrpc.transport.lane import LaneRefusedError
 from psrpc.transport.security import Security
 from psrpc.transport.tokens import GRACE_S, Tokens
-from tests.security.guarded import call, security
+from tests.security.guarded import call, run, security
 from tests.security.mounts import Mount, identity, trust
 from tests.security.test_tcp_lane import Echo
 
 CHECK = health_pb2.HealthCheckRequest()
 OLD, NEW = trustme.CA(), trustme.CA()
-
-
-def run(coroutine):
-    return loop.start(coroutine).result(60)
 
 
 def serving(settings):

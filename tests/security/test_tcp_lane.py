@@ -19,15 +19,10 @@ from psrpc.transport.socket import setup
 from psrpc.transport.socket.connections import WELCOME
 from psrpc.transport.socket.lane import MESSAGE, PREFIX
 from psrpc.v1 import server_pb2 as pb
-from tests.security.guarded import security
+from tests.security.guarded import run, security
 
 MUTUAL = {"PSRPC_TLS_MUTUAL": "1"}
 PATIENCE_S = 30
-
-
-def run(coroutine):
-    """On psrpc's own loop, since lanes hand work to that one."""
-    return loop.start(coroutine).result(PATIENCE_S)
 
 
 class Echo:

@@ -22,6 +22,7 @@ EXCHANGE = "/psrpc.v1.Server/Exchange"
 INCARNATION_KEY = "psrpc-incarnation"
 OFFER_KEY = "psrpc-lanes"
 _TAGS = b"\x72\x00\x7a"  # An empty field 14, then field 15's tag.
+_OVERHEAD_BYTES = 64  # Counted for each waiting message, so that small ones reach the limit too.
 
 
 @lru_cache(maxsize=1024)
@@ -63,7 +64,7 @@ class GrpcLane:
 
     def send(self, header: bytes, payload: list[Buffer], size: int) -> None:
         data = pack(header, payload, size)
-        self._queued_bytes += len(data) + 64
+        self._queued_bytes += len(data) + _OVERHEAD_BYTES
         self._unsent.append(data)
         if len(self._unsent) == 1:
             loop.call(self._has_unsent.set)
@@ -103,7 +104,7 @@ class GrpcLane:
                 while self._unsent:
                     data = self._unsent.popleft()
                     await self._stream.write(data)
-                    self._sent_bytes += len(data) + 64
+                    self._sent_bytes += len(data) + _OVERHEAD_BYTES
                 self._drained.notify()
         if not self._is_server:  # A failed write hides the stream's status, which the read gets.
             await self._closed.wait()

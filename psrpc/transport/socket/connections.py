@@ -1,4 +1,4 @@
-"""What the lanes need of a connected socket, and the little that they do with it before the first frame."""
+"""What the lanes need of a connected socket: reading its greeting, and finding that its packets are dropped."""
 
 import asyncio
 import socket
@@ -59,7 +59,7 @@ async def receive(connection: Connection, size: int) -> bytes:
 
 
 def is_black_holed(connection: Connection) -> bool:
-    """Whether the peer's kernel has stopped answering. That of a slow or frozen process still answers."""
+    """Whether the peer's kernel has stopped answering. If the peer is only slow or frozen, its kernel answers."""
     if sys.platform != "linux":
         return False
     try:

@@ -34,6 +34,7 @@ MESSAGE, FAILURE = 1, 2
 _READ_AHEAD_BYTES = 2**17  # TLS reads nothing into less than a record, which is 16 KiB.
 _INLINE_BYTES = 2**14  # Below this, the socket is quicker than the ring.
 _MAX_PIECES = 512  # In one system call.
+_OVERHEAD_BYTES = 256  # Counted for each waiting piece, so that small ones reach the limit too.
 _NO_SIGNAL = getattr(socket, "MSG_NOSIGNAL", 0)
 
 
@@ -210,7 +211,7 @@ class SocketLane:
             self._keep(start, filled, frame_bytes)
 
     def _keep(self, start: int, filled: int, frame_bytes: int) -> None:
-        """Move what is left to the buffer's start. Little is read past the present frame, so that is little."""
+        """Move the undelivered bytes to the buffer's start. That is cheap, since a read goes little past a frame."""
         rest, self._filled = self._buffer[start:filled], filled - start
         if len(self._buffer) < frame_bytes + _READ_AHEAD_BYTES:
             self._buffer = _new_buffer(frame_bytes * 5 // 4 + _READ_AHEAD_BYTES)
@@ -222,7 +223,7 @@ class SocketLane:
             self._stop(None)
 
     def _pause_if_backed_up(self) -> bool:
-        if self._is_server and self._unsent_bytes + 256 * len(self._unsent) > MAX_UNSENT_BYTES:
+        if self._is_server and self._unsent_bytes + _OVERHEAD_BYTES * len(self._unsent) > MAX_UNSENT_BYTES:
             self._is_paused = True
             self._loop.remove_reader(self._socket.fileno())
         return self._is_paused
