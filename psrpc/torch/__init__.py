@@ -1,6 +1,7 @@
 """PyTorch modules whose weights live on the servers. Only the names here are public.
 
-Start at `embedding.py` for the forward pass, then `optimizer.py` for the step.
+Start at `embedding.py` for the forward pass, then `optimizer.py` for the step. `updates.py` sends the pushes of
+both an `Optimizer` and a plain backward pass. `resume.py` has `save` and `load`.
 """
 
 try:

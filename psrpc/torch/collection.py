@@ -66,10 +66,8 @@ class EmbeddingBagCollection(Collection, Several):
     def __init__(self, ps: Client, tables: Iterable[Any], **options: Any) -> None:
         is_weighted, device = bool(options.pop("is_weighted", False)), options.pop("device", None)
         _check(tables := list(tables), is_weighted, options)
-        for table in tables:
-            table.feature_names = table.feature_names or [
-                table.name
-            ]  # As TorchRec does, for its models' sake.
+        for table in tables:  # TorchRec does this too, and its models rely on it.
+            table.feature_names = table.feature_names or [table.name]
         super().__init__(tables, is_weighted, {table.name: _bag(ps, table, options) for table in tables})
         self._is_mean = [_mode(table) == "mean" for table in tables for _ in table.feature_names]
         widest = max(self._widths)

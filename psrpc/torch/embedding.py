@@ -17,7 +17,7 @@ from psrpc.spec import check_choice
 from psrpc.torch.compiler import outside_compiler
 from psrpc.torch.devices import Download, dtype_of, upload
 from psrpc.torch.gradients import Gradient, Part
-from psrpc.torch.private import will_accumulate
+from psrpc.torch.private import is_in_join, will_accumulate
 from psrpc.torch.pulls import Pull
 from psrpc.torch.ranks import is_distributed
 from psrpc.torch.updates import Updater, updater_of
@@ -250,6 +250,8 @@ def pull_rows(modules: Sequence[_Module], keys: list[bytes]) -> tuple[list[Pull]
     """Some modules' rows, in one round trip and in the graph."""
     if torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
         raise _traced_error(modules[0].table.name)
+    if is_in_join() and torch.is_grad_enabled():
+        _check_join(modules)
     pulls, arrays = modules[0]._updater.pulls.rows([module.table for module in modules], keys)
     anchors = [module.anchor for module in modules]
     return pulls, _Rows.apply(zip(modules, pulls, arrays, strict=True), *anchors)  # type: ignore[no-untyped-call]
@@ -313,6 +315,14 @@ def _on_host(tensor: torch.Tensor) -> Array:
         return tensor.numpy()  # Several times faster than with `force`.
     except RuntimeError:
         return tensor.numpy(force=True)
+
+
+def _check_join(modules: Sequence[_Module]) -> None:
+    if any(module._gradient and module._gradient.misses_join for module in modules):
+        raise InvalidArgumentError(
+            "this Join leaves out the psrpc.torch.Optimizer, so a step would hang once a rank has run out of "
+            "inputs; use Join([ddp, optimizer]), or pass the DDP wrapper to the Optimizer"
+        )
 
 
 def _check_ids(ids: Any, name: str) -> None:

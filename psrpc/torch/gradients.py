@@ -34,6 +34,8 @@ class Gradient:
     norm: Callable[["Gradient", float, bool], float]
     """The optimizer's, since other ranks have the rest of the gradient. The flag says that all ranks ask."""
     on_change: Callable[[], None]
+    misses_join = False
+    """Its optimizer has other ranks, and `ddp.join()` would not cover it."""
 
     def __init__(self, anchor: torch.Tensor) -> None:
         self.anchor = anchor
@@ -68,9 +70,8 @@ class Gradient:
         if isinstance(grad, Proxy) and grad.gradient is self:  # As after `p.grad = p.grad / 4`.
             self.show()
             self.scale(1 if grad.factor is None else grad.factor)
-        elif (
-            grad is None or self.has_stepped
-        ):  # DDP may put its own tensor in place of the proxy, or of None.
+        elif grad is None or self.has_stepped:
+            # DDP may put its own tensor in place of the proxy, or of None.
             self.clear()
 
     def show(self) -> None:

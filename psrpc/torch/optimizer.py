@@ -3,10 +3,9 @@
 import logging
 import math
 import warnings
-from collections.abc import Callable
-from enum import IntEnum
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -21,44 +20,18 @@ from psrpc.torch.compiler import outside_compiler
 from psrpc.torch.embedding import _Module
 from psrpc.torch.gradients import Gradient, Part, Proxy, Rows, joined
 from psrpc.torch.joining import Shadow, join_with
-from psrpc.torch.parameters import Parameters, parameters_of
+from psrpc.torch.meetings import Call, Meeting, meet
+from psrpc.torch.members import Member, dense_parameters, find_members
+from psrpc.torch.parameters import Parameters
 from psrpc.torch.private import Passes
 from psrpc.torch.ranks import Ranks, norm
 from psrpc.torch.updates import Updater, no_rows
 
-_CYCLED = ("momentum", "betas")  # Some schedulers read these in every group.
-
 log = logging.getLogger(__name__)
 
 
-class _Call(IntEnum):
-    JOINED = 0
-    UNSCALE = 1
-    CLIP = 2
-    STEP = 3
-
-
-class _Meeting(NamedTuple):
-    """What the ranks have told each other."""
-
-    call: _Call
-    active: list[int]
-    """The ranks that have not run out of inputs. The first speaks for all in `numbers`."""
-    divisor: int
-    """Of the sum of their gradients."""
-    has_overflow: bool
-    numbers: list[float]
-
-
-class _Member(NamedTuple):
-    table: Table
-    updater: Updater
-    source: Gradient | Parameters
-    group: dict[str, Any]
-
-
 class _Recorded:
-    """What one backward pass has found."""
+    """What one backward pass has found. `Passes` holds it weakly, so a plain list would not do."""
 
     def __init__(self) -> None:
         self.parts: list[tuple[Gradient, Part]] = []
@@ -83,13 +56,13 @@ class Optimizer(torch.optim.Optimizer, Joinable):
                 "LBFGS would have to step the rows many times; use another dense optimizer"
             )
         self._dense, self._first_groups = dense, len(dense.param_groups) if dense else 0
-        self._members = self._find_members(model)
+        self._members = find_members(model, dense)
         self._gradients = [each.source for each in self._members if isinstance(each.source, Gradient)]
         self._parameters = [each.source for each in self._members if isinstance(each.source, Parameters)]
         self._device = next(model.parameters()).device
-        # A GradScaler looks only at gradients. Through this one it learns of every rank's overflows.
-        self._witness = torch.empty(0, device=self._device)
-        self._members[0].group["params"].append(self._witness)
+        # A GradScaler looks only at gradients. Through this tensor's it learns of every rank's overflows.
+        self._overflow_signal = torch.empty(0, device=self._device)
+        self._members[0].group["params"].append(self._overflow_signal)
         super().__init__([each.group for each in self._members], {})
         Joinable.__init__(self)
         if dense:
@@ -104,13 +77,15 @@ class Optimizer(torch.optim.Optimizer, Joinable):
         self._averaged = {id(parameter) for each in wrappers for parameter in each.parameters()}
         for wrapper in wrappers:
             join_with(wrapper, self)
+        for gradient in self._gradients:
+            gradient.misses_join = self._ranks.size > 1 and not wrappers
         self._take_over(model)
         if self._ranks.size > 1 and (not wrappers or any(each.find_unused_parameters for each in wrappers)):
             # A pass may use no table on this rank, and DDP would still write the anchors' gradients.
             for parameter in model.parameters():
                 if parameter.requires_grad and parameter.numel():
                     parameter.register_post_accumulate_grad_hook(lambda _: self._record(None))  # type: ignore[no-untyped-call]
-        self._show_witness()
+        self._show_overflow_signal()
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:
@@ -147,7 +122,7 @@ class Optimizer(torch.optim.Optimizer, Joinable):
     def _clip(self, max_norm: float, norm_type: float, error_if_nonfinite: bool) -> torch.Tensor:
         order, dense = _checked_order(norm_type), self._dense_grads()
         own = self._numbers([torch.linalg.vector_norm(_values(grad), order) for grad in dense])
-        meeting = self._meet(_Call.CLIP, [order, norm(own, order)])
+        meeting = self._meet(Call.CLIP, [order, norm(own, order)])
         total = norm([meeting.numbers[1], *self._table_norms(meeting)], order)
         if error_if_nonfinite and not math.isfinite(total):
             raise RuntimeError(f"the gradients' norm is {total}, so they cannot be clipped")
@@ -187,6 +162,8 @@ class Optimizer(torch.optim.Optimizer, Joinable):
 
     def join_hook(self, **kwargs: Any) -> JoinHook:
         self._counts_joined = kwargs.get("divide_by_initial_world_size", True)
+        for gradient in self._gradients:
+            gradient.misses_join = False
         self._current_ranks()
         return self._shadow
 
@@ -197,41 +174,6 @@ class Optimizer(torch.optim.Optimizer, Joinable):
     @property
     def join_process_group(self) -> Any:
         return distributed.group.WORLD
-
-    def _find_members(self, model: nn.Module) -> list[_Member]:
-        in_dense = {id(parameter) for parameter in self._dense_parameters()}
-        cycled = {
-            key: self._dense.defaults[key] for key in _CYCLED if self._dense and key in self._dense.defaults
-        }
-        members: dict[Table, _Member] = {}
-
-        def add(
-            table: Table, updater: Updater, source: Gradient | Parameters, own: list[torch.Tensor]
-        ) -> None:
-            rate = optimizer.lr if (optimizer := table._spec.optimizer) else 1.0
-            group = {"params": own, "lr": rate, "table": table.name, **cycled}
-            members[table] = _Member(table, updater, source, group)
-
-        modules = [module for module in model.modules() if isinstance(module, _Module)]
-        trained = {module.table for module in modules if module.anchor.requires_grad}
-        for module in modules:
-            # Of a table's modules, the first that is not frozen shows the gradient.
-            if module.table not in members and module.anchor.requires_grad == (module.table in trained):
-                module._gradient = module._gradient or Gradient(module.anchor)  # Optimizers may share it.
-                own: list[torch.Tensor] = [] if id(module.anchor) in in_dense else [module.anchor]
-                add(module.table, module._updater, module._gradient, own)
-        for held in parameters_of(model):
-            if held.table in members or not in_dense.isdisjoint(map(id, held._tensors)):
-                raise InvalidArgumentError(
-                    f"the parameters in table {held.table.name!r} would step twice; give them to one Parameters, "
-                    "and not to the dense optimizer"
-                )
-            add(held.table, held._updater, held, list(held._tensors))
-        if not members:
-            raise InvalidArgumentError(
-                "the model has no psrpc.torch module, and no Parameters holds its parameters"
-            )
-        return list(members.values())
 
     def _take_over(self, model: nn.Module) -> None:
         """From now on backward passes push nothing, for as long as the model lives."""
@@ -245,11 +187,11 @@ class Optimizer(torch.optim.Optimizer, Joinable):
             if isinstance(owner, _Module | Parameters):
                 owner._recorder = recorders[owner.table]
 
-    def _show_witness(self) -> None:
-        if self._witness.grad is None:
-            self._witness.grad = proxy = Proxy.of(self._witness)
+    def _show_overflow_signal(self) -> None:
+        if self._overflow_signal.grad is None:
+            self._overflow_signal.grad = proxy = Proxy.of(self._overflow_signal)
             proxy.has_overflow = lambda: (
-                self._meet(_Call.UNSCALE, has_overflow=self._has_overflow()).has_overflow
+                self._meet(Call.UNSCALE, has_overflow=self._has_overflow()).has_overflow
             )
 
     def _record(self, source: Gradient | Parameters | None, part: Part | None = None) -> None:
@@ -267,14 +209,14 @@ class Optimizer(torch.optim.Optimizer, Joinable):
             gradient.add(part)
         for gradient in self._gradients:  # Even the unused, so that every rank has the same.
             gradient.show()
-        self._show_witness()
+        self._show_overflow_signal()
         self._norms.clear()
 
     def _step(self, closure: Callable[[], Any] | None) -> Any:
         with torch.enable_grad():
             loss = closure() if closure else None
         rates = [float(each.group["lr"]) for each in self._members]
-        meeting = self._meet(_Call.STEP, rates, self._has_overflow())
+        meeting = self._meet(Call.STEP, rates, self._has_overflow())
         if meeting.has_overflow:
             log.warning("skipped a step, since a gradient holds NaN or infinity")
             return loss
@@ -292,7 +234,7 @@ class Optimizer(torch.optim.Optimizer, Joinable):
                 wait()
         return loss
 
-    def _push(self, meeting: _Meeting) -> list[Callable[[], None]]:
+    def _push(self, meeting: Meeting) -> list[Callable[[], None]]:
         """Send this rank's share of a step. Returns what waits for it."""
         pushes: dict[Updater, dict[Table, Rows]] = {each.updater: {} for each in self._members}
         rates: dict[Updater, dict[Table, float]] = {updater: {} for updater in pushes}
@@ -319,7 +261,7 @@ class Optimizer(torch.optim.Optimizer, Joinable):
             for updater in pushes
         ]
 
-    def _rows(self, member: _Member, meeting: _Meeting) -> Rows | None:
+    def _rows(self, member: Member, meeting: Meeting) -> Rows | None:
         """This rank's term of the sum over ranks."""
         if self._ranks.rank not in meeting.active:
             return None
@@ -332,7 +274,7 @@ class Optimizer(torch.optim.Optimizer, Joinable):
         part = member.source._gradients(lambda parameter: weight if id(parameter) in self._averaged else 1)
         return joined([part]) if part else None
 
-    def _table_norms(self, meeting: _Meeting) -> list[float]:
+    def _table_norms(self, meeting: Meeting) -> list[float]:
         tables = [self._rows(each, meeting) or no_rows(each.table) for each in self._members]
         return [size / meeting.divisor for size in self._ranks.norms_of_sums(tables, meeting.numbers[0])]
 
@@ -350,7 +292,7 @@ class Optimizer(torch.optim.Optimizer, Joinable):
                 "the gradients of a Parameters are not yet averaged over ranks; call optimizer.clip_grad_norm_"
             )
         if (norms := self._norms.get(order)) is None:
-            found = self._table_norms(self._meet(_Call.CLIP, [_checked_order(order)]))
+            found = self._table_norms(self._meet(Call.CLIP, [_checked_order(order)]))
             norms = self._norms[order] = {
                 each.source: size for each, size in zip(self._members, found, strict=True)
             }
@@ -369,30 +311,23 @@ class Optimizer(torch.optim.Optimizer, Joinable):
         """With one wait for the device."""
         return torch.stack([each.to(self._device) for each in scalars]).tolist() if scalars else []
 
-    def _meet(self, call: _Call, numbers: list[float] | None = None, has_overflow: bool = False) -> _Meeting:
-        """Every rank comes here before it needs the others, so one that has joined learns what to do."""
+    def _meet(self, call: Call, numbers: Sequence[float] = (), has_overflow: bool = False) -> Meeting:
         ranks = self._current_ranks()
-        if call and ranks.world:
+        if call != Call.JOINED and ranks.world:
             Join.notify_join_context(self)
-        told = [float(call), has_overflow, *(numbers or ())]
-        reports = ranks.gather(told + [0.0] * (len(self._members) + 3 - len(told)))
-        active = [rank for rank, report in enumerate(reports) if report[0]]
-        if len({reports[rank][0] for rank in active}) > 1:
-            calls = ", ".join(_Call(int(report[0])).name.lower() for report in reports)
-            raise InvalidArgumentError(f"every rank must make the same calls, but they are at: {calls}")
-        first, has_overflow = reports[active[0] if active else 0], any(report[1] for report in reports)
-        divisor = ranks.size if self._counts_joined else len(active)
-        return _Meeting(_Call(int(first[0])), active, divisor, has_overflow, first[2:])
+        # A step tells a rate for each table, and a clip tells two numbers.
+        padding = [0.0] * (len(self._members) + 1 - len(numbers))
+        return meet(ranks, call, [*numbers, *padding], has_overflow, self._counts_joined)
 
     def _follow(self) -> bool:
         """Take part in one call of the ranks that still have inputs. False once none has."""
-        meeting = self._meet(_Call.JOINED)
-        if meeting.call == _Call.CLIP:
+        meeting = self._meet(Call.JOINED)
+        if meeting.call == Call.CLIP:
             self._table_norms(meeting)
-        elif meeting.call == _Call.STEP and not meeting.has_overflow:
+        elif meeting.call == Call.STEP and not meeting.has_overflow:
             for wait in self._push(meeting):
                 wait()
-        return meeting.call != _Call.JOINED
+        return meeting.call != Call.JOINED
 
     def _pull_parameters(self) -> None:
         for held in self._parameters:
@@ -403,11 +338,8 @@ class Optimizer(torch.optim.Optimizer, Joinable):
             self._ranks = Ranks()
         return self._ranks
 
-    def _dense_parameters(self) -> list[torch.Tensor]:
-        return [each for group in self._dense.param_groups for each in group["params"]] if self._dense else []
-
     def _dense_grads(self) -> list[torch.Tensor]:
-        return [p.grad for p in self._dense_parameters() if p.numel() and p.grad is not None]
+        return [p.grad for p in dense_parameters(self._dense) if p.numel() and p.grad is not None]
 
     def _held(self) -> list[torch.Tensor]:
         return [parameter for held in self._parameters for parameter in held._tensors]

@@ -7,6 +7,7 @@ from weakref import WeakValueDictionary
 
 import torch
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
 UNSCALE = "_amp_foreach_non_finite_check_and_unscale_"
 """What a GradScaler calls with a list of gradients, a flag to raise, and a factor."""
@@ -46,6 +47,12 @@ def will_accumulate(node: Any) -> bool:
 def default_store() -> Any:
     """Where the ranks of the default process group have met."""
     return torch.distributed.distributed_c10d._get_default_store()
+
+
+def is_in_join() -> bool:
+    """Whether the running forward pass is that of a DistributedDataParallel which has been given to a `Join`."""
+    wrapper = DistributedDataParallel._active_ddp_module
+    return wrapper is not None and wrapper._join_config.enable
 
 
 def uncompiled(module: nn.Module) -> nn.Module:

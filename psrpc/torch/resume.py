@@ -13,7 +13,7 @@ from psrpc import errors
 from psrpc.client.blocking import Client
 from psrpc.errors import Error, InvalidArgumentError
 from psrpc.runtime import loop
-from psrpc.torch import leader
+from psrpc.torch import rank_zero
 from psrpc.torch.updates import updater_of
 
 _INDEX = "torch.json"
@@ -88,7 +88,7 @@ def _ask(
         except Exception as error:
             return [_Message.of_error(error).encode()] * len(given)
 
-    return _Message.decode(leader.ask(ps, request.encode(), serve)).checked()
+    return _Message.decode(rank_zero.ask(ps, request.encode(), serve)).checked()
 
 
 def _save(ps: Client, name: str, requests: list[_Message]) -> list[_Message]:

@@ -1,4 +1,4 @@
-"""Gathering gradients until a backward pass or a step ends, and pushing them in one call."""
+"""Collecting gradients until a backward pass or a step ends, and pushing them in one call."""
 
 import math
 import threading

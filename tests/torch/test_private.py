@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+import pytest
 import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
@@ -92,14 +93,27 @@ def test_a_compiled_module_gives_back_its_original():
     assert private.uncompiled(torch.compile(module, backend="eager")) is module, changed("_orig_mod")
 
 
-def test_the_default_group_gives_its_store(monkeypatch):
-    assert hasattr(torch.distributed.distributed_c10d, "_get_default_store"), changed("_get_default_store")
+@pytest.fixture
+def process_group(monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
-    try:
-        assert isinstance(private.default_store(), torch.distributed.Store), changed("_get_default_store")
-    finally:
-        torch.distributed.destroy_process_group()
+    yield
+    torch.distributed.destroy_process_group()
+
+
+def test_the_default_group_gives_its_store(process_group):
+    assert hasattr(torch.distributed.distributed_c10d, "_get_default_store"), changed("_get_default_store")
+    assert isinstance(private.default_store(), torch.distributed.Store), changed("_get_default_store")
+
+
+def test_a_forward_pass_knows_whether_its_wrapper_is_in_a_join(process_group):
+    answers, wrapper = [], nn.parallel.DistributedDataParallel(nn.Linear(1, 1))
+    wrapper.module.register_forward_pre_hook(lambda *_: answers.append(private.is_in_join()))
+    wrapper(torch.ones(1)).backward()
+    with wrapper.join():
+        wrapper(torch.ones(1)).backward()
+        answers.append(private.is_in_join())
+    assert answers == [False, True, False], changed("_active_ddp_module or _join_config")
 
 
 def test_no_other_file_names_a_private_part_of_pytorch():

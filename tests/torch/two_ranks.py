@@ -10,6 +10,7 @@ import warnings
 import pytest
 import torch
 from torch import distributed, nn
+from torch.distributed.algorithms.join import Join
 
 import psrpc
 from psrpc.torch import Embedding, Optimizer, Parameters
@@ -97,7 +98,24 @@ def a_rank_that_uses_no_table_still_clears_and_clips(ps, name):
     assert rows.table.pull([1]).item() == -0.5
 
 
+def a_join_must_cover_the_optimizer(ps, name):
+    rows = Embedding(ps, name, 1, optimizer=psrpc.optim.SGD(lr=1), consistency="sync")
+    optimizer, model = (
+        Optimizer(rows),
+        nn.parallel.DistributedDataParallel(nn.Sequential(rows, nn.Linear(1, 1))),
+    )
+    with pytest.raises(psrpc.InvalidArgumentError, match="leaves out"), model.join():
+        model(torch.tensor([1]))
+    with Join([model, optimizer]):
+        for _ in range(1 + ps.rank):
+            model(torch.tensor([1])).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    assert rows.table.pull([1]).item() == pytest.approx(-1.5 * model.module[1].weight.item())
+
+
 CHECKS = [
+    a_join_must_cover_the_optimizer,
     a_rank_that_uses_no_table_still_clears_and_clips,
     async_rows_move_by_the_mean,
     an_overflow_without_a_scaler_skips_the_step_everywhere,

@@ -36,16 +36,17 @@ def _settle(ps: Client, ranks: int) -> None:
 
 
 def _ask_over_torch(ps: Client, request: bytes, serve: Serve) -> bytes:
-    size, is_leader, reply = distributed.get_world_size(), distributed.get_rank() == 0, [b""]
+    size, reply = distributed.get_world_size(), [b""]
     distributed.barrier()  # psrpc's does not wait for a rank that has died and is yet to return.
     _settle(ps, size)
-    requests = [b""] * size if is_leader else None
+    requests = [b""] * size if distributed.get_rank() == 0 else None
     distributed.gather_object(request, requests)
     distributed.scatter_object_list(reply, serve(requests) if requests else None)
     return reply[0]
 
 
 def _ask_over_table(ps: Client, request: bytes, serve: Serve) -> bytes:
+    """With no process group, the ranks' requests and replies pass through boxes in a table."""
     assert ps.workers and ps.rank is not None
     ps.barrier()  # Rank 0 has dropped the last call's table.
     boxes, size, tag = _meet(ps, request)
@@ -54,7 +55,7 @@ def _ask_over_table(ps: Client, request: bytes, serve: Serve) -> bytes:
             _write(boxes, size + rank, tag, reply)
     try:
         ps.barrier()
-    except DeadlineError as error:  # A checkpoint may take longer. Its own waits are bounded.
+    except DeadlineError as error:  # A checkpoint may take longer. Its own waits have deadlines.
         if not error.pending:
             raise
         error.pending.result()
