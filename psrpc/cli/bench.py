@@ -16,10 +16,10 @@ from psrpc.transport import registry
     "names",
     multiple=True,
     type=click.Choice(["embedding", "scalar", "dense", "tiny", "pipelined"]),
-    help="Only this one. Repeatable.",
+    help="Run only this workload. Repeatable.",
 )
 @click.option("--transport", type=click.Choice(registry.TRANSPORTS), default=registry.AUTO, help="The lane.")
-@click.option("--seconds", type=float, default=2, help="For each workload, up to 3600.")
+@click.option("--seconds", type=float, default=2, help="How long to run each workload, up to 3600.")
 @click.option("--full-size", is_flag=True, help="Use tables ten times as large.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 @security_options

@@ -11,10 +11,15 @@ if TYPE_CHECKING:
 
 
 @click.command("chaos")
-@click.option("--seed", type=click.IntRange(0), help="Repeats a run's faults.  [default: a random one]")
+@click.option(
+    "--seed", type=click.IntRange(0), help="The same seed gives the same faults.  [default: a random one]"
+)
 @click.option("--seconds", type=click.IntRange(1, 10**6), default=50, help="Begin no fault after this long.")
 @click.option(
-    "--replicas", type=click.IntRange(1, 8), default=2, help="With 1, a kill loses rows and the run fails."
+    "--replicas",
+    type=click.IntRange(1, 8),
+    default=2,
+    help="Copies of each shard. With 1, a kill loses rows and the run fails.",
 )
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 def command(seed: int | None, seconds: int, replicas: int, as_json: bool) -> None:

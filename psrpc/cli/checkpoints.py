@@ -32,11 +32,8 @@ def command(directory: str, as_json: bool) -> None:
         )
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     for line in lines:
-        click.echo(
-            "  ".join(
-                f"{cell:{side}{width}}" for cell, side, width in zip(line, "<<>><<", widths, strict=True)
-            ).rstrip()
-        )
+        cells = [f"{cell:{side}{width}}" for cell, side, width in zip(line, "<<>><<", widths, strict=True)]
+        click.echo("  ".join(cells).rstrip())
 
 
 def _describe(location: str) -> list[dict[str, Any]]:

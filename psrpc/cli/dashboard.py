@@ -56,12 +56,11 @@ def draw(status: Row) -> RenderableType:
     """`status` is what `psrpc status --json` prints."""
     parts: list[RenderableType] = [Text(printable(line)) for line in _headlines(status)]
     # With rates there is no room for addresses or lanes in 80 columns.
-    hidden = {"draining", "address", "lanes", "host_name"} if "ranks" in status else {"draining"}
+    hidden = {"address", "lanes", "host_name"} if "ranks" in status else set()
+    hidden |= {"draining", "disk_rows"}
     hidden |= {key for key in ("zone", "host_name") if len({server[key] for server in status["servers"]}) < 2}
-    hidden |= {
-        "disk_rows",
-        *["disk_bytes"] * all(server["disk_bytes"] is None for server in status["servers"]),
-    }
+    if all(server["disk_bytes"] is None for server in status["servers"]):
+        hidden.add("disk_bytes")
     servers = [
         {key: value for key, value in server.items() if key not in hidden}
         | {"name": server["name"] + " (draining)" * server["draining"]}

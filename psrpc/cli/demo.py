@@ -11,15 +11,13 @@ from psrpc.errors import InvalidArgumentError
 
 
 @click.command("demo")
-@click.option(
-    "--rows", type=click.IntRange(100, 10**7), default=200_000, show_default=True, help="Rows to train on."
-)
+@click.option("--rows", type=click.IntRange(100, 10**7), default=200_000, help="Rows to train on.")
 @click.option(
     "--data-dir",
     envvar="PSRPC_DATA_DIR",
     type=click.Path(exists=True, file_okay=False, writable=True),
-    help="Where to keep the log meanwhile. With --scheduler, the workers must be able to read it.  "
-    "[default: a temporary folder or, with --scheduler, the current one]",
+    help="A folder for the generated files, which are removed afterwards. With --scheduler, the workers must be "
+    "able to read it.  [default: a temporary folder or, with --scheduler, the current one]",
 )
 @job_options
 def command(rows: int, data_dir: str | None, as_json: bool, **options: Any) -> None:

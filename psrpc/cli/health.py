@@ -10,7 +10,14 @@ from psrpc.errors import UnavailableError
 
 @click.command("health")
 @click.argument("address")
-@click.option("--service", default="", help="Such as psrpc.v1.Server, which serves once it holds its shards.")
+@click.option(
+    "--service",
+    default="",
+    show_default=False,
+    metavar="NAME",
+    help="Check this gRPC service, such as psrpc.v1.Server, which serves once it holds its shards.  "
+    "[default: the process as a whole]",
+)
 @security_options
 def command(address: str, service: str) -> None:
     """Exit 0 if the process at ADDRESS reports that it is serving."""

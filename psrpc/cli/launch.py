@@ -26,19 +26,43 @@ def _words(_: object, parameter: click.Parameter, text: str | None) -> list[str]
 @setting("servers", type=click.IntRange(1, 1024), default=2, help="Servers to start.")
 @setting("workers", type=click.IntRange(1, 4096), default=1, help="Copies of COMMAND to start.")
 @setting("replicas", type=click.IntRange(1, 8), default=1, help="Copies of each shard.")
-@setting("checkpoint-dir", metavar="PATH", help="Where checkpoints go. A last one is written at the end.")
+@setting(
+    "checkpoint-dir",
+    metavar="PATH",
+    help="A folder or URL for checkpoints. A last one is saved at the end, unless the job fails.",
+)
 @setting("restore", metavar="PATH|latest", help="Start from this checkpoint.")
-@click.option("--plugin", "plugins", multiple=True, metavar="MODULE", help="For the scheduler and servers.")
+@click.option(
+    "--plugin",
+    "plugins",
+    multiple=True,
+    metavar="MODULE",
+    help="A plugin for the scheduler and the servers. Repeatable.",
+)
 @click.option("--scheduler-args", metavar="FLAGS", callback=_words, help="More flags for `psrpc scheduler`.")
 @click.option("--server-args", metavar="FLAGS", callback=_words, help="More flags for `psrpc server`.")
 @click.option("--address", metavar="HOST", help="Without --hosts, listen here and not on loopback.")
-@click.option("--port", type=click.IntRange(0, 65535), default=0, help="The scheduler's. 0 takes a free one.")
+@click.option(
+    "--port", type=click.IntRange(0, 65535), default=0, help="The scheduler's port. 0 takes a free one."
+)
 @setting("hosts", type=click.Path(path_type=Path), help="Run over ssh on the hosts in this file.")
 @setting(
-    "ssh", default="ssh", metavar="COMMAND", callback=_words, help="With any flags, such as 'ssh -i KEY'."
+    "ssh",
+    default="ssh",
+    metavar="COMMAND",
+    callback=_words,
+    help="The ssh command and its flags, such as 'ssh -i KEY'.",
 )
-@setting("python", metavar="PATH", help="The hosts' Python that has psrpc.  [default: this one's path]")
-@click.option("--env", "extras", multiple=True, metavar="NAME[=VALUE]", help="A variable for every process.")
+@setting(
+    "python", metavar="PATH", help="The Python that has psrpc on the hosts.  [default: the same path as here]"
+)
+@click.option(
+    "--env",
+    "extras",
+    multiple=True,
+    metavar="NAME[=VALUE]",
+    help="Set a variable in every process. NAME alone passes on its value here. Repeatable.",
+)
 @trace_option
 @security_options
 @click.argument("program", metavar="-- COMMAND...", nargs=-1, required=True, type=click.UNPROCESSED)

@@ -13,15 +13,16 @@ from psrpc.transport import addresses
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
+_SIZE = re.compile(r"(\d{1,18}(?:\.\d+)?) *(?:([kmgt])(i?)(b?)|b?)")
 _SECURITY = {
     "token-file": "A file with the cluster's token. PSRPC_TOKEN may hold the token itself.",
-    "read-token-file": "A file with a second token, which only reads. PSRPC_READ_TOKEN may hold it.",
+    "read-token-file": "A file with a second token, which admits only reads. PSRPC_READ_TOKEN may hold it.",
     "tls-ca": "Use TLS, and trust certificates signed by this PEM file.",
     "tls-cert": "This process's certificate chain, in PEM.",
     "tls-key": "That certificate's key, in PEM.",
     "tls-server-name": "The name to expect in peers' certificates, in place of their addresses.",
-    "tls-mutual": "Require a certificate from every caller.",
-    "insecure": "Listen beyond loopback with no token and no mutual TLS.",
+    "tls-mutual": "Require a certificate from every caller. It needs --tls-ca, --tls-cert and --tls-key.",
+    "insecure": "Let a service listen beyond loopback with no token and no mutual TLS.",
 }
 
 
@@ -31,28 +32,37 @@ def setting(flag: str, *names: str, **options: Any) -> Callable[[Command], Comma
 
 
 def scheduler_option(command: Command) -> Command:
-    text = "The scheduler's address, or several with commas between."
+    text = "The scheduler's address. Separate several with commas."
     return setting("scheduler", required=True, metavar="HOST:PORT", help=text)(command)
 
 
 def table_option(text: str) -> Callable[[Command], Command]:
-    return setting("table", "tables", multiple=True, metavar="NAME", help=f"{text} It may be repeated.")
+    return setting("table", "tables", multiple=True, metavar="NAME", help=f"{text} Repeatable.")
 
 
 def listen_options(command: Command) -> Command:
     advertise = setting(
-        "advertise", metavar="HOST[:PORT]", help="The address that others use, if it differs."
+        "advertise", metavar="HOST[:PORT]", help="The address that others use, if it differs from --listen."
     )
-    listen = setting("listen", default="127.0.0.1:0", metavar="HOST:PORT", help="Port 0 takes a free one.")
+    listen = setting(
+        "listen",
+        default="127.0.0.1:0",
+        metavar="HOST:PORT",
+        help="The address to serve on. Port 0 takes a free one.",
+    )
     return listen(advertise(command))
 
 
 def metrics_options(command: Command) -> Command:
     port = setting(
-        "metrics-port", type=click.IntRange(0, 65535), help="Serve Prometheus metrics here, with no token."
+        "metrics-port",
+        type=click.IntRange(0, 65535),
+        help="Serve Prometheus metrics on this port. They need no token.",
     )
     host = setting(
-        "metrics-host", metavar="HOST", help="Where that port is.  [default: the host of --listen]"
+        "metrics-host",
+        metavar="HOST",
+        help="The address that serves metrics.  [default: the host of --listen]",
     )
     return port(host(command))
 
@@ -76,13 +86,16 @@ def log_options(command: Command) -> Command:
         logs.configure(is_command=True)
 
     for flag, choices, text in (
-        ("log-level", logs.LEVELS, "PS_VERBOSE=1 is info, and 2 is debug.  [default: warning]"),
-        ("log-format", logs.FORMATS, "Of log lines on stderr.  [default: text]"),
+        (
+            "log-level",
+            logs.LEVELS,
+            "The lowest level to log. PS_VERBOSE=1 lowers it to info, and 2 to debug.  [default: warning]",
+        ),
+        ("log-format", logs.FORMATS, "The format of log lines, which go to stderr.  [default: text]"),
     ):
         kind = click.Choice(choices, case_sensitive=False)
-        command = setting(flag, type=kind, help=text, expose_value=False, is_eager=True, callback=apply)(
-            command
-        )
+        add = setting(flag, type=kind, help=text, expose_value=False, is_eager=True, callback=apply)
+        command = add(command)
     return command
 
 
@@ -108,11 +121,7 @@ class Size(click.ParamType):  # type: ignore[type-arg]
     name = "size"
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> int:
-        if not (
-            match := re.fullmatch(
-                r"(\d{1,18}(?:\.\d+)?) *(?:([kmgt])(i?)(b?)|b?)", str(value).strip().lower()
-            )
-        ):
+        if not (match := _SIZE.fullmatch(str(value).strip().lower())):
             self.fail(f"{value!r} is not a size; write one such as 512MB or 4GiB", param, ctx)
         number, unit, binary, is_spelled = match.groups()
         base = 1000 if is_spelled and not binary else 1024

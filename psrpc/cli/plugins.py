@@ -9,13 +9,13 @@ from psrpc.cli.options import Command, setting
 from psrpc.errors import InvalidArgumentError
 
 loaded: list[str] = []
+"""The plugins that this process has imported."""
 
 
 def plugin_option(command: Command) -> Command:
     text = "A module or .py file with optimizers, codecs or command handlers. Repeatable."
-    return setting("plugin", multiple=True, metavar="MODULE", help=text, expose_value=False, callback=_load)(
-        command
-    )
+    add = setting("plugin", multiple=True, metavar="MODULE", help=text, expose_value=False, callback=_load)
+    return add(command)
 
 
 def _load(_: object, __: object, plugins: Iterable[str]) -> None:

@@ -15,12 +15,29 @@ _FILE = click.Path(dir_okay=False, path_type=Path)
 
 @click.command("scheduler")
 @setting("listen", default="127.0.0.1:7400", metavar="HOST:PORT", help="The address to serve on.")
-@setting("servers", type=click.IntRange(1, 1024), default=1, help="Serve tables once this many have joined.")
-@setting("replicas", type=click.IntRange(1, 8), help="Copies of each shard.  [default: 1]")
-@setting("shards", type=click.IntRange(1, MAX_SHARDS), help="Fixed when the cluster is made.  [default: 256]")
-@setting("state-dir", type=click.Path(path_type=Path), help="Keep state here, to go on after a restart.")
+@setting(
+    "servers",
+    type=click.IntRange(1, 1024),
+    default=1,
+    help="Serve tables once this many servers have joined.",
+)
+@setting(
+    "replicas",
+    type=click.IntRange(1, 8),
+    help="Copies of each shard.  [default: as in the stored state, or 1]",
+)
+@setting(
+    "shards",
+    type=click.IntRange(1, MAX_SHARDS),
+    help="The number of shards, fixed when the cluster is made.  [default: 256]",
+)
+@setting(
+    "state-dir",
+    type=click.Path(path_type=Path),
+    help="Keep state in this folder, so that the cluster survives a restart of the scheduler.",
+)
 @setting("etcd", metavar="URL[,URL...]", help="Keep state in etcd, with other schedulers. One of them leads.")
-@setting("etcd-prefix", default=_PREFIX, metavar="KEY", help="Of this cluster's keys in etcd.")
+@setting("etcd-prefix", default=_PREFIX, metavar="KEY", help="The prefix of this cluster's keys in etcd.")
 @setting(
     "etcd-ca", type=_FILE, metavar="FILE", help="Trust etcd's certificates if this PEM file signed them."
 )
@@ -28,14 +45,30 @@ _FILE = click.Path(dir_okay=False, path_type=Path)
 @setting("etcd-key", type=_FILE, metavar="FILE", help="That certificate's key, in PEM.")
 @setting("etcd-user", metavar="NAME", help="The user in etcd.")
 @setting("etcd-password-file", type=_FILE, metavar="FILE", help="A file with that user's password.")
-@setting("advertise", metavar="HOST[:PORT]", help="With --etcd, the address that others use, if it differs.")
-@setting("checkpoint-dir", metavar="PATH", help="A folder or fsspec URL that every server can write to.")
-@setting("checkpoint-every", type=float, metavar="SECONDS", help="Save a checkpoint this often.")
+@setting(
+    "advertise",
+    metavar="HOST[:PORT]",
+    help="With --etcd: the address that others use, if it differs from --listen.",
+)
+@setting(
+    "checkpoint-dir",
+    metavar="PATH",
+    help="A folder or fsspec URL for checkpoints. The scheduler and every server write to it. "
+    "An automatic checkpoint is saved at shutdown.",
+)
+@setting("checkpoint-every", type=float, metavar="SECONDS", help="Save an automatic checkpoint this often.")
 @setting("checkpoint-keep", type=int, default=3, help="Automatic checkpoints to keep.")
 @setting("checkpoint-incremental", is_flag=True, help="Automatic checkpoints hold only what has changed.")
-@setting("restore", metavar="PATH|latest", help="Start from this checkpoint, unless live shards have tables.")
 @setting(
-    "follow", metavar="PATH", help="Serve the checkpoints in this folder or URL, read-only, as they come."
+    "restore",
+    metavar="PATH|latest",
+    help="Start from this checkpoint, unless live servers still hold the tables. "
+    "With latest and no checkpoint yet, start empty.",
+)
+@setting(
+    "follow",
+    metavar="PATH",
+    help="Be a follower: serve the newest checkpoint in this folder or URL, read-only.",
 )
 @metrics_options
 @plugin_option

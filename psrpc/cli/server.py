@@ -19,8 +19,8 @@ from psrpc.transport.settings import wants_rdma
 
 @click.command("server")
 @scheduler_option
-@setting("name", help="Unique in the cluster.  [default: host name and port]")
-@setting("zone", help="Such as a rack or an availability zone. A shard's replicas go to different zones.")
+@setting("name", help="A name that is unique in the cluster.  [default: host name and port]")
+@setting("zone", help="The server's rack or availability zone. A shard's replicas go to different zones.")
 @setting(
     "host-name",
     help="The machine, if this is a container on it. With no zones, replicas go to different machines as far as "
@@ -30,17 +30,21 @@ from psrpc.transport.settings import wants_rdma
 @setting(
     "max-memory",
     type=Size(),
-    help="Refuse new rows once the server holds this much, such as 4GiB. 0 is no limit.  "
-    "[default: most of the container's limit, if it has one]",
+    help="Refuse new rows, or with --spill-dir move rows to disk, once the server holds this much. 0 is no limit.  "
+    "[default: 0, or in a container with a memory limit, 0.8 x (limit - 256MiB) but at least limit / 4]",
 )
 @setting(
     "spill-dir",
     metavar="DIR",
-    help="Keep the rows that do not fit --max-memory in this folder, on a local SSD. They end with the server.",
+    help="A folder on a local SSD, for the rows that do not fit --max-memory. They do not outlive the server.",
 )
-@setting("max-disk", type=Size(), help="Refuse new rows before the files there would take more than this.")
 @setting(
-    "threads", type=click.IntRange(1, 256), default=1, help="Cores that share the rows of a large request."
+    "max-disk",
+    type=Size(),
+    help="Refuse new rows before the files in --spill-dir take more than this.  [default: no limit]",
+)
+@setting(
+    "threads", type=click.IntRange(1, 256), default=1, help="Cores that work together on a large request."
 )
 @setting(
     "tcp-port",
@@ -69,7 +73,7 @@ def command(
     metrics_port: int | None,
     metrics_host: str | None,
 ) -> None:
-    """Run a server, which holds rows in memory.
+    """Run a server, which holds rows.
 
     It may start before the scheduler. On SIGTERM or Ctrl-C it hands its shards to the others, then exits.
     """

@@ -21,7 +21,7 @@ _SERVER_RATES = ("keys_pushed_per_s", "keys_pulled_per_s", "bytes_per_s", "busy"
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object; with --watch, one a line.")
 @click.option("--watch", is_flag=True, help="Keep showing it, with rates and the slowest rank, until Ctrl-C.")
 @click.option(
-    "--interval", type=float, default=1.0, metavar="SECONDS", help="Between readings, with --watch."
+    "--interval", type=float, default=1.0, metavar="SECONDS", help="With --watch: the time between readings."
 )
 @security_options
 def command(scheduler: str, as_json: bool, watch: bool, interval: float) -> None:

@@ -17,7 +17,7 @@ from psrpc.cli.plugins import plugin_option
 
 @click.command("worker")
 @scheduler_option
-@setting("name", help="Shown in status and progress.  [default: from its address]")
+@setting("name", help="The name shown in status and progress.  [default: from its address]")
 @setting(
     "data-root",
     metavar="DIR|URL",
@@ -37,7 +37,7 @@ def command(
     metrics_port: int | None,
     metrics_host: str | None,
 ) -> None:
-    """Run a worker, which trains for `psrpc train --scheduler`.
+    """Run a Worker service, which trains for `psrpc train --scheduler`.
 
     It may start before the scheduler, and may join or leave while a job runs. It must see a job's files at
     the same paths as `psrpc train` does.

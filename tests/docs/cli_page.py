@@ -7,7 +7,10 @@ from pathlib import Path
 import click
 
 from psrpc.cli.main import COMMANDS, main
-from psrpc.cli.options import log_options, security_options
+from psrpc.cli.options import log_options, metrics_options, scheduler_option, security_options
+from psrpc.cli.plugins import plugin_option
+from psrpc.cli.reading import reading_options
+from psrpc.cli.train import job_options
 
 PAGE = Path(__file__).parents[2] / "docs" / "cli.md"
 INTRODUCTION = """\
@@ -15,10 +18,20 @@ INTRODUCTION = """\
 
 <!-- Made from the commands by `make docs`. To change this page, edit psrpc/cli/. -->
 
-`psrpc COMMAND --help` prints the same text as this page. Where a flag has a variable, you can set either, and the flag
-wins. A `SIZE` is written as `512MB` or `4GiB`: KB, MB, GB and TB are powers of 1000, and KiB, K and the like are powers
-of 1024."""
-SHARED = {"Log flags": log_options, "Security flags": security_options}
+`psrpc COMMAND --help` prints the same text as this page.
+
+- Where a flag has a variable, you can set either, and the flag wins.
+- `--scheduler HOST:PORT`, or `PSRPC_SCHEDULER`, is the scheduler's address. Separate several with commas.
+- Every command takes the [log flags](#log-flags).
+- A `SIZE` is written as `512MB` or `4GiB`. KB, MB, GB and TB are powers of 1000. KiB, K and the like are powers
+  of 1024."""
+SHARED = {
+    "Training flags": job_options,
+    "Reading flags": reading_options,
+    "Service flags": lambda command: metrics_options(plugin_option(command)),
+    "Security flags": security_options,
+    "Log flags": log_options,
+}
 
 
 def markdown(text):
@@ -58,30 +71,50 @@ def flag_row(option, context):
     return [names, f"`{option.envvar}`" if option.envvar else "", markdown(" ".join([text, *notes]))]
 
 
-def flags(options, context):
-    return table(["Flag", "Variable", "Meaning"], [flag_row(option, context) for option in options])
+def flag_rows(options, context):
+    return [flag_row(each, context) for each in options if isinstance(each, click.Option) and not each.hidden]
+
+
+def added_by(decorator, context):
+    return flag_rows(decorator(click.Command("")).params[::-1], context)
+
+
+def flags(rows):
+    return table(["Flag", "Variable", "Meaning"], rows)
+
+
+def shared_rows(context):
+    """By title. A flag that two groups have belongs to the later one."""
+    groups, taken = {}, []
+    for title, decorator in reversed(SHARED.items()):
+        groups[title] = [row for row in added_by(decorator, context) if row not in taken]
+        taken += groups[title]
+    return dict(reversed(groups.items()))
 
 
 def section(name, command, shared, context):
-    options = [each for each in command.params if isinstance(each, click.Option) and not each.hidden]
-    names = {option.name for option in options}
-    groups = [title for title, group in shared.items() if {option.name for option in group} <= names]
-    left_out = {option.name for title in groups for option in shared[title]}
-    own = [option for option in options if option.name not in left_out]
-    links = " and ".join(f"the [{title.lower()}](#{title.lower().replace(' ', '-')})" for title in groups)
+    rows, usage = flag_rows(command.params, context), command.collect_usage_pieces(context)
+    if (scheduler := added_by(scheduler_option, context)[0]) in rows:
+        rows.remove(scheduler)
+        usage.insert(0, "--scheduler HOST:PORT")
+    titles = [title for title, group in shared.items() if all(row in rows for row in group)]
+    own = [row for row in rows if not any(row in shared[title] for title in titles)]
+    links = [
+        f"[{title.lower()}](#{title.lower().replace(' ', '-')})" for title in titles if title != "Log flags"
+    ]
     return [
         f"## psrpc {name}",
-        f"```text\npsrpc {name} {' '.join(command.collect_usage_pieces(context))}\n```",
+        f"```text\npsrpc {name} {' '.join(usage)}\n```",
         *map(markdown, inspect.cleandoc(command.help).split("\n\n")),
-        *([flags(own, context)] if own else []),
-        f"It takes {links}.",
+        *([flags(own)] if own else []),
+        *([f"Also: {', '.join(links)}."] if links else []),
     ]
 
 
 def render():
     context = click.Context(main, show_default=True)
     commands = {name: main.get_command(context, name) for name in COMMANDS}
-    shared = {title: add(click.Command("")).params[::-1] for title, add in SHARED.items()}
+    shared = shared_rows(context)
     summaries = [
         [f"[`{name}`](#psrpc-{name})", markdown(command.get_short_help_str(200))]
         for name, command in commands.items()
@@ -89,8 +122,8 @@ def render():
     parts = [INTRODUCTION, table(["Command", "What it does"], summaries)]
     for name, command in commands.items():
         parts += section(name, command, shared, context)
-    for title, options in shared.items():
-        parts += [f"## {title}", flags(options, context)]
+    for title, rows in shared.items():
+        parts += [f"## {title}", flags(rows)]
     return "\n\n".join(parts) + "\n"
 
 
