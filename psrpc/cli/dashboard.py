@@ -66,6 +66,9 @@ def draw(status: Row) -> RenderableType:
         | {"name": server["name"] + " (draining)" * server["draining"]}
         for server in status["servers"]
     ]
+    tables = status["tables"]
+    if all(table["storage"] == table["dtype"] for table in tables):
+        tables = [{key: value for key, value in table.items() if key != "storage"} for table in tables]
     ranks = sorted(status.get("ranks", []), key=seconds_per_push, reverse=True)
     more = f" (the slowest {MAX_RANKS} of {len(ranks)})" * (len(ranks) > MAX_RANKS)
     sections = {
@@ -73,7 +76,7 @@ def draw(status: Row) -> RenderableType:
         "servers": servers,
         "workers": status["workers"],
         "ranks" + more: sorted(ranks[:MAX_RANKS], key=lambda rank: (rank["group"], rank["rank"])),
-        "tables": status["tables"],
+        "tables": tables,
     }
     for title, rows in sections.items():
         if rows:

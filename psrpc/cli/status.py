@@ -120,6 +120,7 @@ def summarize(status: GetStatusResponse) -> Row:
             "name": spec.name,
             "dim": spec.dim,
             "dtype": spec.dtype,
+            "storage": spec.storage or spec.dtype,
             "optimizer": spec.optimizer.name or None,
             "consistency": spec.consistency,
             "rows": status.table_rows.get(spec.name, 0),

@@ -61,6 +61,16 @@ def test_a_follower_shows_its_age_and_its_problem(follower, lines):
     assert captured.get().splitlines() == ["healthy", *(f"follower: {line}" for line in lines)]
 
 
+def test_a_half_precision_table_shows_its_storage():
+    found, console = reading(1), Console(width=80)
+    for name, storage in (("whole", ""), ("half", "bfloat16")):
+        found.view.tables.add(spec={"name": name, "dtype": "float32", "storage": storage})
+        with console.capture() as captured:
+            console.print(draw(summary := status.summarize(found)))
+        assert ("storage" in captured.get()) == bool(storage)
+    assert [table["storage"] for table in summary["tables"]] == ["float32", "bfloat16"]
+
+
 def test_a_restarted_server_has_no_rate():
     assert rates.server_rates(reading(1), reading(3, incarnation="b")) == {}
 
