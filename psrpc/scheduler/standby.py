@@ -174,7 +174,7 @@ class Standby:
             was_etcd_away = time.monotonic() < self._candidate.recovered_s + LEASE_S
             has_broken = time.monotonic() < self._broke_s + EXIT_S
             if self._reached_term == poll.leadership.term and (was_etcd_away or has_broken):
-                failure = await asyncio.to_thread(addresses.knock, poll.leadership.leader)
+                failure = await asyncio.to_thread(addresses.connection_error, poll.leadership.leader)
                 is_silent = failure and not isinstance(failure, socket.gaierror)
                 if isinstance(failure, ConnectionRefusedError) or (was_etcd_away and is_silent):
                     self._candidate.revoke(poll.leader_lease)

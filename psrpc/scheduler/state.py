@@ -139,7 +139,7 @@ class State:
     async def run(self) -> None:
         """Keep time, and look for servers that have ended. It raises if the view cannot be saved."""
         try:
-            await loop.race(self._keep_time(), self._knock_on_detached())
+            await loop.race(self._keep_time(), self._check_detached_ports())
         finally:
             while self._channels:
                 await self._channels.popitem()[1].close()
@@ -155,16 +155,16 @@ class State:
             await asyncio.sleep(TICK_S)
         raise self._failure
 
-    async def _knock_on_detached(self) -> None:
+    async def _check_detached_ports(self) -> None:
         servers = self.cluster.servers
         while True:
             await self.until(servers.detached)
-            await asyncio.gather(*(self._knock(m.incarnation, m.address) for m in servers.detached()))
+            await asyncio.gather(*(self._check_port(m.incarnation, m.address) for m in servers.detached()))
             await asyncio.sleep(TICK_S)
 
-    async def _knock(self, incarnation: str, address: str) -> None:
+    async def _check_port(self, incarnation: str, address: str) -> None:
         """Only a refusal shows that a process has ended. Silence may be a freeze or a partition."""
-        if isinstance(await asyncio.to_thread(addresses.knock, address), ConnectionRefusedError):
+        if isinstance(await asyncio.to_thread(addresses.connection_error, address), ConnectionRefusedError):
             self.cluster.servers.found_gone(incarnation, time.monotonic())
             self.publish()
 

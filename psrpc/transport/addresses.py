@@ -11,7 +11,7 @@ from psrpc.errors import InvalidArgumentError
 
 MAX_SCHEDULERS = 16
 """That one process watches."""
-KNOCK_S = 0.5
+CONNECT_S = 0.5
 
 
 def split(address: str, default_port: int | None = None) -> tuple[str, int]:
@@ -93,10 +93,10 @@ def first_route(addresses: str) -> tuple[str, str]:
     return last, own_host_towards(last)
 
 
-def knock(address: str) -> OSError | None:
+def connection_error(address: str) -> OSError | None:
     """Why no connection can be made there, or None. A frozen process's kernel still accepts one."""
     try:
-        socket.create_connection(split(address), KNOCK_S).close()
+        socket.create_connection(split(address), CONNECT_S).close()
     except OSError as error:
         return error
     return None
