@@ -25,6 +25,7 @@ from psrpc.v1 import scheduler_pb2 as pb
 ENTRY_DELAY_PER_SERVER_S, MAX_ENTRY_DELAY_S = 0.01, 1.0
 """Servers hear of ranks that enter a barrier in batches, or each entry would cost a message for each server."""
 MAX_LISTED = 20
+_RETRY = "that is slow on a busy machine, and the result is cached, so call again or raise timeout_s"
 
 
 class Clients:
@@ -91,7 +92,7 @@ class Clients:
             spec = TableSpec.from_proto(request.spec).to_proto()
             await self._wait(self._takes_tables, caller)
             async with caller.waiting_for(
-                lambda: f"{self._preparations.awaited(spec)} to compile for table {spec.name!r}"
+                lambda: f"{self._preparations.awaited(spec)} to compile for table {spec.name!r}; {_RETRY}"
             ):
                 await self._preparations.prepare(spec)
             caller.check()
@@ -206,7 +207,10 @@ class Clients:
     def _describe_wait(self) -> str:
         found = "; ".join(problems(self._state))
         if not self._view.epoch:
-            return f"servers: {found}. Start more, or read their logs: one that holds another cluster's rows stays out"
+            return (
+                f"servers: {found}. Start more, or read their logs: one that holds another cluster's rows stays "
+                f"out. One that has just started may still be compiling; {_RETRY}"
+            )
         if self._view.following:
             return (
                 f"this follower to load its first checkpoint from {self._view.following}; see `psrpc status`"

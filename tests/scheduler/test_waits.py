@@ -20,14 +20,14 @@ SOON_S = 0.01
 
 async def test_for_the_first_servers():
     desk = Desk(Cluster(common_pb2.View(shards=16, replicas=1), 2, TIMEOUT_S, 0))
-    with pytest.raises(DeadlineError, match="0 of the first 2 servers"):
+    with pytest.raises(DeadlineError, match=r"0 of the first 2 servers.*compiling.*raise timeout_s"):
         await desk.open_table("t", timeout_s=SOON_S)
 
 
 async def test_for_a_server_to_compile():
     desk = Desk()
     desk.may_compile.clear()
-    with pytest.raises(DeadlineError, match=r"server a \(a:1\) to compile for table 't'"):
+    with pytest.raises(DeadlineError, match=r"server a \(a:1\) to compile for table 't'.*raise timeout_s"):
         await desk.open_table("t", timeout_s=0.3)
     desk.may_compile.set()
     await desk.open_table("t")
