@@ -2,6 +2,7 @@ import contextlib
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -57,6 +58,14 @@ def each_rank(cluster, group, work, ranks=(0, 1), **options):
 
     with ThreadPoolExecutor() as pool:
         return list(pool.map(run, ranks))
+
+
+def test_a_stored_checkpoint_still_loads(ps, name):
+    folder = Path(save(ps, name, {})).parent
+    shutil.copytree(ROOT / "tests/fixtures/checkpoint-2-torch", folder / "stored")
+    rows = Embedding(ps, "stored-rows", 2, optimizer=SGD)
+    state = load(ps, "stored")
+    assert (state["step"], state["bias"].tolist(), rows(ONE).tolist()) == (7, [0.5], [[-1, -1]])
 
 
 def test_a_load_undoes_training_in_this_client_s_tables_alone(ps, name):
