@@ -113,7 +113,8 @@ class Catalog:
         named = [name for name in known if not is_automatic(name)]
         recent = [entry.folder.name for entry in self.named() if not is_automatic(entry.folder.name)]
         settled = {name for name, (_, current, _) in known.items() if current and not current.problem}
-        for name in sorted(names - settled.difference(named[:RECHECKS], recent[-RECHECKS:], list(known)[:1])):
+        settled -= {*named[:RECHECKS], *recent[-RECHECKS:], *list(known)[:1]}
+        for name in sorted(names - settled):
             content = _read_folder(self.directory.child(name), known.get(name, _NOTHING))
             known.pop(name, None)
             known[name] = content
@@ -128,6 +129,7 @@ class Catalog:
             self._read[name] = self._read[name]._replace(current=None)
 
     def named(self) -> list[Entry]:
+        """Those that still have their name, whether it is automatic or not."""
         return [entry for entry in self.entries if not entry.is_retired]
 
     def latest(self) -> Folder | None:

@@ -143,39 +143,29 @@ class Folder:
         return self._attempt("list", work, if_missing=dict)
 
     def size(self, name: str) -> int | None:
-        """None if the file is missing."""
+        """None if the file is missing, as for the next three methods."""
 
-        def work() -> int | None:
-            entry = self.fs.info(f"{self.path}/{name}")
+        def work(path: str) -> int | None:
+            entry = self.fs.info(path)
             return None if entry["type"] == "directory" else int(entry["size"])
 
-        return self._attempt("read", work, name, if_missing=lambda: None)
+        return self._look(name, work)
 
     def read(self, name: str, limit_bytes: int) -> bytes | None:
-        """The file's first `limit_bytes`, or None if it is missing."""
-        path = f"{self.path}/{name}"
+        """The file's first `limit_bytes`."""
 
-        def work() -> bytes | None:
+        def work(path: str) -> bytes:
             span = {"start": 0, "end": limit_bytes} if self.fs.size(path) > limit_bytes else {}
             return bytes(self.fs.cat_file(path, **span))
 
-        return self._attempt("read", work, name, if_missing=lambda: None)
+        return self._look(name, work)
 
     def modified_at(self, name: str) -> float | None:
-        """None if the file is missing."""
-
-        def work() -> float | None:
-            return float(self.fs.modified(f"{self.path}/{name}").timestamp())
-
-        return self._attempt("read", work, name, if_missing=lambda: None)
+        return self._look(name, lambda path: float(self.fs.modified(path).timestamp()))
 
     def version(self, name: str) -> str | None:
-        """Changes when the file is replaced. None if it is missing."""
-
-        def work() -> str | None:
-            return str(self.fs.ukey(f"{self.path}/{name}"))
-
-        return self._attempt("read", work, name, if_missing=lambda: None)
+        """Changes when the file is replaced."""
+        return self._look(name, lambda path: str(self.fs.ukey(path)))
 
     def write(self, name: str, content: bytes) -> None:
         """Write a file that survives a power cut once this returns."""
@@ -234,6 +224,9 @@ class Folder:
             except OSError as error:
                 if error.errno not in _CANNOT_SYNC or not os.path.isdir(path):
                     raise
+
+    def _look(self, name: str, work: Callable[[str], _T | None]) -> _T | None:
+        return self._attempt("read", lambda: work(f"{self.path}/{name}"), name, if_missing=lambda: None)
 
     def _attempt(
         self, verb: str, work: Callable[[], _T], *names: str, if_missing: Callable[[], _T] | None = None

@@ -122,7 +122,7 @@ def files_of(manifest: pb.Manifest) -> list[pb.Part | pb.SavedFile]:
 
 
 def write_file(folder: Folder, manifest: pb.Manifest, name: str, content: bytes) -> None:
-    """Write one of the caller's files, and list it. Its name may mean something to the storage, so it is not used."""
+    """Write one of the caller's files, and list it. Its name is not used as a path, where it might be unsafe."""
     file = f"{parts_folder(manifest.id)}/file-{len(manifest.files)}"
     folder.write(file, content)
     manifest.files.add(
@@ -131,7 +131,7 @@ def write_file(folder: Folder, manifest: pb.Manifest, name: str, content: bytes)
 
 
 def read_files(folder: Folder, manifest: pb.Manifest) -> dict[str, bytes]:
-    """The caller's own."""
+    """The files that the caller saved with the tables."""
     return {file.name: read_file(folder, file) for file in manifest.files}
 
 

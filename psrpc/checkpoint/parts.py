@@ -78,9 +78,8 @@ def read(folder: Folder, part: pb.Part, table: TableSpec) -> Columns:
             first, end = listed["data_offsets"]
             if (listed["dtype"], listed["shape"]) != (f"{number.kind.upper()}{8 * number.itemsize}", shape):
                 raise ValueError(name)
-            columns[name] = np.frombuffer(memoryview(content)[start + first : start + end], number).reshape(
-                shape
-            )
+            data = memoryview(content)[start + first : start + end]
+            columns[name] = np.frombuffer(data, number).reshape(shape)
         if header.keys() - {"__metadata__"}:
             raise ValueError(header)
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError):

@@ -55,11 +55,8 @@ class SavedTable:
         if not spec.max_length:
             return rows
         counts = as_lengths(rows[:, 0] if lengths is None else lengths, len(keys), spec.max_length)
-        values, starts, first = (
-            np.empty(counts.sum(), self._segments[0].values.dtype),
-            np.cumsum(counts) - counts,
-            0,
-        )
+        values = np.empty(counts.sum(), self._segments[0].values.dtype)
+        starts, first = np.cumsum(counts) - counts, 0
         for segment in self._segments:
             some, positions = counts > first, np.arange(first, first := first + segment.values.shape[1])
             used = positions < counts[some, None]

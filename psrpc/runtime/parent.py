@@ -1,4 +1,4 @@
-"""What a process owes to the one that started it."""
+"""How a service reports to the process that started it, and ends with it."""
 
 import asyncio
 import contextlib
@@ -10,7 +10,7 @@ import time
 PARENT_VARIABLE = "PSRPC_PARENT_PID"
 """The process that this one must not outlive."""
 READY_VARIABLE = "PSRPC_READY_FD"
-"""A pipe to write to once the service is of use."""
+"""A pipe to write to once the service is ready."""
 OWNER_VARIABLE = "PSRPC_OWNER_FD"
 """A pipe that is closed once the parent has no more use for the service."""
 GROUP_VARIABLE = "PSRPC_ONLY_GROUP"
@@ -40,7 +40,7 @@ def announce_ready() -> None:
 
 
 async def until_abandoned() -> None:
-    """With no such pipe, it never returns."""
+    """Return when the pipe of OWNER_VARIABLE is closed. With no such pipe, never."""
     events, abandoned = asyncio.get_running_loop(), asyncio.Event()
     if descriptor := int(os.environ.pop(OWNER_VARIABLE, 0)):
         events.add_reader(descriptor, abandoned.set)

@@ -27,8 +27,6 @@ _get_handler, _set_handler = _raw.getsignal, _raw.signal
 _sigaction = ctypes.PyDLL(None).sigaction
 _actions = {number: ctypes.create_string_buffer(256) for number in _NUMBERS}  # Fits any `struct sigaction`.
 
-LONGEST_DELAY_S = 0.05
-"""How long a thread may sleep while it holds the handlers."""
 arrived: list[int] = []
 """Signals whose handlers are waiting."""
 _handlers: dict[int, Any] = {}

@@ -74,7 +74,7 @@ class Gateway:
 
         if not is_known():
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._host.until(is_known, views_only=True), VIEW_LAG_S)
+                await asyncio.wait_for(self._host.changes.until(is_known), VIEW_LAG_S)
         if not node.view.epoch or node.view.restoring:
             raise UnavailableError("the cluster is starting or restoring; try again")
         if request.session > node.view.version:  # Sent on, it would hold up the stream that all calls share.

@@ -1,4 +1,4 @@
-"""Heartbeats, from a thread, so that long work on the loop does not pass for death."""
+"""Heartbeats, from a thread, so that a server whose loop is busy does not look dead."""
 
 import contextlib
 import threading
@@ -47,10 +47,8 @@ class Heartbeat:
 
     def _follow_leader(self) -> None:
         if not self._is_stopped:
-            old, self._channel = (
-                self._channel,
-                open_blocking_channel(self._schedulers.own_address, self._security),
-            )
+            old = self._channel
+            self._channel = open_blocking_channel(self._schedulers.own_address, self._security)
             old.close()
             self._now.set()
 

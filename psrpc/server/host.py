@@ -14,7 +14,7 @@ from psrpc.codecs import RowCodec
 from psrpc.errors import Error
 from psrpc.kernels import jit, keys
 from psrpc.protocol.cluster.state import MAX_TABLES, kind_of
-from psrpc.protocol.server import admission
+from psrpc.protocol.server import validation
 from psrpc.protocol.server.node import Node
 from psrpc.protocol.wire.inbox import Inbox
 from psrpc.protocol.wire.mute_links import MuteLinks
@@ -52,14 +52,14 @@ async def prepare(definition: common_pb2.TableSpec) -> None:
         await asyncio.to_thread(RowCodec, spec.codec, spec.dim, spec.dtype)
     await asyncio.to_thread(keys.prepare, spec.dtype)
     await asyncio.to_thread(limited.prepare, spec)
-    await asyncio.to_thread(jit.prepare, admission.inspect, tally)
+    await asyncio.to_thread(jit.prepare, validation.inspect, tally)
     if len(_prepared) >= MAX_TABLES:
         _prepared.clear()
     _prepared.add(kind)
 
 
 def _crash() -> NoReturn:
-    """Bad input never raises. After anything else a push may be marked but not applied, so this copy must go."""
+    """Bad input never raises. After anything else a push may be recorded but not applied, so this copy must go."""
     if isinstance(error := sys.exception(), DiskError):
         log.critical("%s; this server stops, so that its replicas take over", error)
     else:
@@ -82,20 +82,20 @@ class Host:
         """When the loop last showed that it runs."""
         self.mute_links = MuteLinks(self.node.outbox)
         self.session = OwnSession(security, settings)
+        self.changes = loop.Changes()
+        """Notified after each view, and at each `wake`."""
         self._settings = settings
         self._lanes: dict[Inbox, Lane] = {}
         self._heard_s: dict[Lane, float] = {}
         self._dialer = Dialer(self, registry.AUTO, security, settings.drop_percent)
         self._alarm = loop.Alarm(self._tick)
         self._busy_poll = BusyPoll()
-        self._views = loop.Changes()
 
     async def set_view(self, view: common_pb2.View, changes: Sequence[ViewChange] = ()) -> None:
         """`changes`, if given, lead from the last view to this one."""
         node = self.node
-        for definition in (
-            [table for change in changes for table in change.tables] if changes else view.tables
-        ):
+        tables = [table for change in changes for table in change.tables] if changes else view.tables
+        for definition in tables:
             if definition.id not in node.replica.tables:
                 await prepare(definition.spec)
         self.meter.set_view(view, changes)
@@ -109,7 +109,7 @@ class Host:
     def wake(self) -> None:
         """The node was changed, or has committed something, outside a request."""
         self._tick()
-        self._views.notify()
+        self.changes.notify()
 
     def on_disk(self) -> None:
         """The store has work that waited for the disk, or for the end of a request."""
@@ -123,10 +123,11 @@ class Host:
         self.node.heed_ceilings(is_answering, time.monotonic())
         self._tick()
 
-    async def until(self, condition: Callable[[], object], *, views_only: bool = False) -> None:
+    async def until(self, condition: Callable[[], object]) -> None:
+        """For a condition that a request may make true. Requests notify nobody, so it looks again now and then."""
         while not condition():
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._views.until(condition), None if views_only else _RECHECK_S)
+                await asyncio.wait_for(self.changes.until(condition), _RECHECK_S)
 
     async def serve(self, lane: Lane, peer: str) -> None:
         """Serve one stream to its end. It raises the Error that ended it, if any."""

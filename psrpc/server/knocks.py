@@ -30,9 +30,8 @@ async def knock(host: Host, request: pb.KnockRequest) -> pb.KnockResponse:
     async def note(member: int, address: str) -> None:
         # A name that does not resolve says nothing of a server.
         with contextlib.suppress(OSError, UnicodeError):
-            (response.reached if await answers(address, request.patience_s) else response.missed).append(
-                member
-            )
+            is_reached = await answers(address, request.patience_s)
+            (response.reached if is_reached else response.missed).append(member)
 
     await asyncio.gather(*(note(m.id, m.address) for m in host.node.view.servers if m.id in wanted))
     response.active_streams = host.active_streams()

@@ -35,7 +35,8 @@ _TOTALS = _BUCKETS + _LAST_BUCKET + 1
 def tally(headers: Span, ids: Span, totals: Span, seen: Span) -> bool:
     """Add a batch to its tables' totals. Returns whether it has a push.
 
-    `seen` is by table: 1 + its pushes when this session last pulled and this session's own since, or 0.
+    `seen` has a number for each table: 0 until this session has pulled from it, and then 1 + the pushes that the
+    session knows of. Those are the pushes before its last pull, and its own pushes since.
     """
     has_push, last = False, pointer(seen.address, np.int64)
     for position in range(count_of(headers)):
@@ -54,9 +55,8 @@ def tally(headers: Span, ids: Span, totals: Span, seen: Span) -> bool:
                 if last[slot]:
                     others = total[_PUSHES] - last[slot]
                     total[_STALENESS_SUM] += others
-                    total[
-                        _BUCKETS + (min(65 - leading_zeros(others - 1), _LAST_BUCKET) if others else 0)
-                    ] += 1
+                    bucket = min(65 - leading_zeros(others - 1), _LAST_BUCKET) if others else 0
+                    total[_BUCKETS + bucket] += 1
                     last[slot] += 1
     return has_push
 
@@ -197,17 +197,11 @@ class Meter(Observer):
 
     def _table(self, slot: int) -> TableLoad:
         spec, totals = self._specs[int(self._ids[slot])], self._totals[slot].tolist()
-        staleness = Buckets(_STALENESS, list(accumulate(totals[_BUCKETS:])), totals[_STALENESS_SUM])
-        pushed, pulled = totals[_KEYS_PUSHED : _BYTES_PUSHED + 1], totals[_KEYS_PULLED]
-        is_sync = spec.consistency == "sync"
-        return TableLoad(
-            spec.name,
-            pushed[0],
-            pushed[1],
-            pulled,
-            pulled * (8 + spec.row_bytes),
-            None if is_sync else staleness,
-        )
+        staleness = None
+        if spec.consistency != "sync":
+            staleness = Buckets(_STALENESS, list(accumulate(totals[_BUCKETS:])), totals[_STALENESS_SUM])
+        keys, nbytes, pulled = totals[_KEYS_PUSHED], totals[_BYTES_PUSHED], totals[_KEYS_PULLED]
+        return TableLoad(spec.name, keys, nbytes, pulled, pulled * (8 + spec.row_bytes), staleness)
 
 
 def _kinds_and_counts(batch: server_pb2.Batch, payload: memoryview) -> list[tuple[int, int]]:

@@ -96,7 +96,7 @@ def _traffic(meter: Meter) -> Iterator[Metric]:
     for table in tables:
         keys |= {(table.name, "push"): table.keys_pushed, (table.name, "pull"): table.keys_pulled}
         sizes |= {(table.name, "push"): table.bytes_pushed, (table.name, "pull"): table.bytes_pulled}
-    yield Metric("keys_total", "Keys that clients have written or read.", keys, ("table", "direction"))
+    yield Metric("keys_total", "Keys that clients have written or pulled.", keys, ("table", "direction"))
     yield Metric("bytes_total", "The bytes of those keys and their values.", sizes, ("table", "direction"))
     yield Metric(
         "message_seconds",

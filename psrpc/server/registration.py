@@ -52,7 +52,7 @@ class Registration:
                     log.info("drained")
                     return
             except grpc.RpcError as failure:
-                self._judge(await self._control.explain(failure), events.time())
+                self._raise_or_warn(await self._control.explain(failure), events.time())
             await asyncio.sleep(RETRY_PAUSE_S)
 
     async def leave(self) -> None:
@@ -90,11 +90,12 @@ class Registration:
                 host.checkpoint_roots = list(responses[-1].checkpoint_roots)
                 view, changes = catch_up(view, responses)
                 await host.set_view(view, changes)
-                if await self._take_stock():
+                if await self._update_health():
                     return True
         return False
 
-    async def _take_stock(self) -> bool:
+    async def _update_health(self) -> bool:
+        """Tell health probes and the parent process whether this server is ready. True once it is drained."""
         view, duties = self._host.node.view, self._host.node.duties
         me = next((member for member in view.servers if member.id == duties.member), None)
         if me and me.draining:
@@ -114,7 +115,8 @@ class Registration:
             parent.announce_ready()
         return False
 
-    def _judge(self, error: Error, now_s: float) -> None:
+    def _raise_or_warn(self, error: Error, now_s: float) -> None:
+        """Raise if asking the scheduler again cannot help."""
         if isinstance(error, SessionEndedError):
             node = self._host.node  # A follower's rows are only copies of a checkpoint's.
             if node.view.following or not any(table.store.size() for table in node.replica.tables.values()):

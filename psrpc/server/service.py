@@ -122,10 +122,8 @@ class Servicer:
 
     def _check_incarnation(self, context: Context) -> None:
         incarnation = self._host.me.incarnation
-        if (
-            dict(context.invocation_metadata() or ()).get(grpc_lane.INCARNATION_KEY, incarnation)
-            != incarnation
-        ):
+        metadata = dict(context.invocation_metadata() or ())
+        if metadata.get(grpc_lane.INCARNATION_KEY, incarnation) != incarnation:
             raise UnavailableError("another server has taken that address")
 
     async def _get_stats(self, _: pb.GetStatsRequest) -> pb.GetStatsResponse:

@@ -18,13 +18,13 @@ def open_stores(
     max_memory_bytes: int, spill_dir: str | None, max_disk_bytes: int, threads: int = 1
 ) -> Tables:
     """It may compile kernels."""
-    if threads > (
-        cores := len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or threads
-    ):
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or threads
+    if threads > cores:
         log.warning(
             "--threads is %d, but this server may use only %d cores, so it takes those", threads, cores
         )
-    team = Team(min(threads, cores)) if min(threads, cores) > 1 else None
+        threads = cores
+    team = Team(threads) if threads > 1 else None
     if not spill_dir:
         if max_disk_bytes:
             raise InvalidArgumentError("--max-disk limits the files under --spill-dir; give that too")

@@ -96,7 +96,7 @@ async def test_nothing_is_tracked_before_the_first_save(tmp_path):
     cluster.push(T, ALL)
     cluster.delete(T, range(10))
     (table,) = cluster.rig.nodes["a"].replica.tables.values()
-    assert not len(table.store.take_marks(np.ones(16, bool))) and not table.changes.nbytes
+    assert not len(table.store.take_marks(np.ones(16, bool))) and not table.changes._removals
 
 
 async def test_after_a_failover_only_the_shards_with_a_new_head_are_written_whole(cluster):
@@ -123,7 +123,7 @@ async def test_too_many_removals_give_a_full_save_and_then_increments_again(tmp_
     (table,) = cluster.rig.nodes["a"].replica.tables.values()
     for start in range(0, 5000, 100):
         cluster.delete(SCALAR, range(start, start + 100))
-        assert table.changes.nbytes <= 2 * table.store.size()
+        assert 8 * table.changes._removals <= 2 * table.store.size()
     assert not (await cluster.save("b"))["scalar"].HasField("parent")
     cluster.delete(SCALAR, [6000])
     assert rows_in((await cluster.save("c"))["scalar"], removed=True) == 1

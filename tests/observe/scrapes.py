@@ -1,7 +1,6 @@
 """Reading a metrics port."""
 
 import socket
-import time
 import urllib.request
 
 from prometheus_client.parser import text_string_to_metric_families
@@ -30,11 +29,3 @@ def read(port, name, /, **labels):
         if sample.name == name and labels.items() <= sample.labels.items()
     ]
     return sum(values) if values else None
-
-
-def eventually(condition):
-    deadline_s = time.monotonic() + 60
-    while not (result := condition()):
-        assert time.monotonic() < deadline_s
-        time.sleep(0.02)
-    return result

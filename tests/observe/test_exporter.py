@@ -7,7 +7,8 @@ from psrpc.cli.options import metrics_address
 from psrpc.errors import InvalidArgumentError
 from psrpc.observe import exporter
 from psrpc.observe.metrics import Histogram, Metric, Stopwatch
-from tests.observe.scrapes import eventually, fetch, read
+from tests.failure.tools import eventually
+from tests.observe.scrapes import fetch, read
 
 
 def test_buckets_add_up_and_labels_stay_text():

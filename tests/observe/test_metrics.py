@@ -19,7 +19,8 @@ import pytest
 import psrpc
 from psrpc.client import meter
 from psrpc.observe import metrics
-from tests.observe.scrapes import eventually, fetch, read, reserve_port
+from tests.failure.tools import eventually
+from tests.observe.scrapes import fetch, read, reserve_port
 
 ROOT = Path(__file__).parents[2]
 KEYS = np.arange(1000)

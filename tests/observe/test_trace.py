@@ -12,7 +12,7 @@ from psrpc.errors import Error, InvalidArgumentError
 from psrpc.observe import trace
 from psrpc.runtime import tracing
 from psrpc.runtime.handlers import Place
-from tests.observe.scrapes import eventually
+from tests.failure.tools import eventually
 
 
 @pytest.fixture

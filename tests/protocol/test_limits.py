@@ -8,7 +8,7 @@ from psrpc.errors import InvalidArgumentError
 from psrpc.kernels.keys import mix64
 from psrpc.protocol.client.coalesce import Coalesced
 from psrpc.protocol.client.steps import Write
-from psrpc.protocol.server import eviction, migration
+from psrpc.protocol.server import eviction, move
 from psrpc.protocol.server.node import Node
 from psrpc.protocol.wire.operation import ASSIGN, DELETE
 from psrpc.protocol.wire.resend import ResendPolicy
@@ -207,7 +207,7 @@ def test_shards_that_pause_lose_no_rows_and_still_count_toward_the_limit():
 
 
 def test_a_copy_made_amid_admissions_and_evictions_equals_its_source(monkeypatch):
-    monkeypatch.setattr(migration, "PIECE_BYTES", 100)
+    monkeypatch.setattr(move, "PIECE_BYTES", 100)
     rig, rng = Rig("a", replicas=2), np.random.default_rng(0)
     session, table = rig.connect(TableSpec("t", admit_after=3, max_rows=150))
     for _ in range(20):

@@ -147,7 +147,7 @@ def test_an_encoded_push_to_a_table_with_no_codec_is_refused():
 
 
 def test_the_limit_on_a_batch_counts_decoded_bytes(monkeypatch):
-    monkeypatch.setattr("psrpc.protocol.server.admission.MAX_BATCH_BYTES", 300)
+    monkeypatch.setattr("psrpc.protocol.server.validation.MAX_BATCH_BYTES", 300)
     rig = Rig()
     session, table = rig.connect(TableSpec("t", dim=100, codec="fp16"))
     encode_as_fp16(table)

@@ -15,7 +15,7 @@ from psrpc.protocol.cluster import (
     tips,
 )
 from psrpc.protocol.cluster import loading as load_calls
-from psrpc.protocol.server import changes, eviction, loading, migration, node, replica, saving
+from psrpc.protocol.server import changes, eviction, loading, move, node, replica, saving
 from psrpc.protocol.wire import link
 from psrpc.store.index import index
 from tests.simulator import memory
@@ -44,7 +44,7 @@ def scaled_down(plan, seed):
         (state_store, "MIN_CHANGES_BYTES", 0 if is_small else state_store.MIN_CHANGES_BYTES),
         (replica, "STATE_BYTES", 60 if is_small else replica.STATE_BYTES),
         (link, "LEAST_KEPT_KEYS", 1),
-        (migration, "PIECE_BYTES", plan.piece_bytes),
+        (move, "PIECE_BYTES", plan.piece_bytes),
         (eviction, "LEAST_CANDIDATES", LEAST_CANDIDATES),
         (manifest, "new_id", lambda: ids.randbytes(8).hex()),
         # The index's salt decides between rows that are equally cold.

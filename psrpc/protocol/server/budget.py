@@ -95,18 +95,16 @@ class Budget:
         self._counted_for, self._spent, self._limits = self._limit(), 0, []
         self._new_rows.clear()
         shares, specs = [], [table.spec for table in tables.values()]
-        for is_resident in capacity.MEASURES[
-            : 1 + any(member.spills for member in [self._me, *self._view.servers])
-        ]:
-            share, server = capacity.shares(self._view, specs, {duties.member: self._me}, is_resident)[
-                duties.member
-            ]
-            cause = "server {} would pass its {} of {} bytes".format(
-                server.name, *capacity.flag_of(server, is_resident)
-            )
+        any_spills = any(member.spills for member in [self._me, *self._view.servers])
+        for is_resident in capacity.MEASURES if any_spills else capacity.MEASURES[:1]:
+            by_head = capacity.shares(self._view, specs, {duties.member: self._me}, is_resident)
+            share, server = by_head[duties.member]
+            flag, limit = capacity.flag_of(server, is_resident)
+            cause = f"server {server.name} would pass its {flag} of {limit} bytes"
             for result in self.shortage or self.warnings:
                 share, cause = 0, result.failure.message
-            shares += [(is_resident, not server.spills, cause, share)] if share < math.inf else []
+            if share < math.inf:
+                shares.append((is_resident, not server.spills, cause, share))
         rows, spare, held = Counter[bool](), 0, 0
         for table_id, table in tables.items() if shares else ():
             round_bytes, keys = table.rounds.measure(duties.headed)

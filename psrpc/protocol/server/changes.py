@@ -30,10 +30,6 @@ class Changes:
         self._removed: dict[int, bytearray] = {}
         self._removals = self._most_removals = 0
 
-    @property
-    def nbytes(self) -> int:
-        return 8 * self._removals
-
     def at(self, call: Clock) -> Shards:
         """The shards whose baseline this call set."""
         return self._baselines.get(call, 0)

@@ -57,8 +57,8 @@ class Dedup:
 
     def export(self, shards: Shards, state: pb.ShardState) -> None:
         for session, applied in self._applied.items():
-            for marked, sequence in applied.split(shards):
-                state.marks.add(shards=to_bitmap(marked), session=session, sequence=sequence)
+            for some, sequence in applied.split(shards):
+                state.marks.add(shards=to_bitmap(some), session=session, sequence=sequence)
         for session, refusals in self._refusals.items():
             for sequence in refusals:
                 for refused, refusal in self.refusals(session, sequence, shards):
@@ -67,7 +67,7 @@ class Dedup:
                     )
 
     def install(self, shards: Shards, state: pb.ShardState) -> None:
-        for mark in state.marks:
-            self.record(mark.session, mark.sequence, from_bitmap(mark.shards) & shards)
-        for mark in state.refusals:
-            self.record_refusal(mark.session, mark.sequence, from_bitmap(mark.shards) & shards, mark.refusal)
+        for each in state.marks:
+            self.record(each.session, each.sequence, from_bitmap(each.shards) & shards)
+        for each in state.refusals:
+            self.record_refusal(each.session, each.sequence, from_bitmap(each.shards) & shards, each.refusal)

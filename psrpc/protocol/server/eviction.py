@@ -27,7 +27,7 @@ SHORTEST_SWEEP_S = 0.05
 REST_S = 0.002
 """Between steps of a long task, so that requests are served."""
 LONGEST_REST_S = 10.0
-"""A shard's time reaches the replicas at least this often, which bounds what a new head misses of it."""
+"""A shard's time reaches the replicas at least this often, which limits what a new head misses of it."""
 
 
 @lru_cache(maxsize=1024)

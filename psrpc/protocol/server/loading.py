@@ -52,20 +52,14 @@ class ShardLoad:
         request: pb.LoadShardsRequest,
     ) -> None:
         """`folders` are those of the links. `wake` must soon tick the node, and have `until` look again."""
-        self._node, self._shell, self._wake, self._folders, self._request = (
-            node,
-            shell,
-            wake,
-            folders,
-            request,
-        )
+        self._node, self._shell, self._wake = node, shell, wake
+        self._folders, self._request = folders, request
         self._targets = [(table.id, TableSpec.from_proto(table.spec)) for table in request.tables]
         self._shards, self._count = from_bitmap(request.shards), node.view.shards
         _check(request, self._count)
         self._call = clocks.from_proto(request.call)
-        self._is_serving = bool(
-            node.view.following and request.tables[0].id and not request.tables[0].restoring
-        )
+        first = request.tables[0]
+        self._is_serving = bool(node.view.following and first.id and not first.restoring)
         self._piece_bytes = SERVING_PIECE_BYTES if self._is_serving else PIECE_BYTES
         self._tables: list[TableReplica] = []
         self._needed = np.zeros((self._count, len(MEASURES)), np.int64)
@@ -159,12 +153,11 @@ class ShardLoad:
             gone.append(block.removed)
             if counts:
                 await self._discount(block.keys)
-            for keys in (
-                pieces.slices(block.keys, 4 * self._piece_bytes // len(self._tables)) if sweeps else ()
-            ):
-                await self._rest()
-                for table in self._tables:
-                    table.store.mark(keys)
+            if sweeps:
+                for keys in pieces.slices(block.keys, 4 * self._piece_bytes // len(self._tables)):
+                    await self._rest()
+                    for table in self._tables:
+                        table.store.mark(keys)
         unmarked = await self._take_unmarked() if sweeps else []
         found = await self._shell.blocking(
             lambda: np.unique(np.concatenate([*gone, *(keys[~merge.inherited(keys)] for keys in unmarked)]))
@@ -179,6 +172,7 @@ class ShardLoad:
         return found
 
     async def _discount(self, keys: Array) -> None:
+        """Subtract the stored rows of these keys from the memory needed, since the load replaces or removes them."""
         for some in pieces.slices(keys, self._piece_bytes // len(self._tables)):
             await self._rest()
             for store in (table.store for table in self._tables):
@@ -208,9 +202,8 @@ class ShardLoad:
         return block
 
     async def _load(self) -> None:
-        async for loads in self._each(
-            pieces.loads(block, self._targets, self._piece_bytes) for block in self._merge()
-        ):
+        by_block = (pieces.loads(block, self._targets, self._piece_bytes) for block in self._merge())
+        async for loads in self._each(by_block):
             for columns in loads:
                 await self._order(columns, self._shards)
         await self._await_commits(0)
@@ -221,7 +214,7 @@ class ShardLoad:
         return Merge(self._request.links, self._folders, to_flags(self._shards, self._count))
 
     async def _each(self, items: Iterable[_T]) -> AsyncIterator[_T]:
-        """Each is made while requests are served."""
+        """Make each item in another thread, so that requests are served meanwhile."""
         making = iter(items)
         while (item := await self._shell.blocking(next, making, None)) is not None:
             yield item
@@ -248,7 +241,7 @@ class ShardLoad:
 
 
 def _check(request: pb.LoadShardsRequest, shard_count: int) -> None:
-    """What no scheduler sends."""
+    """Refuse what no correct scheduler sends."""
     if not request.tables or from_bitmap(request.shards) >> shard_count:
         raise InvalidArgumentError(
             f"a load must name one or more tables, and some of the {shard_count} shards"

@@ -5,15 +5,14 @@ import math
 from collections import deque
 from collections.abc import Iterator, Sequence
 
-from psrpc.errors import Error
 from psrpc.kernels.columns import CLOCKED, PARTIAL
-from psrpc.protocol.server.admission import ANY_READ, ANY_WRITE, DOUBTFUL, DROPPED, Admission
 from psrpc.protocol.server.budget import Budget
 from psrpc.protocol.server.eviction import Eviction
-from psrpc.protocol.server.migration import RETRY_S, Migration
+from psrpc.protocol.server.move import RETRY_S, Move
 from psrpc.protocol.server.observer import Observer
-from psrpc.protocol.server.reads import Reads, Rounds, Wait
+from psrpc.protocol.server.reads import AwaitedRounds, Reads, Wait, refuse_all
 from psrpc.protocol.server.replica import Entry, Replica, Warnings
+from psrpc.protocol.server.validation import ANY_READ, ANY_WRITE, DOUBTFUL, DROPPED, Validator, stand_in
 from psrpc.protocol.wire import clocks, failures, refusals
 from psrpc.protocol.wire.columns import Columns
 from psrpc.protocol.wire.failures import ProtocolError
@@ -42,7 +41,7 @@ from psrpc.v1.scheduler_pb2 import ViewChange
 
 _NEEDS_RESULT = DROPPED | ANY_READ & ~(1 << PULL)
 _NOT_FOR_READERS = ANY_WRITE | 1 << ENTER
-_NO_CLOCKS: tuple[Rounds, list[int]] = [], []
+_NO_CLOCKS: tuple[AwaitedRounds, list[int]] = [], []
 HELD_BUDGET_BYTES = 2**26
 """Past this much held in a table, a push is acknowledged only once the round before its own has closed.
 
@@ -77,13 +76,13 @@ class Node:
         self._is_follower = False
         self.ceilings = self.replica.ceilings
         self._heeds_ceilings = True
-        self.moves: dict[tuple[int, bytes], Migration] = {}
+        self.moves: dict[tuple[int, bytes], Move] = {}
         self._stamps = 0
         self._refusals: list[Entry] = []  # Those that may not have reached every replica.
         self._stalled: deque[tuple[Reply, Entry]] = deque()  # Other heads' entries that wait for memory.
         self.budget = Budget(me, self.replica, self._queued_bytes)
         self._eviction = Eviction(self.replica, self._order)
-        self._admission = Admission(self.replica, me)
+        self._validator = Validator(self.replica, me)
 
     def open_inbox(self, send: Send, reserve: Reserve | None = None, read_only: bool = False) -> Inbox:
         inbox = Inbox(self, send, reserve, read_only)
@@ -102,7 +101,8 @@ class Node:
         held, replica, is_new_epoch = self.duties.held, self.replica, view.epoch != self.epoch
         self.view, self.epoch, self._version = view, view.epoch, view.version
         self._is_follower = bool(view.following)
-        was_restoring, (tables, groups) = replica.restoring, replica.set_view(view, changes)
+        was_restoring = replica.restoring
+        tables, groups = replica.set_view(view, changes)
         may_have_freed = is_new_epoch or not tables <= replica.tables.keys()
         if is_new_epoch or tables or not held:
             headed, self.duties = self.duties.headed, Duties.of(view, self._me.incarnation)
@@ -113,7 +113,7 @@ class Node:
                 replica.forget(released)
             self.budget.set_view(view, self.duties, tables, may_have_freed)
             self._eviction.set_duties(self.duties)
-            self._admission.set_view(view, self.duties.headed, tables)
+            self._validator.set_view(view, self.duties.headed, tables)
         if is_new_epoch or groups:
             tables |= {at for at, table in replica.tables.items() if is_new_epoch or table.group in groups}
         clocked = sorted(at for at in tables if at in replica.tables and replica.tables[at].spec.clocked)
@@ -192,15 +192,17 @@ class Node:
         if not batch.sequence:
             raise ProtocolError("a batch's sequence starts at 1")
         session = self.replica.sessions.get(session_id := batch.session)
-        columns, shards, found, held_bytes, asked_bytes = self._admission.admit(batch, columns, session)
+        columns, shards, found, held_bytes, asked_bytes = self._validator.check_batch(batch, columns, session)
         reply.nbytes = held_bytes + asked_bytes
         if session is None:
-            _refuse(reply, columns, failures.session_ended(session_id))
+            refuse_all(reply, columns, failures.session_ended(session_id))
+            reply.release()
             return
         if (session.read_only or reply.stream.read_only or self._is_follower) and (
             found & _NOT_FOR_READERS or columns.flags & CLOCKED
         ):
-            _refuse(reply, columns, refusals.read_only_error(self._is_follower))
+            refuse_all(reply, columns, refusals.read_only_error(self._is_follower))
+            reply.release()
             return
         rounds, ticked = self._read_clocks(columns) if columns.flags & CLOCKED else _NO_CLOCKS
         if found & ANY_WRITE:
@@ -226,7 +228,7 @@ class Node:
                 self._close_rounds(ticked, now_s)
         self._observer.count(session_id, columns)
 
-    def _read_clocks(self, columns: Columns) -> tuple[Rounds, list[int]]:
+    def _read_clocks(self, columns: Columns) -> tuple[AwaitedRounds, list[int]]:
         """The rounds that a batch's answer waits for, and the tables whose clocks it advances."""
         rounds, ticked = [], []
         for table_id, kind, flags, _, _, generation, step in columns.each_header():
@@ -253,12 +255,12 @@ class Node:
             if fresh != shards:
                 writes = writes.within(fresh, self.view.shards)
             if found & DOUBTFUL:
-                writes = self._admission.decide(writes, replica.sessions[session].group)
+                writes = self._validator.decide(writes, replica.sessions[session].group)
             if replica.restoring:
-                writes = self._admission.screen(writes, self._unless_restoring)
+                writes = self._validator.screen(writes, self._unless_restoring)
             if not self.budget.surely_fits(writes):
                 self.budget.recount()
-                writes = self._admission.screen(writes, self.budget.take)
+                writes = self._validator.screen(writes, self.budget.take)
             entry = Entry(fresh, writes)
             entry.session, entry.sequence, entry.settled = session, sequence, batch.settled
             self._order_for(reply, entry, now_s)
@@ -272,12 +274,10 @@ class Node:
             self._report_refusals(reply, batch, columns, shards)
 
     def _unless_restoring(self, write: Operation) -> Operation:
-        """A write counts as made just before its table's restore, which undoes it. A push still ticks its clock."""
+        """A write counts as made just before its table's restore, which undoes it."""
         if write.table not in self.replica.restoring or write.kind == REFUSE:
             return write
-        empty = Operation(write.table, PUSH)
-        empty.clock, empty.flags = write.clock, write.flags & PARTIAL if write.kind == PUSH else PARTIAL
-        return empty
+        return stand_in(write, PUSH)
 
     def _open_refusals(self) -> list[Entry]:
         self._refusals = [entry for entry in self._refusals if entry in self.outbox.requests]
@@ -339,7 +339,7 @@ class Node:
             )
         entry.session, entry.sequence, entry.settled = batch.session, batch.sequence, batch.settled
         entry.stamp = (stamp := batch.stamp).epoch, stamp.count, stamp.target
-        self._admission.check_entry(columns)
+        self._validator.check_entry(columns)
         if not columns or self.replica.has_seen(entry):
             # The original is on its way down the chain. Copies of it would multiply at each server and each epoch.
             entry.columns, entry.session, entry.only_vouches = Columns.of([]), 0, True
@@ -395,18 +395,12 @@ class Node:
             if chain.since and chain.servers[0] == self.duties.member:
                 name = chain.since, chain.shards
                 is_brief = brief.issuperset(holders(chain))
-                moves[name] = self.moves.get(name) or Migration(
-                    chain, self.replica, self._order, is_brief, now_s
-                )
+                moves[name] = self.moves.get(name) or Move(chain, self.replica, self._order, is_brief, now_s)
         self.moves = moves
 
 
-def _refuse(reply: Reply, columns: Columns, error: Error) -> None:
-    reply.results = [failures.refusal(position, error) for position in range(len(columns))]
-    reply.release()
-
-
 def _voucher(shards: Shards) -> Entry:
+    """An empty entry. Its ack shows that every earlier entry has reached every replica."""
     entry = Entry(shards, Columns.of([]))
     entry.only_vouches = True
     return entry

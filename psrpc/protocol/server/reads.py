@@ -5,11 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from psrpc.errors import Error
 from psrpc.kernels.columns import padded
-from psrpc.protocol.server.admission import SCAN_KEYS
 from psrpc.protocol.server.observer import Observer
 from psrpc.protocol.server.replica import Replica
 from psrpc.protocol.server.table_replica import TableReplica
+from psrpc.protocol.server.validation import SCAN_KEYS
 from psrpc.protocol.wire import clocks, failures
 from psrpc.protocol.wire.columns import Columns
 from psrpc.protocol.wire.inbox import Reply, Stream
@@ -18,7 +19,7 @@ from psrpc.protocol.wire.refusals import dropped_error
 from psrpc.protocol.wire.shards import Shards, from_bitmap
 from psrpc.v1 import server_pb2 as pb
 
-Rounds = list[tuple[int, clocks.Clock]]
+AwaitedRounds = list[tuple[int, clocks.Clock]]
 """Tables, each with a round that it must have closed."""
 
 
@@ -27,7 +28,7 @@ class Wait(NamedTuple):
 
     reply: Reply
     shards: Shards
-    rounds: Rounds
+    rounds: AwaitedRounds
     reads: Columns | None
     session: int
 
@@ -42,15 +43,15 @@ class Reads:
         """Whether the batch would not wait for the disk. If it would, its rows are sent for."""
         if not self._replica.stores.is_ready(columns):
             return False
-        is_scan = any(detail.with_state for detail in columns.details.values())
-        for read in columns.operations() if is_scan else ():
-            table, shards = self._replica.tables.get(read.table), from_bitmap(batch.shards)
-            if (
-                table
-                and read.kind == SCAN
-                and read.detail.with_state
-                and 0 < shards.bit_length() <= len(table.store.rates)
-            ):
+        if not any(detail.with_state for detail in columns.details.values()):
+            return True
+        shards = from_bitmap(batch.shards)
+        for read in columns.operations():  # A scan with state reads whole rows, and names no keys.
+            table, is_scan = (
+                self._replica.tables.get(read.table),
+                read.kind == SCAN and read.detail.with_state,
+            )
+            if table and is_scan and 0 < shards.bit_length() <= len(table.store.rates):
                 columns.fetch = table.store.fetch(_scan(table, read, shards, table.store.record_bytes)[0])
                 if columns.fetch:
                     return False
@@ -60,7 +61,7 @@ class Reads:
         reads = (read for wait in self._waits if wait.reads for read in wait.reads.operations())
         return ((read.table, read.keys) for read in reads if read.kind == PULL)
 
-    def is_due(self, shards: Shards, rounds: Rounds, reads: Columns | None) -> bool:
+    def is_due(self, shards: Shards, rounds: AwaitedRounds, reads: Columns | None) -> bool:
         tables, restoring = self._replica.tables, self._replica.restoring
         if restoring and reads and any(h[0] in restoring and h[1] in READS for h in reads.each_header()):
             return False
@@ -89,8 +90,7 @@ class Reads:
             self._observer.release(wait.session)
             if wait.reply.stream.is_open:
                 if wait.reads and wait.session not in self._replica.sessions:  # As after a restore.
-                    ended = failures.session_ended(wait.session)
-                    wait.reply.results = [failures.refusal(at, ended) for at in range(len(wait.reads))]
+                    refuse_all(wait.reply, wait.reads, failures.session_ended(wait.session))
                 elif wait.reads:
                     self.answer(wait.reply, wait.reads, wait.shards)
                 wait.reply.release()
@@ -134,6 +134,10 @@ class Reads:
                     results.append(pb.Result(operation=position, value_bytes=value_bytes))
         reply.results = results + scans  # Their keys follow the rows.
         self.pull(reply, columns, size)
+
+
+def refuse_all(reply: Reply, columns: Columns, error: Error) -> None:
+    reply.results = [failures.refusal(position, error) for position in range(len(columns))]
 
 
 def _scan(table: TableReplica, read: Operation, shards: Shards, record_bytes: int) -> tuple[Array, int]:

@@ -18,7 +18,7 @@ from psrpc.v1 import common_pb2, server_pb2
 from psrpc.v1.scheduler_pb2 import ViewChange
 
 STATE_BYTES = MAX_BATCH_BYTES
-"""No less, since older servers take a state only whole."""
+"""The most in one message of a shard's state. It cannot be less, since older servers cannot join several."""
 
 
 class Warnings(list[server_pb2.Result]):
@@ -60,6 +60,7 @@ class Replica:
         self.sessions: dict[int, Session] = {}
         self.groups: dict[int, Group] = {}
         self.ceilings: dict[int, clocks.Clock] = {}
+        """While sync tables are saved: the last round that each may close."""
         self.restoring: set[int] = set()
         """The tables whose rows are being replaced while clients use them."""
         self.reloaded = self.pulls = 0
@@ -83,7 +84,8 @@ class Replica:
         for item in removed:
             self.sessions.pop(item, None)
             self.ceilings.pop(item, None)
-            changed |= {item} if self.tables.pop(item, None) else set()
+            if self.tables.pop(item, None):
+                changed.add(item)
         if removed:
             self.dedup.keep_only(self.sessions)
         for table in (table for change in listed for table in change.tables if table.id not in removed):
@@ -93,9 +95,8 @@ class Replica:
             if table.HasField("ceiling"):
                 self.ceilings[table.id] = clocks.from_proto(table.ceiling)
             given = table.group, table.claimed, table.restoring
-            if (known.group, known.claimed, known.restoring) != given or ceiling != self.ceilings.get(
-                table.id
-            ):
+            has_new_ceiling = ceiling != self.ceilings.get(table.id)
+            if has_new_ceiling or (known.group, known.claimed, known.restoring) != given:
                 known.group, known.claimed, known.restoring = given
                 changed.add(table.id)
         if changed:
@@ -105,9 +106,7 @@ class Replica:
             }
             self.stores.set_stores({table_id: table.store for table_id, table in self.tables.items()})
         self.groups = {g.id: Group(g.generation, len(g.ranks), clocks.awaited_ranks(g)) for g in view.groups}
-        return changed, {
-            group for group in groups | self.groups if groups.get(group) != self.groups.get(group)
-        }
+        return changed, {at for at in groups | self.groups if groups.get(at) != self.groups.get(at)}
 
     def drop_tables(self) -> None:
         self.tables.clear()
@@ -153,10 +152,8 @@ class Replica:
         for field, items in whole.ListFields():
             for item in items:
                 if (size := size + item.ByteSize() + 8) > STATE_BYTES:
-                    details, size = (
-                        [*details, server_pb2.Operation(state={"continued": True})],
-                        item.ByteSize(),
-                    )
+                    details.append(server_pb2.Operation(state={"continued": True}))
+                    size = item.ByteSize()
                 getattr(details[-1].state, field.name).append(item)
         for detail in details:
             install = Operation(0, INSTALL)

@@ -1,9 +1,8 @@
 """A head's part in a save: report its rounds, and write the rows of its shards, or those that have changed."""
 
-import itertools
 from collections.abc import Iterator
 from functools import reduce
-from itertools import pairwise
+from itertools import count, pairwise
 from operator import and_
 
 import numpy as np
@@ -26,14 +25,14 @@ from psrpc.v1 import checkpoint_pb2 as pb
 PART_BYTES = 2**23
 """safetensors holds the GIL while it copies a part, so larger ones would delay requests."""
 CALL_BYTES = 2**28
-"""A call stops at the first shard's end past this, which bounds what a move or failover wastes."""
+"""A call stops at the first shard's end past this, which limits what a move or failover wastes."""
 SLICE_BYTES = 2**20
 SLICE_KEYS = 2**14
 """Requests are served between slices."""
 MARKS_PER_KEY = 16
 """So many keys' marks are read in the time that one row is copied."""
 MOST_WAITS = 3
-"""For one slice's rows to come from the disk. If some are cold even then, the store reads them while all wait."""
+"""For one slice's rows to come from the disk. After that, the store reads them while requests wait."""
 WAIT_S = 20.0
 """For a view or a round. Well below a client's timeout, as workers wait meanwhile."""
 
@@ -168,8 +167,8 @@ class ShardSave:
         """The first keys, and for each store which of them it has."""
         stored = [buffer.store.stored(keys) for buffer in self._buffers]
         ends = np.cumsum(sum(flags * b.entry_bytes for flags, b in zip(stored, self._buffers, strict=True)))
-        count = max(int(np.searchsorted(ends, SLICE_BYTES, "right")), 1)
-        return keys[:count], [flags[:count] for flags in stored]
+        end = max(int(np.searchsorted(ends, SLICE_BYTES, "right")), 1)
+        return keys[:end], [flags[:end] for flags in stored]
 
     async def _await_disk(self, fetches: list[Fetch]) -> None:
         await self._shell.until(lambda: all(fetch.is_done for fetch in fetches))
@@ -185,7 +184,7 @@ class ShardSave:
         """All at once, so that a reader finds a key's parts in one batch of files."""
         batch, shards = f"{self._request.prefix}-{self._batches}", to_bitmap(self._buffered)
         self._batches, self._buffered = self._batches + 1, 0
-        files = (f"{batch}-{number}.safetensors" for number in itertools.count())
+        files = (f"{batch}-{number}.safetensors" for number in count())
         for buffer in self._buffers:
             if buffer.nbytes:
                 await self._shell.blocking(buffer.write, self._folder, files, shards)

@@ -28,9 +28,7 @@ class TableReplica:
 
     def __init__(self, spec: TableSpec, shard_count: int) -> None:
         self.spec = spec
-        self.group, self.claimed = 0, -1
-        self.restoring = 0
-        """These three are as in the view, once one has come."""
+        self.group, self.claimed, self.restoring = 0, -1, 0  # As in the view, once one has come.
         self.limited = LimitedStore(spec, shard_count) if spec.has_limits else None
         self.store = self.limited or TableStore(spec, shard_count)
         self.clocks = Clocks()
@@ -111,7 +109,10 @@ class TableReplica:
         self.rounds.forget(shards)
 
     def export(self, shards: Shards, state: pb.TableState, is_brief: bool) -> bool:
-        """Returns False, and may leave `state` unfinished, if these shards are as when the table was made."""
+        """Returns False, and may leave `state` unfinished, if these shards are as when the table was made.
+
+        With `is_brief`, a value that all the shards share is listed once.
+        """
         chosen, lr = self.flags(shards), self.spec.optimizer.lr if self.spec.optimizer else 0.0
         if self.spec.clocked:
             self.clocks.export(shards, state)
@@ -119,10 +120,8 @@ class TableReplica:
             return False
 
         def listed(by_shard: Array) -> list[Any]:
-            own = by_shard[..., chosen]
-            return list(
-                (own[..., :1] if is_brief and (own == own[..., :1]).all() else by_shard).ravel().tolist()
-            )
+            first = (own := by_shard[..., chosen])[..., :1]
+            return list((first if is_brief and (own == first).all() else by_shard).ravel().tolist())
 
         state.rates.extend(listed(self.store.rates))
         state.times.extend(listed(self.limited.times.state) if self.limited else ())

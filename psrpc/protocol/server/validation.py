@@ -1,4 +1,4 @@
-"""What a server checks before a batch may touch a table. A kernel judges, and Python words the refusals."""
+"""What a server checks before a batch may touch a table. A kernel finds the faults, and Python makes the errors."""
 
 from collections.abc import Callable, Iterable
 
@@ -112,7 +112,7 @@ def inspect(
     return found | (0 if is_within else _STRAY_KEY), held, asked
 
 
-class Admission:
+class Validator:
     def __init__(self, replica: Replica, me: common_pb2.Member) -> None:
         self._replica, self._me = replica, me
         self._rules: dict[int, bytes] = {}
@@ -138,7 +138,7 @@ class Admission:
         sizes[len(ids) :].reshape(-1, _RULES)[:, _ROW_BYTES + 1 :] = 0
         self._sizes = sizes.tobytes()
 
-    def admit(
+    def check_batch(
         self, batch: pb.Batch, columns: Columns, session: Session | None
     ) -> tuple[Columns, Shards, int, int, int]:
         """Refuse what no correct client sends, and keep only the clocks of a table's own group.
@@ -273,9 +273,14 @@ def _decoded(push: Operation, table: TableReplica) -> Operation:
     return plain
 
 
+def stand_in(write: Operation, kind: int) -> Operation:
+    """An operation with no keys, in place of a write that is left out. A push still ticks its worker's clock."""
+    empty = Operation(write.table, kind)
+    empty.clock, empty.flags = write.clock, write.flags & PARTIAL if write.kind == PUSH else PARTIAL
+    return empty
+
+
 def _refusal(write: Operation, position: int, error: Error) -> Operation:
-    """A refused push still ticks its worker's clock."""
-    refusal = Operation(write.table, REFUSE)
-    refusal.clock, refusal.detail = write.clock, pb.Operation(refusal=failures.refusal(position, error))
-    refusal.flags = write.flags & PARTIAL if write.kind == PUSH else PARTIAL
+    refusal = stand_in(write, REFUSE)
+    refusal.detail = pb.Operation(refusal=failures.refusal(position, error))
     return refusal

@@ -18,7 +18,7 @@ RETRY_S = 0.5
 """Between tries, for a server that is out of memory."""
 
 
-class Migration:
+class Move:
     def __init__(
         self,
         chain: common_pb2.Chain,
