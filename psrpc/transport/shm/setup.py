@@ -48,7 +48,7 @@ async def accept(connection: socket.socket) -> SocketLane:
     finally:
         for descriptor in descriptors:
             os.close(descriptor)
-    return SocketLane(connection, pb.ExchangeRequest, rings, is_server=True)
+    return SocketLane(connection, pb.ExchangeRequest, rings, is_server=True, name="shm")
 
 
 async def dial(
@@ -67,7 +67,7 @@ async def dial(
         await readable(connection)
         rings = _take_rings(connection)
         on_failure.pop_all()
-    return SocketLane(connection, pb.ExchangeResponse, rings, is_server=False, readers=readers)
+    return SocketLane(connection, pb.ExchangeResponse, rings, is_server=False, readers=readers, name="shm")
 
 
 def _take_rings(connection: socket.socket) -> tuple[ring.Ring, ring.Ring]:

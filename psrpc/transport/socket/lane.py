@@ -49,8 +49,9 @@ class SocketLane:
         *,
         is_server: bool,
         readers: Readers | None = None,
+        name: str = "tcp",
     ) -> None:
-        self.name = "shm" if rings else "tcp"
+        self.name = name
         self._socket = connection
         self._incoming = incoming
         self._is_server = is_server
