@@ -13,6 +13,7 @@ from psrpc.transport.lane import LaneRefusedError
 from psrpc.transport.rdma import libucp
 
 OLDEST_VERSION = 1, 14
+"""Debian 12's 1.13 aborts on software RoCE."""
 EAGER_BYTES = 2**14
 """A shorter message is copied through UCX's own buffers. The receiver's device reads a longer one in place."""
 
