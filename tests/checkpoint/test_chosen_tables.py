@@ -7,7 +7,7 @@ import pytest
 from psrpc import optim
 from psrpc.checkpoint import parts
 from psrpc.client.encoder import Encoder
-from psrpc.errors import DataLostError, Error, InvalidArgumentError, ResourceExhaustedError
+from psrpc.errors import DataLostError, Error, InvalidArgumentError, ResourceExhaustedError, UnavailableError
 from psrpc.protocol.client.call import Call
 from psrpc.protocol.client.steps import Step
 from psrpc.protocol.server import loading
@@ -74,6 +74,23 @@ async def test_held_rounds_are_discarded_and_clocks_and_the_rate_go_on(tmp_path)
     await cluster.restore("a", ["t"])
     rig.call(second, push(its_table, KEYS, 10))
     assert set(rig.rows(first, table, KEYS)) == {-12}
+
+
+async def test_a_rate_that_is_set_meanwhile_is_refused(tmp_path):
+    cluster, spec = InProcess(tmp_path, "ab", 2), TableSpec("t", optimizer=optim.SGD(lr=1))
+    (session, table), rig, errors = cluster.open(spec), cluster.rig, []
+    await cluster.save("a")
+
+    def set_lr():
+        if cluster.cluster.table("t").restoring:
+            errors.append(rig.call(session, Step(table.id, SET_LR, lr=5)).outcome())
+
+    cluster.between_steps = set_lr
+    await cluster.restore("a", ["t"])
+    assert {(type(error), error.applied) for error in errors} == {(UnavailableError, "unknown")}
+    assert rig.call(session, Step(table.id, SET_LR, lr=2)).outcome() is None
+    rig.call(session, push(table, KEYS))
+    assert set(rig.rows(session, table, KEYS)) == {-2}
 
 
 async def test_a_failover_in_the_middle_is_ridden_out(cluster):

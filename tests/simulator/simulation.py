@@ -7,11 +7,11 @@ from functools import partial
 
 import numpy as np
 
-from psrpc.errors import DataLostError, Error, InvalidArgumentError, ResourceExhaustedError
+from psrpc.errors import DataLostError, Error, InvalidArgumentError, ResourceExhaustedError, UnavailableError
 from psrpc.protocol.cluster.membership import GONE
 from psrpc.protocol.server import eviction
 from psrpc.protocol.wire.failures import SessionEndedError
-from psrpc.protocol.wire.operation import PUSH
+from psrpc.protocol.wire.operation import PUSH, SET_LR
 from psrpc.protocol.wire.shards import every_shard, from_bitmap
 from psrpc.v1 import server_pb2
 from tests.simulator import memory, pruning, workload, zones
@@ -223,6 +223,7 @@ class Simulation:
                     DataLostError: self.world.had_lost_shards or (has_doomed and len(self.plan.tables) == 1),
                     ResourceExhaustedError: memory.may_refuse(self.plan),
                     SessionEndedError: was_expelled,
+                    UnavailableError: record.kind == SET_LR and "restore_tables" in self.plan.faults,
                     InvalidArgumentError: is_outsiders or has_doomed,
                     # A refusal is no promise that nothing changed, if another part's server or the session ended.
                     Error: has_doomed or (is_outsiders and (self.world.had_lost_shards or was_expelled)),

@@ -5,6 +5,7 @@ import math
 from collections import deque
 from collections.abc import Iterator, Sequence
 
+from psrpc.errors import UnavailableError
 from psrpc.kernels.columns import CLOCKED, PARTIAL
 from psrpc.protocol.server.budget import Budget
 from psrpc.protocol.server.eviction import Eviction
@@ -24,6 +25,7 @@ from psrpc.protocol.wire.operation import (
     PUSH,
     READS,
     REFUSE,
+    SET_LR,
     WRITES,
     Array,
     Operation,
@@ -277,6 +279,12 @@ class Node:
         """A write counts as made just before its table's restore, which undoes it."""
         if write.table not in self.replica.restoring or write.kind == REFUSE:
             return write
+        if write.kind == SET_LR:
+            # Heads that have seen the restore end apply it, so dropping it here would leave two rates unnoticed.
+            name = self.replica.tables[write.table].spec.name
+            error = UnavailableError(f"table {name!r} is being restored; call set_lr again after the restore")
+            error.applied = "unknown"
+            raise error
         return stand_in(write, PUSH)
 
     def _open_refusals(self) -> list[Entry]:
