@@ -59,6 +59,7 @@ class Control:
         self.schedulers = Schedulers(address, security)
         self.stub = self.schedulers.stub
         self.origin = Origin()
+        self._is_closed = False
 
     async def call(
         self,
@@ -87,6 +88,8 @@ class Control:
         metadata = origin.to_metadata()
         absent_since_s = time.monotonic()
         while True:
+            if self._is_closed:
+                raise UnavailableError("this client is closed; connect again")
             started_s = time.monotonic()
             self.schedulers.check_one_cluster()
             try:
@@ -119,6 +122,7 @@ class Control:
         await self.close()
 
     async def close(self) -> None:
+        self._is_closed = True
         await self.schedulers.close()
 
 

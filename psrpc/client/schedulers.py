@@ -16,7 +16,7 @@ import grpc
 from psrpc.errors import InvalidArgumentError
 from psrpc.runtime import loop
 from psrpc.transport import addresses
-from psrpc.transport.grpc.rpc import open_channel
+from psrpc.transport.grpc.rpc import open_channel, unavailable_if_cancelled
 from psrpc.transport.security import Security
 from psrpc.transport.tokens import Metadata
 from psrpc.v1.scheduler_pb2 import Leadership, WatchLeaderRequest, WatchLeaderResponse
@@ -155,7 +155,7 @@ class Schedulers:
         if has_moved := best is not self._chosen:
             self._chosen, self._term_since_s = best, time.monotonic()
             for call in list(self._calls):
-                call.interrupt()
+                call.cancel()
         own, _ = self._watches.get(best.news.leadership.leader if best.news else "", (best, None))
         if (address := (own if own.rank == best.rank else best).address) != self.own_address or has_moved:
             self.own_address = address
@@ -182,30 +182,19 @@ class _Stub:
 class _Call:
     def __init__(self, call: Any, scheduler: _Scheduler) -> None:
         self._call, self._scheduler = call, scheduler
-        self._is_interrupted = False
 
     def cancel(self) -> None:
         self._call.cancel()
 
-    def interrupt(self) -> None:
-        self._is_interrupted = self._call.cancel()
-
     @contextlib.contextmanager
     def _translating(self) -> Iterator[None]:
-        try:
-            yield
-        except grpc.RpcError as failure:
-            if failure.code() is grpc.StatusCode.UNAVAILABLE:
-                self._scheduler.call_failed.set()
-            raise
-        except asyncio.CancelledError:
-            task = asyncio.current_task()
-            if not self._is_interrupted or (task and task.cancelling()):
+        with unavailable_if_cancelled("it no longer leads, or no longer answers"):
+            try:
+                yield
+            except grpc.RpcError as failure:
+                if failure.code() is grpc.StatusCode.UNAVAILABLE:
+                    self._scheduler.call_failed.set()
                 raise
-            nothing = grpc.aio.Metadata()
-            raise grpc.aio.AioRpcError(
-                grpc.StatusCode.UNAVAILABLE, nothing, nothing, "it no longer leads, or no longer answers"
-            ) from None
 
 
 class _UnaryCall(_Call):

@@ -11,8 +11,8 @@ from psrpc.protocol.cluster.membership import LIVE
 from psrpc.protocol.wire import failures
 from psrpc.runtime import handlers
 from psrpc.scheduler.jobs import Jobs
-from psrpc.scheduler.state import State, unless_it_leaves
-from psrpc.transport.grpc.rpc import MAX_MESSAGE_BYTES, translate
+from psrpc.scheduler.state import State
+from psrpc.transport.grpc.rpc import MAX_MESSAGE_BYTES, translate, unavailable_if_cancelled
 from psrpc.v1 import command_pb2 as pb
 from psrpc.v1.worker_pb2_grpc import WorkerStub
 
@@ -82,7 +82,8 @@ class Commands:
 async def _answer(run: Run, command: pb.RunCommandRequest, timeout_s: float) -> bytes:
     try:
         async with asyncio.timeout(timeout_s):
-            return bytes((await unless_it_leaves(run(command))).body)
+            with unavailable_if_cancelled("it has left the cluster"):
+                return bytes((await run(command)).body)
     except TimeoutError:
         raise DeadlineError(f"no answer came in {timeout_s:g} s; its handler may still be running") from None
     except grpc.RpcError as failure:

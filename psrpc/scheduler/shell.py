@@ -9,12 +9,11 @@ from typing import Any
 import grpc
 
 from psrpc.checkpoint import folder
-from psrpc.errors import UnavailableError
 from psrpc.protocol.shell import Result
 from psrpc.protocol.wire.shard_map import describe
 from psrpc.runtime.shell import AsyncioShell
 from psrpc.scheduler.state import State
-from psrpc.transport.grpc.rpc import translate
+from psrpc.transport.grpc.rpc import translate, unavailable_if_cancelled
 from psrpc.v1 import common_pb2 as pb
 
 TIMEOUT_S = 600.0
@@ -44,14 +43,12 @@ class StateShell(AsyncioShell):
         call = getattr(state.stub(member), method)(request, timeout=TIMEOUT_S)
         answer = asyncio.ensure_future(call)
         loss = asyncio.ensure_future(state.until_head(lambda: member_id not in state.live))
+        loss.add_done_callback(lambda _: answer.cancel())
         try:
-            await asyncio.wait([answer, loss], return_when=asyncio.FIRST_COMPLETED)
-            if not answer.done() or answer.cancelled():  # Closing a channel cancels its calls.
-                raise UnavailableError(f"{who} stopped answering")
-            return answer.result()
+            with unavailable_if_cancelled("it stopped answering"):
+                return await answer
         except grpc.aio.AioRpcError as error:
             failure = translate(error, who)
             raise (failure if who in str(failure) else type(failure)(f"{who}: {failure}")) from None
         finally:
-            answer.cancel()
             loss.cancel()

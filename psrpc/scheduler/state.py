@@ -6,7 +6,7 @@ import copy
 import logging
 import time
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Hashable
+from collections.abc import Callable, Hashable
 from typing import Any, NoReturn
 
 import grpc
@@ -35,16 +35,6 @@ _NEWS = {
 }
 
 log = logging.getLogger(__name__)
-
-
-async def unless_it_leaves(call: Awaitable[Any]) -> Any:
-    """A server's channel is closed when it leaves, which cancels its calls. That must not cancel their callers."""
-    try:
-        return await call
-    except asyncio.CancelledError:
-        if (task := asyncio.current_task()) and task.cancelling():
-            raise
-        raise UnavailableError("it has left the cluster") from None
 
 
 class State:

@@ -8,13 +8,13 @@ from collections.abc import Awaitable, Callable
 
 import grpc
 
-from psrpc.errors import UnavailableError
 from psrpc.protocol.cluster.membership import LIVE
 from psrpc.protocol.wire.shard_map import holders
 from psrpc.protocol.wire.shards import from_bitmap
 from psrpc.scheduler.meter import Meter
 from psrpc.scheduler.pace import Pace
-from psrpc.scheduler.state import State, unless_it_leaves
+from psrpc.scheduler.state import State
+from psrpc.transport.grpc.rpc import unavailable_if_cancelled
 from psrpc.v1 import common_pb2, server_pb2
 from psrpc.v1 import scheduler_pb2 as pb
 
@@ -68,8 +68,8 @@ async def describe_cluster(state: State, meter: Meter, skip_rows: bool) -> pb.Ge
 
     async def count(member: common_pb2.Member, server: pb.ServerStatus) -> None:
         call = state.stub(member).GetStats(server_pb2.GetStatsRequest(), timeout=STATS_S)
-        with contextlib.suppress(grpc.RpcError, UnavailableError):
-            stats = await unless_it_leaves(call)
+        with contextlib.suppress(grpc.RpcError), unavailable_if_cancelled("it has left the cluster"):
+            stats = await call
             server.rows = sum(table.rows for table in stats.tables)
             server.memory_bytes = sum(table.memory_bytes for table in stats.tables)
             if member.spills:

@@ -1,14 +1,19 @@
 """What a program does around its calls must not end its session, hang it or fill its memory."""
 
+import asyncio
 import gc
 import pickle
 import queue
+import socket
 import weakref
 
 import numpy as np
 import pytest
 
 import psrpc
+from psrpc.client.control import Control
+from psrpc.transport.security import Security
+from psrpc.v1.scheduler_pb2 import GetStatusRequest
 
 
 @pytest.fixture
@@ -90,3 +95,13 @@ def test_a_dtype_that_numpy_cannot_read_is_refused(ps, name, dtype):
 def test_a_command_needs_a_timeout(cluster):
     with pytest.raises(psrpc.InvalidArgumentError, match="timeout_s"):
         psrpc.commands.send("any", to="all", scheduler=cluster.address, timeout_s=None)
+
+
+async def test_a_call_to_the_scheduler_that_a_close_cuts_short_is_unavailable():
+    with socket.create_server(("127.0.0.1", 0)) as mute:
+        control = Control(f"127.0.0.1:{mute.getsockname()[1]}", Security())
+        call = asyncio.create_task(control.call("GetStatus", GetStatusRequest(), 60))
+        await asyncio.sleep(0)  # The task begins its call.
+        await control.close()
+        with pytest.raises(psrpc.UnavailableError, match="this client is closed"):
+            await call

@@ -104,5 +104,5 @@ async def test_status_and_commands_answer_when_a_server_leaves_during_their_call
         await channel.close()
     assert (await status).servers and not any(server.HasField("rows") for server in (await status).servers)
     assert {reply.error.rpartition(": ")[2] for reply in (await command).replies} == {
-        "it has left the cluster"
+        "it cannot be reached (it has left the cluster)"
     }

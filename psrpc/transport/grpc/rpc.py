@@ -7,7 +7,7 @@ import math
 import os
 import socket
 import weakref
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NoReturn, cast
 
@@ -148,6 +148,21 @@ def open_channel(
 
 def open_blocking_channel(address: str, security: Security) -> grpc.Channel:
     return cast(grpc.Channel, _Channel(grpc, address, security, ()))
+
+
+@contextlib.contextmanager
+def unavailable_if_cancelled(reason: str) -> Iterator[None]:
+    """Make a call that was cancelled, as by closing its channel, fail with UNAVAILABLE.
+
+    gRPC raises CancelledError for it, which would end the awaiting task as if that had been cancelled.
+    """
+    try:
+        yield
+    except asyncio.CancelledError:
+        if (task := asyncio.current_task()) and task.cancelling():
+            raise
+        nothing = grpc.aio.Metadata()
+        raise grpc.aio.AioRpcError(grpc.StatusCode.UNAVAILABLE, nothing, nothing, reason) from None
 
 
 def translate(error: grpc.RpcError, peer: str) -> Error:
