@@ -94,3 +94,13 @@ def as_lengths(lengths: Any, count: int, max_length: int) -> Array:
     if not is_whole or (count and not 0 <= array.min() <= array.max() <= max_length):
         raise InvalidArgumentError(f"lengths must be {count} whole numbers from 0 to {max_length}")
     return array.astype(np.int64)
+
+
+def segment_cells(start: int, width: int, lengths: Array, ends: Array) -> tuple[Array, Array]:
+    """Which cells of a ragged table's segment are in use, and their places in the flat values.
+
+    The segment has the positions from `start` on. Each of its rows belongs to a value with that length and end.
+    """
+    positions = np.arange(start, start + width)
+    used = positions < lengths[:, None]
+    return used, ((ends - lengths)[:, None] + positions)[used]

@@ -14,7 +14,7 @@ from psrpc.checkpoint.folder import Folder
 from psrpc.checkpoint.merge import Merge
 from psrpc.checkpoint.parts import KEYS, Array
 from psrpc.errors import InvalidArgumentError
-from psrpc.inputs import as_keys, as_lengths
+from psrpc.inputs import as_keys, as_lengths, segment_cells
 from psrpc.spec import TableSpec, units
 from psrpc.store.layout import widened
 
@@ -55,12 +55,12 @@ class SavedTable:
         if not spec.max_length:
             return rows
         counts = as_lengths(rows[:, 0] if lengths is None else lengths, len(keys), spec.max_length)
-        values = np.empty(counts.sum(), self._segments[0].values.dtype)
-        starts, first = np.cumsum(counts) - counts, 0
+        values, ends, start = np.empty(counts.sum(), self._segments[0].values.dtype), np.cumsum(counts), 0
         for segment in self._segments:
-            some, positions = counts > first, np.arange(first, first := first + segment.values.shape[1])
-            used = positions < counts[some, None]
-            values[(starts[some, None] + positions)[used]] = segment.pull(keys[some])[used]
+            some, width = counts > start, segment.values.shape[1]
+            used, places = segment_cells(start, width, counts[some], ends[some])
+            values[places] = segment.pull(keys[some])[used]
+            start += width
         return values, counts
 
 

@@ -5,8 +5,7 @@ from typing import Any
 import numpy as np
 
 from psrpc.errors import InvalidArgumentError
-from psrpc.inputs import as_array as as_array
-from psrpc.inputs import as_keys as as_keys
+from psrpc.inputs import as_array
 from psrpc.kernels.keys import all_finite
 from psrpc.protocol.client.steps import flat
 from psrpc.protocol.wire.operation import Array
@@ -64,12 +63,9 @@ def checked_numbers(array: Array, spec: TableSpec) -> Array:
 
 
 def assignable(array: Array, spec: TableSpec) -> Array:
-    """Each server would refuse only its own part."""
-    if (
-        spec.storage == "float16"
-        and array.size
-        and max(float(array.max()), -float(array.min())) > LARGEST_FLOAT16
-    ):
+    """Refuse values that float16 cannot hold. Each server would refuse only its own part."""
+    may_overflow = spec.storage == "float16" and array.size
+    if may_overflow and max(float(array.max()), -float(array.min())) > LARGEST_FLOAT16:
         raise too_large_error(spec.name)
     return array
 

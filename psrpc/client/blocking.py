@@ -16,6 +16,7 @@ from psrpc.client.connection import Connection, Options
 from psrpc.client.driver import MAX_QUEUED_BYTES, Driver
 from psrpc.client.outcome import Outcome
 from psrpc.init import Initializer
+from psrpc.inputs import as_keys
 from psrpc.optim import Optimizer
 from psrpc.protocol.client.call import Call
 from psrpc.protocol.client.steps import Write
@@ -92,13 +93,13 @@ class Table(_Blocking, handles.TableHandle[Future[Array], Future[None]]):
 
     def assign(self, keys: ArrayLike, values: ArrayLike) -> None:
         """Overwrite rows, and keep their optimizer state. Of a repeated key, the last value stays."""
-        keys = arrays.as_keys(keys)
+        keys = as_keys(keys)
         rows = arrays.assignable(arrays.as_rows(values, len(keys), self._spec), self._spec)
         return self._run(Call([self._table], [Write(self._table.id, ASSIGN, keys, rows, self._dtype)]))
 
     def delete(self, keys: ArrayLike) -> None:
         """Remove rows and their optimizer state."""
-        keys = arrays.as_keys(keys)
+        keys = as_keys(keys)
         return self._run(Call([self._table], [Write(self._table.id, DELETE, keys, None, self._dtype)]))
 
     def set_lr(self, lr: float) -> None:

@@ -50,8 +50,7 @@ async def restore(control: Control, request: pb.RestoreRequest, reach_s: float) 
     rest.reverse()
     while rest:  # Each piece and each buffer is freed once it has been copied.
         assembly.add(rest.pop().piece)
-    files = assembly.files()
-    return Restored(first.path, first.view, first.cleared, files)
+    return Restored(first.path, first.view, first.cleared, assembly.files())
 
 
 def _text(name: object) -> str:

@@ -1,4 +1,4 @@
-"""A client's dealings with the scheduler: its session, its tables and its barriers. All run on the shared loop."""
+"""What a client asks of the scheduler: its session, tables, checkpoints and barriers. All run on the shared loop."""
 
 import asyncio
 import atexit
@@ -29,7 +29,6 @@ from psrpc.protocol.client.session import tick_call
 from psrpc.protocol.client.steps import Step
 from psrpc.protocol.cluster.sessions import MAX_SESSIONS, late_ranks
 from psrpc.protocol.wire import clocks
-from psrpc.protocol.wire.clocks import describe_ranks
 from psrpc.protocol.wire.failures import session_ended
 from psrpc.protocol.wire.files import check as check_files
 from psrpc.protocol.wire.operation import ENTER
@@ -49,13 +48,13 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Options:
-    address: str | None = None
-    rank: int | None = None
-    workers: int | None = None
-    group: str = "default"
-    transport: str = "auto"
-    timeout_s: float = 60
-    read_only: bool = False
+    address: str | None
+    rank: int | None
+    workers: int | None
+    group: str
+    transport: str
+    timeout_s: float
+    read_only: bool
 
 
 class Connection:
@@ -208,7 +207,8 @@ class Connection:
                 session.enter_barrier()
             if self._barrier is None or self._barrier.done():
                 self._barrier = Outcome()
-                self._spawn(self._pass_barrier(self._barrier))
+                self._tasks.add(task := asyncio.create_task(self._pass_barrier(self._barrier)))
+                task.add_done_callback(self._tasks.discard)
         passing = self._barrier
         try:
             with waiting("barrier"):
@@ -247,9 +247,8 @@ class Connection:
 
     async def close_after(self, error: BaseException) -> None:
         """For a `with` block that `error` is leaving."""
-        await self.close_quietly(
-            FAREWELL_S, pb.ENDING_FAILED if exits.is_failure(error) else pb.ENDING_UNSPECIFIED
-        )
+        ending = pb.ENDING_FAILED if exits.is_failure(error) else pb.ENDING_UNSPECIFIED
+        await self.close_quietly(FAREWELL_S, ending)
 
     @classmethod
     def _close_at_exit(cls) -> None:
@@ -298,11 +297,6 @@ class Connection:
         if Connection._launched is self:
             Connection._launched = None
 
-    def _spawn(self, work: Any) -> None:
-        task = asyncio.create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
-
     async def _until_watched(self) -> None:
         if self._opened.group:  # Until it is watched, the scheduler cannot tell that this worker has died.
             with contextlib.suppress(TimeoutError):
@@ -322,9 +316,8 @@ class Connection:
         await self._until_watched()
 
     async def _find(self, names: list[str]) -> list[OpenTable]:
-        found = await self._lease.ask_for_tables(
-            "FindTables", pb.FindTablesRequest(names=names), self._timeout_s
-        )
+        request = pb.FindTablesRequest(names=names)
+        found = await self._lease.ask_for_tables("FindTables", request, self._timeout_s)
         tables = [self.driver.adopt(definition) for definition in found.tables]
         for table, definition in zip(tables, found.tables, strict=True):
             await self._prepare(table, definition, needs_codec=False)
@@ -385,5 +378,5 @@ class Connection:
             return error
         group = next((group for group in status.view.groups if group.id == self._opened.group), None)
         late = late_ranks(group) if group else []
-        whom = describe_ranks(late) if late else self._control.peer
+        whom = clocks.describe_ranks(late) if late else self._control.peer
         return DeadlineError(f"waited {self._timeout_s:g} s in a barrier for {whom}")

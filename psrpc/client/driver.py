@@ -1,4 +1,4 @@
-"""A session at work: its lanes, its timer and its callers' futures, behind one lock.
+"""Running a session: its lanes, its timer and its callers' futures, behind one lock.
 
 Callers send from their own threads. Answers are read by a caller that is waiting, or else by the shared loop.
 """
@@ -149,7 +149,7 @@ class Driver:
         self._small.append((call.tables[0], push, outcome))
         self._small_bytes += push.nbytes
         if self._small_bytes >= FULL_BYTES or len(self._small) >= FULL_COUNT:
-            signals.uninterrupted(self._visit)
+            signals.uninterrupted(self._send_small)
         elif not self._is_send_due:
             try:
                 self._is_send_due = True
@@ -160,7 +160,7 @@ class Driver:
         return outcome
 
     def is_crowded(self, is_urgent: bool) -> bool:
-        """Urgent calls have room of their own, or bulk would hold them at the door."""
+        """Calls with a priority have more room, so that ordinary calls cannot keep them out of the queue."""
         times = 4 if is_urgent else 1
         return (
             self.session.queued_bytes > times * MAX_QUEUED_BYTES
@@ -250,7 +250,7 @@ class Driver:
     def _read(self, outcome: Outcome, end_s: float) -> None:
         """Read answers for as long as they come, unless another thread does."""
         if self._small:
-            self._visit()
+            self._send_small()
         if readers := self._readers:
             try:
                 readers.read_until(outcome, end_s, len(self.dialer.lanes))
@@ -270,13 +270,13 @@ class Driver:
                 cause = self.session.explain_wait(call)
                 raise type(cause)(f"nothing was sent, since earlier calls are stuck: {cause}")
 
-    def _visit(self) -> None:
-        with self:
+    def _send_small(self) -> None:
+        with self:  # Taking the lock sends them.
             pass
 
     def _on_send_due(self) -> None:
         self._is_send_due = False  # First, so that no push is left behind.
-        self._visit()
+        self._send_small()
 
     def _submit_small(self) -> None:
         self._small_bytes = 0

@@ -13,6 +13,7 @@ from psrpc.client.connection import Connection
 from psrpc.client.driver import Driver
 from psrpc.client.out import open_out
 from psrpc.errors import InvalidArgumentError
+from psrpc.inputs import as_keys
 from psrpc.protocol.client.call import Call, OpenTable
 from psrpc.protocol.client.session import tick_call
 from psrpc.protocol.client.steps import SLAB_BYTES, Pull, Step, TensorWrite, Write, cuts, tensor_keys
@@ -23,14 +24,14 @@ _Pulled = TypeVar("_Pulled")
 _Pushed = TypeVar("_Pushed")
 
 
-class _Face(Generic[_Pulled, _Pushed]):
+class _Starter(Generic[_Pulled, _Pushed]):
     """The two clients' `_async` calls differ only in how they start, and in the futures that they return."""
 
     _start_pull: Callable[..., _Pulled]
     _start_push: Callable[..., _Pushed]
 
 
-class Handle(_Face[_Pulled, _Pushed]):
+class Handle(_Starter[_Pulled, _Pushed]):
     """A table or a tensor."""
 
     def __init__(self, driver: Driver, table: OpenTable) -> None:
@@ -97,18 +98,12 @@ class TableHandle(Handle[_Pulled, _Pushed]):
         return self._start_push(self._push((keys, values)), copy, priority)
 
     def push_pull_async(
-        self,
-        keys: ArrayLike,
-        values: ArrayLike,
-        out: Any = None,
-        *,
-        copy: bool = True,
-        priority: int = 0,
+        self, keys: ArrayLike, values: ArrayLike, out: Any = None, *, copy: bool = True, priority: int = 0
     ) -> _Pulled:
         return self._start_pull(self._push_pull((keys, values), keys, out), copy, priority)
 
     def _pull_step(self, keys: Any, out: Any) -> Pull:
-        keys, spec = arrays.as_keys(keys), self._spec
+        keys, spec = as_keys(keys), self._spec
         if out is not None:
             arrays.check_out(out, (len(keys), spec.dim), spec)
         return Pull(self._table.id, spec, keys, out)
@@ -116,7 +111,7 @@ class TableHandle(Handle[_Pulled, _Pushed]):
     def _push_step(self, given: Any) -> Write:
         if not isinstance(given, (tuple, list)) or len(given) != 2:
             raise InvalidArgumentError(f"a push to table {self.name!r} is a pair, (keys, values)")
-        keys = arrays.as_keys(given[0])
+        keys = as_keys(given[0])
         values = arrays.as_rows(given[1], len(keys), self._spec)
         if self._table.encoder:
             self._table.encoder.check(values)
@@ -124,16 +119,11 @@ class TableHandle(Handle[_Pulled, _Pushed]):
 
     def _items(self) -> Iterator[Call | tuple[Array, Array]]:
         """Calls to make one by one, and between them the blocks of keys and rows."""
-        shard_count = self._driver.session.view.shards
-        scans = [(shard, 0) for shard in range(shard_count)]
-        while scans:
-            shard, first_key = scans.pop()
-            call = Call([self._table], [scan := Step(self._table.id, SCAN, first_key=first_key)])
-            call.shards, call.shard_count = 1 << shard, shard_count
-            yield call
-            ((result, data),) = scan.results
-            keys = np.frombuffer(data, np.uint64)
-            scans += [(shard, int(keys[-1]) + 1)] if result.count else []
+        for item in scan(self._driver, self._table):
+            if isinstance(item, Call):
+                yield item
+                continue
+            keys = item[0]
             for cut in cuts(len(keys), 8 + self._spec.row_bytes, SLAB_BYTES):
                 yield (call := self._pull(keys[cut], None))
                 yield keys[cut], call.result()
@@ -177,7 +167,7 @@ class TensorHandle(Handle[_Pulled, _Pushed]):
         return Call([self._table], [TensorWrite(self._table.id, ASSIGN, self._spec, values)])
 
 
-class ClientHandle(_Face[_Pulled, _Pushed]):
+class ClientHandle(_Starter[_Pulled, _Pushed]):
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
         self._driver = connection.driver
@@ -220,14 +210,13 @@ class ClientHandle(_Face[_Pulled, _Pushed]):
         return tables
 
 
-def by_kind(*kinds: Callable[[Driver, Any], Any]) -> Callable[[Driver, list[OpenTable]], Any]:
-    """Given the classes for a table, a tensor and a ragged table, it makes a handle of the one that fits."""
+def by_kind(table: type, tensor: type, ragged: type) -> Callable[[Driver, list[OpenTable]], Any]:
+    """Returns a function that makes a handle of whichever of these classes fits."""
 
     def make(driver: Driver, tables: list[OpenTable]) -> Any:
-        spec = tables[0].spec
-        return (
-            kinds[2](driver, tables) if spec.max_length else kinds[spec.shape is not None](driver, tables[0])
-        )
+        if tables[0].spec.max_length:
+            return ragged(driver, tables)
+        return (table if tables[0].spec.shape is None else tensor)(driver, tables[0])
 
     return make
 
@@ -244,6 +233,22 @@ def size(table: OpenTable) -> Call:
     call = Call([table], [count := Step(table.id, COUNT)])
     call.gather = lambda: sum(result.count for result, _ in count.results)
     return call
+
+
+def scan(driver: Driver, table: OpenTable, with_state: bool = False) -> Iterator[Call | tuple[Array, Array]]:
+    """Calls to make one by one, and between them blocks of stored keys, with the bytes of any records."""
+    shard_count = driver.session.view.shards
+    scans = [(shard, 0) for shard in range(shard_count)]
+    while scans:
+        shard, first_key = scans.pop()
+        call = Call([table], [step := Step(table.id, SCAN, first_key=first_key, with_state=with_state)])
+        call.shards, call.shard_count = 1 << shard, shard_count
+        yield call
+        ((result, data),) = step.results
+        keys = np.frombuffer(data, np.uint64, len(data) // (8 + result.record_bytes))
+        scans += [(shard, int(keys[-1]) + 1)] if result.count else []
+        if len(keys):
+            yield keys, np.frombuffer(data, np.uint8, len(keys) * result.record_bytes, keys.nbytes)
 
 
 def table_options(arguments: dict[str, Any]) -> dict[str, Any]:

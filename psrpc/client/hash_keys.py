@@ -74,11 +74,9 @@ def _blocks(keys: Array, size: int = _BLOCK) -> Iterator[tuple[int, Array]]:
 
 def _of_objects(items: list[Any] | Array, seed: np.uint64, shape: tuple[int, ...]) -> Array:
     keys = np.empty(len(items), np.uint64)
-    address = id(items) if isinstance(items, list) else items.ctypes.data
+    is_list, address = (True, id(items)) if isinstance(items, list) else (False, items.ctypes.data)
     for first, block in _blocks(keys):
-        if (done := strings.hash_objects.run(address, isinstance(items, list), first, seed, block)) < len(
-            block
-        ):
+        if (done := strings.hash_objects.run(address, is_list, first, seed, block)) < len(block):
             raise _refusal(items[first + done], first + done, shape)
     return keys.reshape(shape)
 

@@ -49,13 +49,8 @@ def waiting(cause: str) -> Iterator[None]:
 
 def report() -> Iterator[Metric]:
     seconds = {(kind,): histogram.read() for kind, histogram in _seconds.items()}
-    yield Metric(
-        "call_seconds",
-        "From the start of a client's call to its answer.",
-        seconds,
-        ("kind",),
-        is_histogram=True,
-    )
+    meaning = "From the start of a client's call to its answer."
+    yield Metric("call_seconds", meaning, seconds, ("kind",), is_histogram=True)
     yield Metric("failed_calls_total", "Calls that ended in an error.", _totals["failed"])
     yield Metric(
         "resends_total", "Batches sent again because they or their acks were lost.", _totals["resends"]

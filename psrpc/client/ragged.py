@@ -17,7 +17,7 @@ from numpy.typing import ArrayLike
 from psrpc.client import arrays
 from psrpc.client.driver import Driver
 from psrpc.errors import InvalidArgumentError
-from psrpc.inputs import as_lengths
+from psrpc.inputs import as_array, as_keys, as_lengths, segment_cells
 from psrpc.kernels.columns import PARTIAL
 from psrpc.kernels.keys import unique
 from psrpc.protocol.client.call import Call, OpenTable
@@ -71,7 +71,7 @@ class RaggedHandle:
         return sum(table.spec.dim for table in self._segments)
 
     def _delete(self, keys: ArrayLike) -> Call:
-        keys = arrays.as_keys(keys)
+        keys = as_keys(keys)
         runs = [keys[cut] for cut in cuts(len(keys), 8 * len(self._tables), CHUNK_BYTES)] or [keys]
         return self._call(
             [[Write(t.id, DELETE, run, None, t.spec.number) for t in self._tables] for run in runs]
@@ -84,7 +84,7 @@ class RaggedHandle:
         asked for again, each time with more of them. If a restore came between two calls, all are asked for again,
         up to MAX_REREADS times.
         """
-        keys = arrays.as_keys(keys)
+        keys = as_keys(keys)
         lengths = np.zeros(len(keys), np.int64)
         if given is not None:
             lengths = as_lengths(given, len(keys), self.max_length)
@@ -108,13 +108,13 @@ class RaggedHandle:
                 entries = entries[self._reach(lengths[entries]) > asked]
         values, ends = np.empty(lengths.sum(), self._segments[0].spec.number), np.cumsum(lengths)
         for start, some, pull in fetched:  # A key's last answer overwrites its earlier ones.
-            used, places = _cells(start, pull.spec.dim, lengths[some], ends[some])
+            used, places = segment_cells(start, pull.spec.dim, lengths[some], ends[some])
             values[places] = pull.finish()[used]
         yield values, lengths
 
     def _write(self, kind: int, keys: ArrayLike, values: ArrayLike, lengths: ArrayLike) -> Call:
-        keys, spec = arrays.as_keys(keys), self._segments[0].spec
-        lengths, values = as_lengths(lengths, len(keys), self.max_length), arrays.as_array(values, "values")
+        keys, spec = as_keys(keys), self._segments[0].spec
+        lengths, values = as_lengths(lengths, len(keys), self.max_length), as_array(values, "values")
         if values.shape != (total := int(lengths.sum()),):
             raise InvalidArgumentError(
                 f"the lengths add up to {total}, so values must have shape ({total},), not {values.shape}"
@@ -131,7 +131,7 @@ class RaggedHandle:
         for run in np.split(entries, bounds):
             chunks.append(chunk := [])
             for table, start, some in self._reached(run, lengths):
-                used, places = _cells(start, table.spec.dim, lengths[some], ends[some])
+                used, places = segment_cells(start, table.spec.dim, lengths[some], ends[some])
                 rows = np.zeros(used.shape, spec.number)
                 rows[used] = values[places]
                 chunk.append(Write(table.id, kind, keys[some], rows, spec.number))
@@ -162,10 +162,3 @@ class RaggedHandle:
         for table, start in zip(self._segments, self._starts, strict=True):
             if len(entries := entries[lengths[entries] > start]):
                 yield table, start, entries
-
-
-def _cells(start: int, width: int, lengths: Array, ends: Array) -> tuple[Array, Array]:
-    """Which cells of a segment's rows are in use, and their places in the flat values."""
-    positions = np.arange(start, start + width)
-    used = positions < lengths[:, None]
-    return used, ((ends - lengths)[:, None] + positions)[used]

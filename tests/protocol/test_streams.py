@@ -1,8 +1,11 @@
 """An `Outbox` and an `Inbox`, with chosen messages lost between them."""
 
+from unittest.mock import Mock
+
 import pytest
 
 from psrpc.kernels.columns import HEADER_BYTES
+from psrpc.protocol.client.session import Limits
 from psrpc.protocol.wire.inbox import MAX_UNANSWERED
 from psrpc.protocol.wire.resend import QUIET_FLOOR_S
 from psrpc.spec import TableSpec
@@ -110,3 +113,13 @@ def test_keys_whose_pull_was_lost_are_not_taken_for_kept(rig, client):
     rig.deliver()
     call = rig.call(session, push(table, MANY))
     assert call in session.finished and session.outbox.resends == 1
+
+
+def test_queued_calls_that_time_out_do_not_each_search_the_batches_in_flight(rig, monkeypatch):
+    session, table = rig.connect(TableSpec("t"), limits=Limits(window_requests=2))
+    calls = [rig.submit(session, push(table, [key])) for key in range(50)]
+    monkeypatch.setattr(session.outbox, "parts", parts := Mock(wraps=session.outbox.parts))
+    session.tick(Limits().timeout_s)
+    assert [call for call, _ in session.overdue] == calls
+    assert {str(error) for _, error in session.overdue} == {"server a (a:1) did not answer for 60 s"}
+    assert parts.call_count == 2

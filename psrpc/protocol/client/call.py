@@ -50,12 +50,12 @@ class OpenTable:
 
 
 class Fate:
-    """What became of some writes and reads."""
+    """The first error of some operations, and whether any of them was applied."""
 
     error: Error | None = None
     some_applied = False
     is_shared = False
-    """They are several callers'."""
+    """The operations belong to several callers."""
 
     def fail(self, error: Error) -> None:
         if self.error is None:

@@ -1,4 +1,4 @@
-"""Cutting a call into requests of bounded size."""
+"""Cutting a call into requests of limited size."""
 
 from collections.abc import Iterator, Mapping, Sequence
 

@@ -9,8 +9,10 @@ from psrpc.v1 import common_pb2
 
 
 def explain_wait(call: Call, outbox: Outbox, view: common_pb2.View, timeout_s: float) -> Error:
-    peers = {peer for peer, part in outbox.parts() if getattr(part.request, "call", None) is call}
-    peers = peers or {peer for peer, _ in outbox.parts()}  # It is queued behind these.
+    # Thousands of queued calls may time out at once, so those must not search.
+    parts = outbox.parts() if call.requests_in_flight else ()
+    peers = {peer for peer, part in parts if getattr(part.request, "call", None) is call}
+    peers = peers or {peer for peer, link in outbox.links.items() if link.parts}  # It is queued behind these.
     links = [(member, outbox.links[member.id]) for member in view.servers if member.id in peers]
     waited = f"for {timeout_s:g} s"
     down = [m for m, link in links if link.send is None or m.state != common_pb2.MEMBER_STATE_LIVE]

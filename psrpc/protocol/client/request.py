@@ -138,11 +138,7 @@ class SessionRequest(Request):
     def _take_results(self, ack: server_pb2.Ack, payload: memoryview) -> tuple[set[int], memoryview]:
         """Returns the operations that were refused, and the payload's rows. Other data follows those."""
         operations, refused, end = self.operations, set(), len(payload)
-        unanswered = {
-            at
-            for at, operation in enumerate(operations)
-            if operation.kind in READS and operation.kind != PULL
-        }
+        unanswered = {at for at, each in enumerate(operations) if each.kind in READS and each.kind != PULL}
         for result in reversed(ack.results[:]):
             position, size = result.operation, result.value_bytes
             if position >= len(operations):

@@ -61,7 +61,7 @@ class Session:
         self._sequence = 0
         self._write_number = 0
         self._busy_tables: dict[OpenTable, None] = {}
-        self._torn: list[Call] = []
+        self._torn: list[Call] = []  # Their reads must be repeated.
         self._is_issuing = self._in_barrier = self._has_rebound = False
         self.deadline_s = math.inf
         """No call is overdue before this."""
@@ -80,9 +80,8 @@ class Session:
         self.id, self.ended, self.view, self._in_barrier = session_id, None, common_pb2.View(), False
         self.outbox.reroute(0, {}, 0, now_s)
         tables, self.tables = dict.fromkeys(self.tables.values()), {}
-        for table in sorted(
-            tables, key=lambda table: (table.id >= NO_TABLE, -table.id)
-        ):  # Of namesakes, the last.
+        # Of several tables with one name, only the newest goes on.
+        for table in sorted(tables, key=lambda table: (table.id >= NO_TABLE, -table.id)):
             now = found.get(table.spec.name)
             is_there = now and now.id not in self.tables and self._fits(table, now)
             self._rebind(table, now.id if now and is_there else NO_TABLE + len(self.tables))
@@ -93,11 +92,8 @@ class Session:
         if view.version <= self.view.version or self.ended:
             return
         for table_id, version in view.reloads.items():
-            if (
-                version != self.view.reloads.get(table_id)
-                and (table := self.tables.get(table_id))
-                and table.encoder
-            ):
+            table = self.tables.get(table_id)
+            if table and table.encoder and version != self.view.reloads.get(table_id):
                 table.encoder.forget()
         self.view, self._every_shard = view, every_shard(view.shards)
         self.outbox.set_version(view.version)
@@ -150,6 +146,8 @@ class Session:
         """The caller has left. The call goes on, with copies of its arrays."""
         call.abandon_out()
         call.detach()
+        if not call.requests_in_flight:  # Thousands of queued calls may time out at once.
+            return
         for request in (*self.pushes.requests, *self._pulls.requests):
             if request.call is call:
                 request.take_back_arrays()
@@ -377,9 +375,8 @@ class Session:
         if call.is_torn and not call.error and not features.lacking(self.view, features.READERS):
             if call.rereads < MAX_REREADS:
                 call.rereads += 1
-                self.outbox.set_version(
-                    max(self.view.version, call.reloaded)
-                )  # All servers wait for that view.
+                # Every server then waits for the view in which that restore ended.
+                self.outbox.set_version(max(self.view.version, call.reloaded))
                 self._torn.append(call)
                 self._issue(now_s)
                 return
@@ -399,5 +396,5 @@ def too_many_restores() -> UnavailableError:
 
 
 def tick_call(table: OpenTable) -> Call:
-    """An empty push."""
+    """An empty push, which only advances the worker's clock."""
     return Call([table], [Step(table.id, PUSH)])

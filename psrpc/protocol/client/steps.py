@@ -1,4 +1,4 @@
-"""What a call does to one table, and how a large one is cut into pieces of bounded size."""
+"""What a call does to one table, and how a large one is cut into pieces of limited size."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any

@@ -1,1 +1,4 @@
-"""What both ends of a stream share: the batch format, resending, shards and clocks. Start at `outbox.py`."""
+"""What clients, servers and the scheduler share: the batch format, resending, shards, clocks and errors.
+
+Start at `outbox.py`, which sends batches, and `inbox.py`, which receives them.
+"""

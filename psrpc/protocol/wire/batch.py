@@ -1,7 +1,7 @@
 """A batch on the wire, in its two forms. Each becomes `Columns` as it arrives.
 
-The first form lists its operations as protobuf messages. It is simple to write in any language, and every server
-takes it. The second is columns, which a sender uses once the server has said that it takes them.
+The list form has a protobuf message for each operation. It is simple to write in any language, and every server
+takes it. A sender changes to the columns form once the server has said that it takes that.
 """
 
 import numpy as np

@@ -30,7 +30,7 @@ class Columns:
     rank = workers = 0
     """Of the worker whose clocks these carry. A head sets them."""
     was_listed = False
-    """It came in the first form, in which each pull gets a result."""
+    """It came as a list of operations, so each pull gets a result."""
     lookup: bytearray | None = None
     """The store's note of where these keys are."""
     fetch: Any = None
@@ -91,9 +91,8 @@ class Columns:
             keys: Array = np.ndarray(count, np.uint64, self.keys, key_offset) if count else NO_KEYS
             key_offset += 8 * count
             if kind != PULL and (size := count * width):
-                operation = Operation(
-                    table, kind, keys, np.ndarray((count, width), np.uint8, self.values, value_offset)
-                )
+                values: Array = np.ndarray((count, width), np.uint8, self.values, value_offset)
+                operation = Operation(table, kind, keys, values)
                 value_offset += padded(size)
             else:
                 operation = Operation(table, kind, keys)

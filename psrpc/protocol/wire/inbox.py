@@ -47,10 +47,9 @@ class Reply:
             return
         message = stream.bare_ack
         if self.results:
-            message = stream.response(
-                ack=pb.Ack(index=self.index, results=self.results, reloaded=self.reloaded)
-            )
-        else:
+            ack = pb.Ack(index=self.index, results=self.results, reloaded=self.reloaded)
+            message = stream.response(ack=ack)
+        else:  # Changing a message is quicker than making one.
             if self.reloaded != stream.reloaded:
                 stream.ack.reloaded = stream.reloaded = self.reloaded
             stream.ack.index = self.index
@@ -107,9 +106,8 @@ class Inbox:
         if request.epoch != (stream := self._stream).epoch:
             self.drop_older_than(request.epoch)
             if request.epoch < (stream := self._stream).epoch:
-                stream.send(
-                    pb.ExchangeResponse(epoch=stream.epoch, stale=pb.Stale()).SerializeToString(), [], 0
-                )
+                stale = pb.ExchangeResponse(epoch=stream.epoch, stale=pb.Stale())
+                stream.send(stale.SerializeToString(), [], 0)
                 return
         try:
             batch, kept = request.batch, None
@@ -201,11 +199,7 @@ class Inbox:
         probe, stream = request.probe, self._stream
         if len(probe.unanswered) > MAX_UNANSWERED:
             raise ProtocolError(f"a probe lists over {MAX_UNANSWERED} batches")
-        missing = [
-            index
-            for index in probe.unanswered
-            if index not in stream.unanswered and index not in stream.early
-        ]
+        missing = [at for at in probe.unanswered if at not in stream.unanswered and at not in stream.early]
         stream.report(probe=probe.number, missing=missing, awaited_ranks=self._handler.awaited_ranks(stream))
 
 

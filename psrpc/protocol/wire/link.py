@@ -58,7 +58,7 @@ class Route:
         )
         self.batch = self.message.batch
         self.steady = 0, 0, False, 0
-        """Its fields that seldom change."""
+        """The batch's `session`, `columns`, `keep_keys` and `keys_of`, which are set only when they change."""
 
 
 class Part:
@@ -76,7 +76,7 @@ class Part:
 
 
 class Link:
-    """The parts that one server has not answered, by index."""
+    """The parts that one server has not answered, by rising index."""
 
     def __init__(self, policy: ResendPolicy) -> None:
         self.send: Send | None = None
@@ -95,7 +95,7 @@ class Link:
     @property
     def awaited_ranks(self) -> list[int]:
         last_index, ranks = self.awaited
-        return ranks if any(index <= last_index for index in self.parts) else []
+        return ranks if self.parts and next(iter(self.parts)) <= last_index else []
 
     def restart(self) -> list[Part]:
         """Begin the counters again, and give back the unanswered parts."""

@@ -132,6 +132,15 @@ class Outbox:
             self.due_s = min((link.timer.due_s for link in self.links.values()), default=math.inf)
         return self.due_s
 
+    def probe(self, link: Link, now_s: float) -> None:
+        assert link.send is not None
+        link.probes += 1
+        link.probed_s = now_s
+        if link.parts:
+            self.due_s = min(self.due_s, link.timer.probed(now_s))
+        probe = pb.Probe(number=link.probes, unanswered=list(link.parts))
+        link.send(pb.ExchangeRequest(epoch=self.epoch, probe=probe).SerializeToString(), [], 0)
+
     def round_trip_s(self) -> float:
         """To the farthest server that has answered, with nothing in the way."""
         trips_s = [link.timer.shortest_trip_s for link in self.links.values()]
@@ -166,15 +175,6 @@ class Outbox:
         link.transmit(index, part, self._policy.enabled, now_s)
         if not link.timer.is_running and link.send:
             self.due_s = min(self.due_s, link.timer.start(now_s))
-
-    def probe(self, link: Link, now_s: float) -> None:
-        assert link.send is not None
-        link.probes += 1
-        link.probed_s = now_s
-        if link.parts:
-            self.due_s = min(self.due_s, link.timer.probed(now_s))
-        probe = pb.Probe(number=link.probes, unanswered=list(link.parts))
-        link.send(pb.ExchangeRequest(epoch=self.epoch, probe=probe).SerializeToString(), [], 0)
 
     def _take_report(self, link: Link, report: pb.Report, now_s: float) -> None:
         if report.probe:
