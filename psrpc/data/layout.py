@@ -23,6 +23,7 @@ from psrpc.errors import InvalidArgumentError
 log = logging.getLogger(__name__)
 _DELIMITERS = ("\t", "::", ";", ",", "|")
 _MAX_TITLE_ROWS = 30
+_MAX_UNIT_COLUMNS = 100
 
 
 class _Row(NamedTuple):
@@ -157,6 +158,19 @@ def _is_header(row: _Row, below: list[_Row], schema: Schema) -> bool | None:
     return usual or chance < 0.05 or None
 
 
+def _may_be_units(body: list[_Row]) -> bool:
+    """Whether the first row has no number, and has a word above a column of numbers."""
+    width = len(body[0].cells) if body else 0
+    rows = [row.cells[:_MAX_UNIT_COLUMNS] for row in body[:20] if len(row.cells) == width]
+    if len(rows) < 3:
+        return False
+    width, values = len(rows[0]), _values([cell for row in rows for cell in row])
+    if not all(value is None or _is_word(value) for value in values[:width]):
+        return False
+    columns = (values[at + width :: width] for at in range(width) if _is_word(values[at]))
+    return any(None not in column[:2] and not any(map(_is_word, column)) for column in columns)
+
+
 def find_layout(
     text: Text, schema: Schema, known: Collection[str], predicting: bool
 ) -> tuple[Reading, list[str] | None, int, int]:
@@ -174,7 +188,7 @@ def find_layout(
         )
 
     at, first = trial.header if header is not False else None, None
-    few = min(3, usual // 2, usual - 2)
+    few = min(3, usual // 2, usual - 2)  # A title has no more filled cells than this.
     for row in rows[:at] if at and header is None else ():
         is_full = len(row.cells) == len(rows[at or 0].cells) and len(row.filled) > max(few, width > 1)
         if is_full and not row.cells[0].startswith("#"):
@@ -204,11 +218,18 @@ def find_layout(
             raise in_doubt(rows[0], "a title", "delete it, or give --no-header if it is a row")
         first = 0 if width == 2 or header is False else first
     above = rows[at].stop_line if at is not None else rows[first].first_line if first else 0
-    if predicting and above and at is None:
-        log.warning(
-            "%s: what is above line %d is taken for a title, and gets no prediction", text.name, above + 1
-        )
     body = rows[first if at is None else at + 1 :]
+    # Training opens a file many times, but only once to take its sample.
+    if predicting or (schema.columns and not schema.has_sample):
+        if above and at is None:
+            fate = "gets no prediction" if predicting else "is not trained on"
+            log.warning("%s: what is above line %d is taken for a title, and %s", text.name, above + 1, fate)
+        if at is not None and _may_be_units(body):
+            log.warning(
+                "%s, line %d: words stand above numbers, and are read as a row; delete the line if it holds units",
+                text.name,
+                body[0].first_line + 1,
+            )
     text.skip(above)
     filled = max((i + 1 for row in body for i, cell in enumerate(row.cells[:width]) if cell), default=0)
     names = None if at is None else rows[at].cells

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import chain
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
@@ -17,15 +17,16 @@ from psrpc.data.features import SparseEncoder, TableEncoder
 from psrpc.data.files import Split, find_files
 from psrpc.data.labels import LabelReader, read_weights
 from psrpc.data.records import DictTable
-from psrpc.data.schema import Reading, Schema
+from psrpc.data.schema import Reading, Role, Schema
 from psrpc.data.sources import as_dict, as_rows, is_frame, open_matched
 from psrpc.data.table import Table
 from psrpc.data.text import Stream
 from psrpc.data.values import EITHER, POINT
 from psrpc.errors import InvalidArgumentError
+from psrpc.kernels.jit import Array
 
 log = logging.getLogger(__name__)
-Ids = dict[Literal["user", "item"], dict[int, str]]
+_SIDES: tuple[Role, ...] = ("user", "item")  # In the order of an example's two keys.
 
 
 def make_splits(paths: Sequence[str], schema: Schema, target_bytes: int) -> list[Split]:
@@ -41,6 +42,35 @@ def read(split: Split, schema: Schema) -> Iterator[Examples]:
     """Yield a split's labelled rows in order, in blocks of about 1 MiB of text. No block is empty."""
     encode, bad = Encoder(open_matched(split.path, schema), schema), BadRows(schema.reading.skip_bad_rows)
     yield from filter(len, (encode(cells, bad) for cells in encode.table.read(split)))
+
+
+class Ids:
+    """The ids of users and items, as they were first written.
+
+    Attributes:
+        texts: For "user" and "item": the text of each key.
+    """
+
+    def __init__(self) -> None:
+        self.texts: dict[str, dict[int, str]] = {side: {} for side in _SIDES}
+        self._warned = False
+
+    def add(self, side: str, keys: Array, cells: Cells, place: int, rows: Array) -> None:
+        """`keys` are those of the cells at `place` in `rows`."""
+        # Spellings that share a key, such as 7 and 007, nearly always differ in length. That is quick to compare.
+        lengths, texts = np.diff(cells.bounds[cells.firsts[rows] + place]).ravel(), self.texts[side]
+        firsts = np.sort(np.unique(keys + lengths.astype(np.uint64), return_index=True)[1])
+        for key, length, row in zip(*(each[firsts].tolist() for each in (keys, lengths, rows)), strict=True):
+            if (known := texts.get(key)) is None:
+                texts[key] = cells.as_written(place, row)
+            elif (
+                len(known) != length and not self._warned and (text := cells.as_written(place, row)) != known
+            ):
+                self._warned = True
+                log.warning(
+                    "%s: the %ss %.60r and %.60r count as one; if they are two, begin every id with a letter",
+                    *(cells.locate(cells.lines[row]), side, known, text),
+                )
 
 
 class Encoder:
@@ -64,10 +94,9 @@ class Encoder:
         if not (faults or ids):
             return examples
         examples = examples.where(good := ~np.isin(np.arange(len(cells)), list(faults)))
-        for side, (role, texts) in enumerate((ids or {}).items()):
-            keys, firsts = np.unique(examples.keys[side::2], return_index=True)
-            place, pairs = self._place(role), zip(keys.tolist(), good.nonzero()[0][firsts], strict=True)
-            texts.update({key: cells.as_written(place, row) for key, row in pairs if key not in texts})
+        if ids:
+            for at, side in enumerate(_SIDES):
+                ids.add(side, examples.keys[at::2], cells, self._place(side), good.nonzero()[0])
         return examples
 
 
@@ -83,7 +112,8 @@ class Reader:
 
     def __init__(self, schema: Schema, labelled: bool = False, ids: bool = False, **reading: Any) -> None:
         self._schema, self._predicting = replace(schema, reading=Reading(**reading)), not labelled
-        self.ids: Ids = {"user": {}, "item": {}} if ids else {}
+        self._ids = Ids() if ids else None
+        self.ids = self._ids.texts if self._ids else {}
         # Strings in a frame may have been copied from a file with decimal commas, or not.
         self.skipped, self._mark = 0, POINT if schema.decimal_mark == POINT else EITHER
         self._for_keys: dict[tuple[Any, ...], tuple[DictTable, Encoder]] = {}
@@ -94,10 +124,10 @@ class Reader:
         for encode, blocks in [self._open_frame(data)] if is_frame(data) else self._open_files(data):
             for cells in _minding_gaps(blocks) if self._predicting else blocks:
                 try:
-                    examples = encode(cells, bad, self.ids)
+                    examples = encode(cells, bad, self._ids)
                 except InvalidArgumentError:
                     if encode.table.is_stream:  # The rows above the bad one cannot be read again.
-                        yield from filter(len, [encode(cells.above(bad.line), BadRows(math.inf), self.ids)])
+                        yield from filter(len, [encode(cells.above(bad.line), BadRows(math.inf), self._ids)])
                     raise
                 if bad.count.bit_length() > self.skipped.bit_length():  # Ever less often, for a long stream.
                     log.warning("Skipped so far: %s", bad)

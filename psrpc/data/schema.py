@@ -172,6 +172,11 @@ class Schema:
     def features(self) -> list[Column]:
         return [column for column in self.columns if column.role not in ("label", "weight", "ignored")]
 
+    @property
+    def has_sample(self) -> bool:
+        """False while the training files are first opened, when the columns' roles are not yet known."""
+        return self.estimated_rows > 0
+
     def to_json(self) -> str:
         return json.dumps({"version": VERSION, **asdict(self)}, allow_nan=False)
 

@@ -55,7 +55,7 @@ def _has_weights(text: Text, schema: Schema, predicting: bool) -> bool:
     labels, weights, indices = Cells.of(words, 3).survey(range(3)).numbers.T
     if not rows or schema.format != "libsvm" or (labels % 1).any() or (labels < 0).any():
         return bool(rows) or schema.weighted
-    if not predicting and not schema.estimated_rows:
+    if not predicting and not schema.has_sample:
         return schema.weighted or (2 <= len(set(labels)) <= 26 and len(set(weights)) > 1)
     if not (predicting and schema.weighted) or (labels >= indices).any():
         return schema.weighted

@@ -22,6 +22,7 @@ class Table:
     """The rows of a file, a stream or a frame.
 
     Attributes:
+        name: What errors call it: a file's path.
         names: One per column, or None if there is no header.
         filled: `width`, less any columns at the right that are empty in the first rows.
         nested: "list" for the columns that hold lists, and "ignored" for those that hold records.
@@ -44,6 +45,7 @@ class Table:
     mark, order = POINT, EITHER
 
     def splits(self, target_bytes: int) -> list[Split]:
+        """Cut the file into pieces of about this size. Each row is in exactly one."""
         raise NotImplementedError
 
     def read(self, split: Split | None = None) -> Iterator[Cells]:
@@ -54,7 +56,10 @@ class Table:
         return list(islice(self.read(), 1))
 
     def sample(self, budget_bytes: int) -> tuple[list[Cells], float]:
-        """Return rows from across the table, and how many times more it has. 1 means that these are all."""
+        """Return rows from across the table, and its number of rows divided by theirs.
+
+        Exactly 1 means that these are all. This default cannot tell, and so says "a few more".
+        """
         return self.first_rows(), 1.001
 
     def locate(self, row: int) -> str:
@@ -88,7 +93,7 @@ class Table:
             usual = EITHER if delimiter == ";" else POINT
             usual = schema.decimal_mark if delimiter == schema.layout.delimiter else usual
             self.mark, self.order = self._spelling(usual, schema)
-        elif not schema.estimated_rows or "date" in self.wanted.values():
+        elif not schema.has_sample or "date" in self.wanted.values():
             _, self.order = self._spelling(POINT, schema)
 
     def _find_places(self, schema: Schema) -> list[int]:
@@ -120,7 +125,7 @@ class Table:
     def _spelling(self, usual_mark: int, schema: Schema) -> tuple[int, int]:
         """Take the decimal mark and the order of dates from cells that read only one way."""
         numbers = dates = list(self.wanted)
-        if schema.estimated_rows:  # The roles are known. A list of answers such as 1,2 is no evidence.
+        if schema.has_sample:  # A list of answers such as 1,2 is no evidence.
             dates = [at for at in dates if self.wanted[at] == "date"]
             quantities = [at for at in numbers if self.wanted[at] in ("numeric", "label", "weight")]
             numbers = quantities if schema.layout.delimiter else numbers

@@ -109,3 +109,30 @@ def test_intervals_in_a_frame_are_categories(tmp_path):
 def test_a_first_column_of_json_does_not_make_a_table_json_lines(write):
     rows = "".join(f'{{"k": "{i % 3}"}}\t{i % 2}\n' for i in range(30))
     assert len(load(write("doc\tlabel\n" + rows))) == 30
+
+
+def test_a_first_training_row_that_is_taken_for_a_title_is_reported_once(write, caplog):
+    path = write("yes,,\n" + "yes,a,b\nno,c,d\n" * 10)
+    assert len(load(path, infer_schema([path], label="1"))) == 20
+    assert caplog.messages == [f"{path}: what is above line 2 is taken for a title, and is not trained on"]
+    assert len(load(path, infer_schema([path], label="1", header=False))) == 21
+
+
+@pytest.mark.parametrize(
+    ("first", "warned"), [("kg,cm", True), (",cm", True), ("kg,7", False), ("NA,", False)]
+)
+def test_a_row_of_units_above_codes_gets_a_warning(write, caplog, first, warned):
+    schema = infer_schema([write("a,b,label\n" + "1,2,0\n3,4,1\n" * 9)], categorical=["a", "b"])
+    assert len(predicted(schema, write(f"a,b\n{first}\n1,2\n3,4\n"))) == 3
+    assert ("line 2: words stand above numbers" in caplog.text) == warned
+
+
+@pytest.mark.parametrize(("other", "warnings"), [("007", 1), (" 7 ", 0), ("70", 0)])
+def test_two_ids_that_share_a_key_get_one_warning(write, caplog, other, warnings):
+    path = write(f"user,item,rating\nAnn,7,1\nBo,{other},2\nZoë,{other},3\nZoë,7,3\n")
+    reader = Reader(infer_schema([path], ratings=True), labelled=True, ids=True)
+    list(reader.read([path, path]))
+    assert (
+        len(caplog.messages) == caplog.text.count("line 3: the items '7' and '007' count as one") == warnings
+    )
+    assert "7" in reader.ids["item"].values()
