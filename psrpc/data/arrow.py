@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from itertools import islice, starmap
+from itertools import accumulate, islice, starmap
 from typing import Any
 
 import numpy as np
@@ -95,6 +95,7 @@ class ParquetTable(_ArrowTable):
         with self._open() as file:
             groups = [file.metadata.row_group(i) for i in range(file.num_row_groups)]
             self._rows = [group.num_rows for group in groups]
+            self._first_rows = list(accumulate(self._rows, initial=1))
             super().__init__(path, file.schema_arrow, sum(self._rows), sum(g.total_byte_size for g in groups))
 
     @contextmanager
@@ -141,9 +142,7 @@ class ParquetTable(_ArrowTable):
 
     def _batches(self, file: Any, group: int, rows: int) -> Iterator[tuple[Any, int]]:
         names = [name for i, name in enumerate(self.names or ()) if i in self.wanted]
-        return _numbered(
-            file.iter_batches(rows, [group], names, use_threads=False), sum(self._rows[:group]) + 1
-        )
+        return _numbered(file.iter_batches(rows, [group], names, use_threads=False), self._first_rows[group])
 
 
 def as_table(frame: Any) -> Any:

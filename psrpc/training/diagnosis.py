@@ -56,8 +56,9 @@ class WorkerLedger:
 
     def end_pass(self) -> None:
         """Each worker has waited since its last task, for the last task of all."""
+        end_s = max(self._finished_at.values(), default=0)
         for worker, at_s in self._finished_at.items():
-            self._totals[worker].update({"waiting_s": max(self._finished_at.values()) - at_s})
+            self._totals[worker].update({"waiting_s": end_s - at_s})
         self._finished_at.clear()
 
     def accounts(self) -> Accounts:

@@ -262,6 +262,13 @@ class Job:
         record: Callable[[pb.TrainResponse], None] | None,
     ) -> list[pb.TaskReport]:
         """Returns every task's last report, in an order that does not depend on timing."""
+        so_far = pb.TaskReport()
+
+        def count(report: pb.TaskReport, earlier: pb.TaskReport) -> None:
+            """A task's report replaces its earlier one."""
+            so_far.examples += report.examples - earlier.examples
+            so_far.weight += report.weight - earlier.weight
+            so_far.loss += report.loss - earlier.loss
 
         def handle(event: pb.TrainResponse) -> None:
             if record:
@@ -270,10 +277,13 @@ class Job:
                 again = "; its tasks go to others" if event.lost.tasks else ""
                 self._watcher.say(f"Lost {event.lost.worker} ({event.lost.reason}){again}")
             if event.HasField("report"):
+                count(event.report, reports.get(event.report.task, pb.TaskReport()))
                 reports[event.report.task] = event.report
-                if examples := sum(report.examples for report in reports.values()):
-                    self._watcher.advance(examples, self._mean_loss(list(reports.values())))
+                if so_far.examples:
+                    self._watcher.advance(so_far.examples, self._mean_loss([so_far]))
 
+        for report in reports.values():
+            count(report, pb.TaskReport())
         self._passes.run(self._name, plan, tasks, handle)
         return [reports[task] for task in sorted(reports)]
 

@@ -82,5 +82,5 @@ class Tally:
 
 def shown_loss(schema: Schema, total: float, weight: float) -> float:
     """A summed loss as people read it: the mean log-loss, or RMSE in the label's units."""
-    mean = total / (weight or 1)
+    mean = max(total / (weight or 1), 0)  # A difference of sums may round to below 0.
     return (schema.label_std or 1) * math.sqrt(2 * mean) if schema.task == "regression" else mean

@@ -27,7 +27,7 @@ log = logging.getLogger("psrpc.training")
 
 
 class Passes:
-    """One job's line to the scheduler.
+    """One job's connection to the scheduler.
 
     Attributes:
         workers: How many there were when last seen.
@@ -101,13 +101,13 @@ class Passes:
         self._follow(request, handle)
 
     def _follow(self, request: pb.TrainRequest, handle: Callable[[pb.TrainResponse], None]) -> None:
-        """Takes each task out of the request once it is finished."""
+        """Leaves in the request only the tasks that are not finished."""
         # Asked again of a new or a restored cluster, a pass would leave out tasks whose pushes are gone.
         view, deadline = self.status().view, None
         self._cluster_id = self._cluster_id or view.cluster_id
         origin = Origin(self._cluster_id, version=view.version)
         while True:
-            call = run(self._start(request, origin))
+            call, finished = run(self._start(request, origin)), set[int]()
             try:
                 while (event := run(_read(call))) is not grpc.aio.EOF:
                     if event.HasField("failure"):
@@ -115,7 +115,7 @@ class Passes:
                     if event.HasField("shift"):
                         self.workers = len(event.shift.workers)
                     if event.report.finished:
-                        del request.tasks[[task.id for task in request.tasks].index(event.report.task)]
+                        finished.add(event.report.task)
                         deadline = None
                     handle(event)
                 return
@@ -132,6 +132,9 @@ class Passes:
                 time.sleep(_RETRY_S)
             finally:
                 run(_cancel(call))
+                for at in reversed(range(len(request.tasks))):
+                    if request.tasks[at].id in finished:
+                        del request.tasks[at]
 
     async def _start(self, request: pb.TrainRequest, origin: Origin) -> Any:
         return self._control.stub.Train(request, metadata=origin.to_metadata())
