@@ -1,12 +1,10 @@
 """The options that say how data files are read. Each is a keyword of `psrpc.data.infer_schema`."""
 
-from collections.abc import Callable
-
 import click
 
-from psrpc.cli.options import setting
+from psrpc.cli.options import Command, setting
 
-Command = Callable[..., None]
+# As `psrpc.data.schema.FORMATS`, which would take too long to import for --help.
 _FORMATS = ("libsvm", "libffm", "vw", "csv", "tsv", "jsonl", "parquet")
 
 

@@ -24,10 +24,8 @@ def command(model: str, users: tuple[str, ...], k: int, exclude: list[str]) -> N
     """
     from psrpc.training.model import model_of, read_model
 
-    loaded, writer = (
-        model_of(read_model(model, with_state=False)),
-        csv.writer(sys.stdout, lineterminator="\n"),
-    )
+    loaded = model_of(read_model(model, with_state=False))
+    writer = csv.writer(sys.stdout, lineterminator="\n")
     for user in users:
         writer.writerows(
             (user, item, f"{score:.7g}") for item, score in loaded.recommend(user, k, exclude=exclude)

@@ -1,21 +1,19 @@
 """psrpc train"""
 
 import csv
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from psrpc.cli.options import security_options, setting, trace_option
+from psrpc.cli.options import Command, security_options, setting, trace_option
 from psrpc.cli.reading import training_reading_options
 from psrpc.spec import CONSISTENCIES
 
 if TYPE_CHECKING:
     from psrpc.training.result import Result
 
-Command = Callable[..., None]
 _option = click.option
 
 

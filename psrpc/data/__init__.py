@@ -1,6 +1,7 @@
 """Files, streams and frames in, examples out. Every fault in them is an InvalidArgumentError, ready to print.
 
-Start at `reader.py`. `infer.py` decides what the columns are, and `table.py` says what a file format provides.
+Start at `reader.py`. A format (`table.py`) cuts rows into cells. `infer.py` decides from a sample what the columns
+are, and `features.py` and `labels.py` then turn cells into examples.
 
 paths = find_files(["clicks/"])
 schema = infer_schema(paths, label="click")

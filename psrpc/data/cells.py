@@ -13,9 +13,9 @@ from psrpc.errors import InvalidArgumentError
 from psrpc.kernels.jit import INT, Array, kernel, reads, writes
 from psrpc.kernels.memory import CACHE_LINE
 
-# Makes one of the two ways to store an accent, and plain ones of no-break spaces and full-width digits.
+# Both ways to store an accent then read alike. No-break spaces and full-width digits become plain ones.
 FORM: Final = "NFKD"
-# Parts the elements of a list within its cell. It also stands in for a delimiter that is not one byte.
+# Separates the elements of a list within its cell. It also stands in for a delimiter that is not one byte.
 UNIT: Final = "\x1f"
 CELLS = reads(np.uint8), reads(np.int32, 2), reads(np.int64)
 
@@ -112,13 +112,14 @@ class BadRows:
         for line in sorted(faults):
             self.count, self.line = self.count + 1, line
             if self.count > (self.allowed or 0):
-                hint = "" if self.allowed is None else ". To pass over such rows, give --skip-bad-rows N"
-                hint = (
-                    f". That is more bad rows than --skip-bad-rows {self.allowed}" if self.allowed else hint
-                )
-                raise InvalidArgumentError(f"{locate(line)}: {faults[line]}{hint}")
+                raise InvalidArgumentError(f"{locate(line)}: {faults[line]}{self._hint()}")
             if self.count <= 3 and self.allowed != math.inf:
                 self.first_faults.append(f"{locate(line)}: {faults[line].partition('; ')[0]}")
+
+    def _hint(self) -> str:
+        if self.allowed:
+            return f". That is more bad rows than --skip-bad-rows {self.allowed}"
+        return "" if self.allowed is None else ". To pass over such rows, give --skip-bad-rows N"
 
     def __str__(self) -> str:
         more = "; and others" if self.count > len(self.first_faults) else ""

@@ -32,7 +32,7 @@ class Split:
 
 
 @contextmanager
-def reading(path: str) -> Iterator[None]:
+def naming_failures(path: str) -> Iterator[None]:
     """Name the file in failures to find, open or decompress it. Each fsspec backend has errors of its own."""
     kinds = (
         Exception if "://" in path else (OSError, EOFError, lzma.LZMAError, zipfile.BadZipFile, zlib.error)
@@ -71,7 +71,7 @@ def find_files(patterns: Any, as_given: bool = False) -> list[str]:
             raise InvalidArgumentError(
                 "standard input (-) cannot be a test file, or one of several; for a file, write ./-"
             )
-        with reading(pattern):
+        with naming_failures(pattern):
             found += sorted(set(_expand(pattern.removeprefix("file://"))))
     if not found:
         raise InvalidArgumentError("no data was given; name a file, a folder or a glob")
@@ -110,7 +110,7 @@ def _expand(pattern: str) -> list[str]:
 
 def file_version(path: str) -> tuple[int, object]:
     """A file's size, and something that changes when it is written again."""
-    with reading(path):
+    with naming_failures(path):
         if "://" not in path:
             status = os.stat(path)
             return status.st_size, (status.st_ino, status.st_mtime_ns, status.st_ctime_ns)
@@ -124,7 +124,7 @@ def file_size(path: str) -> int:
 
 @contextmanager
 def open_file(path: str) -> Iterator[IO[bytes]]:
-    with reading(path):
+    with naming_failures(path):
         fs, inner = _on_file_system(path) if "://" in path else (None, path)
         with fs.open(inner, "rb", block_size=CHUNK_BYTES) if fs else open(path, "rb") as file:
             yield file

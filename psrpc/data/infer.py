@@ -12,7 +12,7 @@ import numpy as np
 from psrpc.data.cells import UNIT, BadRows, Cells, Survey
 from psrpc.data.columns import choose_label, choose_role, choose_user_and_item, find_column
 from psrpc.data.files import file_size
-from psrpc.data.labels import MAX_CLASSES, LabelReader, Tally, choose_classes, choose_task
+from psrpc.data.labels import MAX_CLASSES, LabelReader, SeenLabels, choose_classes, choose_task
 from psrpc.data.reader import Encoder
 from psrpc.data.scaling import fit_scale, fit_sparse
 from psrpc.data.schema import Column, Reading, Role, Schema, Task, distinct_names, plain_name
@@ -25,7 +25,7 @@ from psrpc.kernels.jit import Array
 
 _MAX_SAMPLED_FILES = 64
 # If the sample may have missed a class, the labels in this much text are read.
-LABEL_SCAN_BYTES = 1 << 30
+_LABEL_SCAN_BYTES = 1 << 30
 _Sample = list[tuple[Table, Cells]]
 _Claims = dict[int, str]  # The flag that names each column, without its dashes.
 _CLAIMED: dict[str | None, Role] = {"ignore": "ignored", "weight": "weight", "label": "label"}
@@ -59,8 +59,10 @@ def infer_schema(
     schema, sample = _take_sample(sources, replace(schema, partitions=_partitions(sources)))
 
     if format != "table":
-        seen = any(cells.survey(1).categories.any() for _, cells in sample)
-        schema = replace(schema, weighted=schema.weighted or seen or (format == "vw" and schema.sampled))
+        has_weights = any(cells.survey(1).categories.any() for _, cells in sample)
+        # In Vowpal Wabbit's format any row may have a weight, also one that the sample missed.
+        has_weights |= format == "vw" and schema.sampled
+        schema = replace(schema, weighted=schema.weighted or has_weights)
         schema = _with_task(schema, sources, sample, task, classes, positive)
         offsets, keys, values = zip(*(cells.sparse or () for _, cells in sample), strict=True)
         rows = np.concatenate([*map(np.diff, offsets)]), np.concatenate(keys), np.concatenate(values)
@@ -222,28 +224,28 @@ def _with_task(
 ) -> Schema:  # fmt: skip
     if task in ("regression", "implicit"):
         return replace(schema, task=task)
-    tally, per_file = Tally(max(1, schema.reading.skip_bad_rows)), dict[Table, set[int]]()
+    seen, per_file = SeenLabels(max(1, schema.reading.skip_bad_rows)), dict[Table, set[int]]()
     for table, cells in sample:
-        per_file.setdefault(table, set()).update(tally.add(cells, LabelReader(table, schema).place))
-    if not tally.rows:
+        per_file.setdefault(table, set()).update(seen.add(cells, LabelReader(table, schema).place))
+    if not seen.rows:
         return schema  # Reading the labels reports the first row, which has none.
-    has_classes = (task or choose_task(tally, schema.label)) != "regression"
-    if schema.sampled and has_classes and not classes and tally.may_lack_classes():
-        _scan_labels(sources, schema, tally)
-    tally.merge_synonyms(list(per_file.values()))
+    has_classes = (task or choose_task(seen, schema.label)) != "regression"
+    if schema.sampled and has_classes and not classes and seen.may_lack_classes():
+        _scan_labels(sources, schema, seen)
+    seen.merge_synonyms(list(per_file.values()))
     if task != "multiclass":
-        tally.drop_stray()
-    if (task := task or choose_task(tally, schema.label)) == "regression":
+        seen.drop_stray()
+    if (task := task or choose_task(seen, schema.label)) == "regression":
         return schema
-    return replace(schema, task=task, classes=choose_classes(tally, task, classes, positive, schema))
+    return replace(schema, task=task, classes=choose_classes(seen, task, classes, positive, schema))
 
 
-def _scan_labels(sources: Sequence[Source], schema: Schema, tally: Tally) -> None:
+def _scan_labels(sources: Sequence[Source], schema: Schema, seen: SeenLabels) -> None:
     scanned = 0
     for table in (open_matched(path, schema) for path in sources if isinstance(path, str)):
         for cells in table.read():
-            tally.add(cells, table.place(schema, "label"))
-            if (scanned := scanned + len(cells.data)) > LABEL_SCAN_BYTES or len(tally.labels) > MAX_CLASSES:
+            seen.add(cells, table.place(schema, "label"))
+            if (scanned := scanned + len(cells.data)) > _LABEL_SCAN_BYTES or len(seen.labels) > MAX_CLASSES:
                 return
 
 

@@ -43,8 +43,14 @@ class _Label:
 
 
 @dataclass
-class Tally:
-    """The distinct labels met so far, up to just past MAX_CLASSES. `strays` rows may be bad."""
+class SeenLabels:
+    """The distinct labels met so far, up to just past MAX_CLASSES.
+
+    Attributes:
+        strays: How many rows may be bad.
+        words: How many labels were not numbers.
+        changes: How often a label differed from the one above it, which is rare in a sorted file.
+    """
 
     strays: int = 1
     labels: dict[int, _Label] = field(default_factory=dict)
@@ -94,26 +100,26 @@ class Tally:
         return len(self.labels) < 2 or (len(self.labels) > 2 and rarest < 5) or in_order
 
 
-def choose_task(tally: Tally, name: str | None) -> Task:
-    labels = [label for label in tally.labels.values() if not (tally.numeric and np.isnan(label.number))]
+def choose_task(seen: SeenLabels, name: str | None) -> Task:
+    labels = [label for label in seen.labels.values() if not (seen.numeric and np.isnan(label.number))]
     if len(labels) <= 2:
         return "binary"
-    if not tally.numeric:
+    if not seen.numeric:
         return "multiclass"
     values = np.array([label.number for label in labels])
     if (
         (values % 1).any()
-        or len(values) > min(MAX_CLASSES, tally.rows / 2)
+        or len(values) > min(MAX_CLASSES, seen.rows / 2)
         or _QUANTITY.search((name or "").lower())
     ):
         return "regression"
     numbered = values.min() in (0, 1) and np.ptp(values) == len(values) - 1
-    balanced = min(label.rows for label in labels) > tally.rows / len(values) / 5
+    balanced = min(label.rows for label in labels) > seen.rows / len(values) / 5
     return "multiclass" if len(values) <= _FEW_CLASSES or (numbered and balanced) else "regression"
 
 
 def choose_classes(
-    tally: Tally, task: Task, given: Sequence[str], positive: str | None, schema: Schema
+    seen: SeenLabels, task: Task, given: Sequence[str], positive: str | None, schema: Schema
 ) -> tuple[str, ...]:
     """Order the classes. For a binary task the positive one is last."""
     name, sampled = schema.label, schema.sampled
@@ -121,12 +127,11 @@ def choose_classes(
     other_column = ", or choose another column with --label" if name else ""
     # A repeated header must be reported, not learned.
     labels = [
-        label for label in tally.labels.values() if label.spelling != name or label.rows > tally.rows / 100
+        label for label in seen.labels.values() if label.spelling != name or label.rows > seen.rows / 100
     ]
-    if tally.numeric:
-        found = [
-            x.spelling for x in sorted((x for x in labels if not np.isnan(x.number)), key=lambda x: x.number)
-        ]
+    if seen.numeric:
+        numbers = [label for label in labels if not np.isnan(label.number)]
+        found = [label.spelling for label in sorted(numbers, key=lambda label: label.number)]
     elif task == "binary":
         found = [x.spelling for x in sorted(labels, key=lambda x: (-x.rows, x.spelling.casefold()))]
     else:
@@ -173,11 +178,11 @@ class LabelReader:
 
     def _respell(self, cells: Cells) -> None:
         """Switch to another pair of synonyms, if the table uses it throughout and so has no third class."""
-        ours, tally, self._may_respell = self._classes, Tally(), False
+        ours, seen, self._may_respell = self._classes, SeenLabels(), False
         if pair := _pair_holding(set(ours)):
             for block in [cells, *self._table.sample(SAMPLE_BYTES)[0]]:
-                tally.add(block, self.place)
-            if theirs := _pair_holding(set(tally.labels)):
+                seen.add(block, self.place)
+            if theirs := _pair_holding(set(seen.labels)):
                 self._classes = identify(theirs if identify(pair) == ours else theirs[::-1])
 
     def __call__(self, cells: Cells, faults: dict[int, str]) -> Array:

@@ -1,4 +1,7 @@
-"""The parser of CSV, TSV and their relatives."""
+"""The parser of CSV, TSV and their relatives.
+
+Arrow's parser is several times slower on click logs, which would show in the time of a whole epoch.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple

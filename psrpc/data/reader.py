@@ -59,7 +59,7 @@ class Ids:
         """`keys` are those of the cells at `place` in `rows`."""
         # Spellings that share a key, such as 7 and 007, nearly always differ in length. That is quick to compare.
         lengths, texts = np.diff(cells.bounds[cells.firsts[rows] + place]).ravel(), self.texts[side]
-        firsts = np.sort(np.unique(keys + lengths.astype(np.uint64), return_index=True)[1])
+        firsts = np.sort(np.unique(keys ^ lengths.astype(np.uint64) << 32, return_index=True)[1])
         for key, length, row in zip(*(each[firsts].tolist() for each in (keys, lengths, rows)), strict=True):
             if (known := texts.get(key)) is None:
                 texts[key] = cells.as_written(place, row)

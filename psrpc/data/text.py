@@ -12,7 +12,15 @@ from typing import IO, NamedTuple
 import numpy as np
 
 from psrpc.data.cells import Cells
-from psrpc.data.files import CHUNK_BYTES, Split, container, decompressed, file_size, open_file, reading
+from psrpc.data.files import (
+    CHUNK_BYTES,
+    Split,
+    container,
+    decompressed,
+    file_size,
+    naming_failures,
+    open_file,
+)
 from psrpc.data.table import Table
 from psrpc.errors import InvalidArgumentError
 
@@ -49,7 +57,7 @@ class Stream:
         """Yield what is kept, then bytes as they arrive; and whether they are the last."""
         yield self.kept, self.ended
         while not self.ended:
-            with reading(self._name):
+            with naming_failures(self._name):
                 piece: bytes = getattr(self._file, "read1", self._file.read)(CHUNK_BYTES)
             self.kept, self.ended = self.kept + piece if keep else self.kept, not piece
             yield piece, self.ended
@@ -67,7 +75,8 @@ class Chunk(NamedTuple):
 
 
 class Text:
-    """
+    """A file or a stream, decompressed and decoded.
+
     Attributes:
         head: The first lines of the rows: all that a stream has kept, or enough of a file to judge it by.
     """

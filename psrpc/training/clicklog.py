@@ -4,8 +4,6 @@ from pathlib import Path
 
 import numpy as np
 
-from psrpc.kernels.jit import Array
-
 # Each column's number of values, and the spread of their effects on the logit.
 _COLUMNS = {
     "site": (2000, 0.7),
@@ -35,8 +33,4 @@ def write_click_log(train: Path, test: Path, train_rows: int, test_rows: int, se
     header = ",".join(["click", *_COLUMNS])
     train.write_text("\n".join([header, *lines[:train_rows], ""]))
     test.write_text("\n".join([header, *lines[train_rows:], ""]))
-    return log_loss(logits[train_rows:], clicks[train_rows:])
-
-
-def log_loss(logits: Array, clicks: Array) -> float:
-    return float((np.logaddexp(0, logits) - clicks * logits).mean())
+    return float((np.logaddexp(0, logits) - clicks * logits)[train_rows:].mean())

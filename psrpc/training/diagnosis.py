@@ -18,7 +18,8 @@ _LEAST_S = 0.3
 
 @dataclass(frozen=True)
 class Diagnosis:
-    """
+    """Where a job's time went.
+
     Attributes:
         shares: Of the workers' time, by activity. They sum to 1, unless nothing was trained.
         straggler: The name of a worker that was much slower than the others.

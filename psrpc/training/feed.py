@@ -24,7 +24,7 @@ _T = TypeVar("_T")
 
 
 class Cancelled(Exception):
-    """The shift was called off."""
+    """The worker was told to give up its tasks."""
 
 
 @dataclass(frozen=True)

@@ -98,9 +98,9 @@ class Job:
 
         while len(losses) < stopping.MOST_EPOCHS:
             losses.append(self._validation_loss(self._epoch(tables, len(losses) + 1, then=keep_if_best)))
-            if stopping.should_stop(
-                losses, self._loss.baseline, 0 if self._is_implicit else self._schema.estimated_rows
-            ):
+            # Ranking metrics are as noisy as the loss of small data.
+            rows = 0 if self._is_implicit else self._schema.estimated_rows
+            if stopping.should_stop(losses, self._loss.baseline, rows):
                 break
         epochs = stopping.best_epoch(losses)
         if best:
@@ -244,13 +244,12 @@ class Job:
             reports = self._run(plan, data.evaluation_tasks(self._passes.workers, held=held), {}, None)
         for report in reports:
             tally.merge(report.tally)
+        if held and not tally.weight:
+            raise InvalidArgumentError("no rows were held out; raise --validation, or set it to 0")
         if not tally.weight:
+            which = " with a weight above 0" if tally.examples else ""
             raise InvalidArgumentError(
-                "no rows were held out; raise --validation, or set it to 0"
-                if held
-                else "the test files hold no rows with a weight above 0"
-                if tally.examples
-                else "the test files hold no rows"
+                f"the test files hold no rows{which}; give other files, or leave out --test"
             )
         return tally.metrics()
 

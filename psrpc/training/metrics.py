@@ -42,26 +42,24 @@ class Tally:
 
     def to_bytes(self) -> bytes:
         counts = self._bins[used := np.flatnonzero(self._bins)]
+        # The leader may be of a release that knows no weights, and adds only integers.
+        if not (counts % 1).any() and counts.sum() <= 2**53:
+            counts = counts.astype(np.int64)
         return safetensors.numpy.save(
             {
                 "counts": np.array([self.examples, self._correct]),
                 "sums": np.array([self.loss, self._squared_error, self.weight]),
                 "bins": used.astype(np.int32),
-                # The leader may be of a release that knows no weights, and adds only integers.
-                "bin_counts": counts
-                if (counts % 1).any() or counts.sum() > 2**53
-                else counts.astype(np.int64),
+                "bin_counts": counts,
             }
         )
 
     def merge(self, other: bytes) -> None:
         arrays = safetensors.numpy.load(other)
         examples, correct = arrays["counts"].tolist()
-        loss, squared_error, weight = [*arrays["sums"].tolist(), examples][
-            :3
-        ]  # An old worker sends no weight.
+        loss, squared_error, *weight = arrays["sums"].tolist()
         self.examples += int(examples)
-        self.weight += weight
+        self.weight += weight[0] if weight else examples  # An old worker sends no weight.
         self.loss += loss
         self._correct += correct
         self._squared_error += squared_error

@@ -23,8 +23,10 @@ from psrpc.training.saved import Arrays, Location, Saved
 Data = Any
 """A file, folder, glob or URL, or a list of them; "-"; a pandas, Polars or Arrow table; or a list of dicts."""
 Id = str | int
-# An endless input is checked for known ids after this many rows. Fewer than the second may well be all new.
-_ROWS_TO_CHECK, _ROWS_TO_CHECK_A_COLUMN = 10_000, 100
+# An endless input is checked for known ids after this many rows.
+_ROWS_TO_CHECK = 10_000
+# In fewer rows than this, all the users or all the items may well be new.
+_ROWS_TO_CHECK_A_COLUMN = 100
 
 log = logging.getLogger("psrpc.training")
 
@@ -58,9 +60,8 @@ class Model:
 
     def predict(self, data: Data) -> Array:
         """For each example, in order: the positive class's probability, the likeliest class, or the value."""
-        return np.concatenate(
-            list(self.predict_blocks(data)) or [self._decide(np.empty((0, self._loss.outputs)))]
-        )
+        blocks = list(self.predict_blocks(data))
+        return np.concatenate(blocks) if blocks else self._decide(np.empty((0, self._loss.outputs)))
 
     def probabilities(self, data: Data) -> Array:
         """[n, classes]: each example's probability of each of `classes`."""

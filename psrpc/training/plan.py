@@ -14,7 +14,8 @@ _LEAST_PACE = 0.05
 
 @dataclass(frozen=True)
 class Plan:
-    """
+    """Sent to each worker as JSON.
+
     Attributes:
         tables: Names: the weights, then the factors if there are any.
         epoch: Counted from 1. 0 evaluates, and pushes nothing.

@@ -97,7 +97,7 @@ class Ranker:
         return scores if self._is_implicit else scores + weights
 
     def metrics(self, seen: Pairs, wanted: Pairs) -> dict[str, float]:
-        """Means over the users who want an item that they have not seen. None if there is no such user."""
+        """Means over the users who want an item that they have not seen. Empty if there is no such user."""
         earlier, later = seen.sorted(), wanted.sorted()
         users = np.unique(_sampled(later, seen.halvings)[:, 0])
         most = max(_SCORES_IN_ALL // len(self._items), _FEWEST_USERS)
@@ -109,11 +109,10 @@ class Ranker:
             if len(new := np.setdiff1d(_items_of(later, user), old, assume_unique=True)):
                 hits = np.isin(self._items[best(scores, _CUTOFF, self.places(old))], new)
                 found.append((hits.sum() / len(new), gains[: len(hits)] @ hits / gains[: len(new)].sum()))
-        return (
-            dict(zip(("recall_at_10", "ndcg_at_10"), np.mean(found, axis=0).tolist(), strict=True))
-            if found
-            else {}
-        )
+        if not found:
+            return {}
+        recall, ndcg = np.mean(found, axis=0).tolist()
+        return {"recall_at_10": recall, "ndcg_at_10": ndcg}
 
     def places(self, keys: Array) -> Array:
         """Of those that are items."""

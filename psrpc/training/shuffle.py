@@ -139,7 +139,7 @@ def _grown(used: Array, room: int) -> Array:
 
 
 def _uniform(places: Array, number: int, seed: int) -> Array:
-    """In [0, 1), by SplitMix64's mixer."""
+    """In [0, 1). It lacks the last step of `mix64`, and must stay so: workers of all releases must draw alike."""
     salt = np.random.SeedSequence([seed, number]).generate_state(1, np.uint64)
     mixed = places * np.uint64(0x9E3779B97F4A7C15) + salt
     mixed = (mixed ^ (mixed >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)

@@ -14,7 +14,7 @@ from psrpc.v1 import job_pb2
 
 # Feature values that a worker shuffles at a time, at 12 bytes each. A task is sized to fit.
 BUFFER_ENTRIES = 2**22
-MAX_FILES = 20_000
+_MOST_FILES = 20_000
 _MOST_SPLITS = 8192
 
 
@@ -54,8 +54,8 @@ class Dataset:
     """
 
     def __init__(self, paths: Sequence[str], schema: Schema, *, rows: float, held_rows: float = 0) -> None:
-        if len(paths) > MAX_FILES:
-            raise ResourceExhaustedError(f"{len(paths):,} files are more than {MAX_FILES:,}; join some")
+        if len(paths) > _MOST_FILES:
+            raise ResourceExhaustedError(f"{len(paths):,} files are more than {_MOST_FILES:,}; join some")
         sizes = {path: max(file_size(path), 1) for path in paths}
         total = sum(sizes.values())
         self._buffers = math.ceil(rows * (schema.features_per_row + 1) / (0.75 * BUFFER_ENTRIES)) or 1

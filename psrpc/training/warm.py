@@ -8,6 +8,7 @@ import numpy as np
 
 from psrpc.data import Examples, Schema
 from psrpc.data.columns import find_column
+from psrpc.data.labels import identify
 from psrpc.data.schema import listing
 from psrpc.errors import InvalidArgumentError
 from psrpc.training.batches import in_order
@@ -46,35 +47,24 @@ def inherit(model: Saved, given: dict[str, Any], flag: str) -> dict[str, Any]:
             f"or train afresh without {flag}"
         )
     # The rates of a version 1 model were not saved, so they are taken to be the defaults.
-    return {name: model.settings[name] for name in INHERITED if name in model.settings} | {
-        "model": model.kind,
-        "rank": model.rank,
-    }
+    rates = {name: model.settings[name] for name in INHERITED if name in model.settings}
+    return rates | {"model": model.kind, "rank": model.rank}
 
 
 def _contradiction(schema: Schema, name: str, value: Any) -> str | None:
-    if name == "positive" and (schema.task != "binary" or not _is_same(value, schema.classes[1])):
+    if name == "positive" and (schema.task != "binary" or identify([value]) != identify(schema.classes[1:])):
         return f"has the positive class {schema.classes[1]}" if schema.task == "binary" else "is not binary"
-    if name == "classes" and not (
-        len(value) == len(schema.classes) and all(any(_is_same(a, b) for b in value) for a in schema.classes)
-    ):
+    if name == "classes" and sorted(identify(value)) != sorted(identify(schema.classes)):
         return f"has the classes {listing(schema.classes)}" if schema.classes else "has no classes"
     if name not in _ROLES:
         return None
     if not schema.columns:
         return "has no columns"
     for wanted in value if isinstance(value, list) else [value]:
-        column = schema.columns[find_column([c.name for c in schema.columns], wanted, f"--{name}")]
+        column = schema.columns[find_column(schema.names, wanted, f"--{name}")]
         if column.role not in _ROLES[name]:
             return f"reads column {column.name} as {column.role}"
     return None
-
-
-def _is_same(a: str, b: str) -> bool:
-    try:
-        return float(a) == float(b)
-    except ValueError:
-        return a.casefold() == b.casefold()
 
 
 def has_state(model: Saved) -> bool:
@@ -90,14 +80,10 @@ def with_state(model: Saved, recipe: Recipe, blocks: Iterable[Examples]) -> Save
         return model
     schema, stored, loss = model.schema, model.arrays["keys"], loss_for(model.schema)
     tables = [model.arrays[name] for name in NAMES if name in model.arrays]
-    sums, uses = (
-        [np.zeros_like(tables[0]), np.zeros(len(stored), np.float32)],
-        np.zeros(len(stored), np.float32),
-    )
-    rows, slots = 0, np.arange(1, len(stored) + 1)
-    for batch in (
-        b for block in blocks for b in in_order(block, min(_BATCH_ROWS, largest_batch(schema, model.rank)))
-    ):
+    sums = [np.zeros_like(tables[0]), np.zeros(len(stored), np.float32)]  # A row of factors has one sum.
+    uses, slots = np.zeros(len(stored), np.float32), np.arange(1, len(stored) + 1)  # 0 is an unknown key.
+    rows, size = 0, min(_BATCH_ROWS, largest_batch(schema, model.rank))
+    for batch in (each for block in blocks for each in in_order(block, size)):
         *found, places = look_up(stored, batch.keys, *tables, slots)
         uses[places[places > 0] - 1] += np.bincount(batch.slots, minlength=len(places))[places > 0]
         _, gradients = scoring_for(schema)(batch, *found).learn(
