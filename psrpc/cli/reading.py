@@ -12,7 +12,9 @@ def reading_options(command: Command) -> Command:
     """What is left out is as in the model's training files, or is told from the content."""
     options = [
         click.option(
-            "--format", type=click.Choice(_FORMATS, case_sensitive=False), help="[default: from the content]"
+            "--format",
+            type=click.Choice(_FORMATS, case_sensitive=False),
+            help="The files' format.  [default: from the content]",
         ),
         setting("encoding", metavar="NAME", help="Such as cp1252 or utf-16.  [default: UTF-8]"),
         click.option(
@@ -20,10 +22,18 @@ def reading_options(command: Command) -> Command:
             default=None,
             envvar="PSRPC_HEADER",
             show_envvar=True,
-            help="Whether the first row names the columns.",
+            help="Whether the first row names the columns.  [default: from the content]",
         ),
-        setting("delimiter", metavar="C", help="What separates cells, such as ';', tab or space."),
-        setting("quote", metavar="C|none", help="What encloses cells, or none if quotes are text."),
+        setting(
+            "delimiter",
+            metavar="C",
+            help="What separates cells, such as ';', tab or space.  [default: from the content]",
+        ),
+        setting(
+            "quote",
+            metavar="C|none",
+            help="What encloses cells, or none if quotes are text.  [default: the double quote]",
+        ),
     ]
     for option in reversed(options):
         command = option(command)

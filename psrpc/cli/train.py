@@ -35,22 +35,51 @@ list_option = partial(click.option, multiple=True, callback=_names)
 def job_options(command: Command) -> Command:
     """The options that `train` and `demo` share."""
     options = [
-        _option("--model", type=_choice("linear", "fm", "mf"), help="[default: linear]"),
+        _option(
+            "--model",
+            type=_choice("linear", "fm", "mf"),
+            help="fm adds pairs of features, and mf is for users and items.  [default: linear]",
+        ),
         _option(
             "--epochs", type=int, help="Passes over the data.  [default: until validation stops improving]"
         ),
         _option(
-            "--validation", type=float, metavar="SHARE", help="The share of rows to hold out, up to 0.5."
+            "--validation",
+            type=float,
+            metavar="SHARE",
+            help="The share of rows to hold out, up to 0.5.  [default: 0.2, but at most 50,000 rows; 0 with --epochs]",
         ),
         _option("--batch-size", type=int, help="Rows in a worker's step.  [default: from the data]"),
         _option("--lr", type=float, help="The weights' learning rate.  [default: from the data]"),
-        _option("--l1", type=float, help="L1 penalty, such as 1. Gives a sparse model, by FTRL."),
-        _option("--l2", type=float, help="L2 penalty, by FTRL."),
-        _option("--rank", type=int, help="Factors a key.  [default: 8 for fm, 32 for mf]"),
-        _option("--factor-lr", type=float, help="The factors' learning rate."),
-        _option("--factor-l2", type=float, help="L2 penalty on each use of a key's factors."),
-        _option("--seed", type=int, default=0, show_default=True),
-        _option("--consistency", type=_choice(*CONSISTENCIES), default="async", show_default=True),
+        _option("--l1", type=float, help="L1 penalty, by FTRL. 1 drops most rare features.  [default: 0]"),
+        _option("--l2", type=float, help="L2 penalty, by FTRL.  [default: 0]"),
+        _option(
+            "--rank", type=int, help="The number of factors for each key.  [default: 8 for fm, 32 for mf]"
+        ),
+        _option(
+            "--factor-lr",
+            type=float,
+            help="The factors' learning rate.  [default: from the data; 0.15 for mf]",
+        ),
+        _option(
+            "--factor-l2",
+            type=float,
+            help="L2 penalty on each use of a key's factors.  [default: 0.01; 0.1 for mf]",
+        ),
+        _option(
+            "--seed",
+            type=int,
+            default=0,
+            show_default=True,
+            help="Decides the held-out rows, the shuffle and the factors' initial values.",
+        ),
+        _option(
+            "--consistency",
+            type=_choice(*CONSISTENCIES),
+            default="async",
+            show_default=True,
+            help="sync sums the workers' gradients at every step, and makes a run repeatable.",
+        ),
         _option("--max-staleness", type=int, help="Steps that a bounded worker may lead by.  [default: 2]"),
         _option("--servers", type=int, envvar="PSRPC_SERVERS", help="Servers to start.  [default: 2]"),
         _option(
@@ -88,12 +117,17 @@ def train_in_view(data: Any, test: Any, trace_path: Path | None, **options: Any)
 
 @click.command("train")
 @click.argument("data", nargs=-1, required=True)
-@_option("--test", multiple=True, metavar="FILE", help="Report metrics on this. It never steers training.")
+@_option(
+    "--test",
+    multiple=True,
+    metavar="FILE",
+    help="Report metrics on this. It never influences training, and may be repeated.",
+)
 @_option("--label", metavar="COLUMN", help="The column to predict, by name or by position from 1.")
 @_option(
     "--task",
     type=_choice("binary", "multiclass", "regression", "implicit"),
-    help="[default: from the labels]",
+    help="What to learn. implicit is for pairs with no rating.  [default: from the labels]",
 )
 @list_option("--categorical", metavar="COLUMNS", help="Hash these columns; separate with commas.")
 @list_option("--numeric", metavar="COLUMNS", help="Read these columns as numbers.")

@@ -133,7 +133,7 @@ class ParquetTable(_ArrowTable):
         share, blocks = max(1, budget // len(groups)), []
         with self._open() as file:
             for group in groups:
-                # A row group cannot be sought in. Take the front of each batch, for a bounded distance.
+                # A row group cannot be sought in. Take the front of each batch, for a limited distance.
                 reach = min(self._rows[group], 64 * share)
                 rows = min(max(share, reach // 16), 8 * CHUNK_BYTES // self._row_bytes + 1)
                 for batch, first_row in islice(self._batches(file, group, rows), -(-reach // rows)):

@@ -1,4 +1,4 @@
-"""Deciding a schema from a bounded sample of the training files."""
+"""Deciding a schema from a sample of the training files."""
 
 import math
 import os

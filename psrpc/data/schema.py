@@ -281,7 +281,7 @@ def distinct_names(names: Sequence[str]) -> list[str]:
 
 
 def listing(names: Sequence[str], most: int = 20) -> str:
-    """Join users' words for a message, in bounded length."""
+    """Join users' words for a message, cutting them short."""
     shown = [name if len(name) <= 60 else name[:57] + "..." for name in names[:most]]
     text = ", ".join(name if name.isprintable() else repr(name) for name in shown)
     return text + (f" and {len(names) - most:,} more" if len(names) > most else "")

@@ -1,4 +1,4 @@
-"""Text from a file or a stream, in bounded chunks of whole UTF-8 lines."""
+"""Text from a file or a stream, in chunks of whole UTF-8 lines."""
 
 import codecs
 import select

@@ -42,7 +42,7 @@ class Tally:
 
     def to_bytes(self) -> bytes:
         counts = self._bins[used := np.flatnonzero(self._bins)]
-        # The leader may be of a release that knows no weights, and adds only integers.
+        # `psrpc train` may be of a release that knows no weights, and adds only integers.
         if not (counts % 1).any() and counts.sum() <= 2**53:
             counts = counts.astype(np.int64)
         return safetensors.numpy.save(

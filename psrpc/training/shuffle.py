@@ -1,4 +1,4 @@
-"""Chooses and mixes the rows of a task, in bounded memory."""
+"""Chooses and mixes the rows of a task, in a fixed amount of memory."""
 
 import itertools
 import tempfile
