@@ -47,10 +47,8 @@ class Reads:
             return True
         shards = from_bitmap(batch.shards)
         for read in columns.operations():  # A scan with state reads whole rows, and names no keys.
-            table, is_scan = (
-                self._replica.tables.get(read.table),
-                read.kind == SCAN and read.detail.with_state,
-            )
+            table = self._replica.tables.get(read.table)
+            is_scan = read.kind == SCAN and read.detail.with_state
             if table and is_scan and 0 < shards.bit_length() <= len(table.store.rates):
                 columns.fetch = table.store.fetch(_scan(table, read, shards, table.store.record_bytes)[0])
                 if columns.fetch:
