@@ -14,7 +14,7 @@ from psrpc.chaos.faults import wait_until_healed
 from psrpc.client.control import ask
 from psrpc.runtime.parent import PARENT_VARIABLE
 from psrpc.transport.addresses import reserve_port
-from psrpc.transport.grpc.rpc import open_blocking_channel
+from psrpc.transport.grpc.channels import open_blocking_channel
 from psrpc.transport.security import Security
 from psrpc.v1.scheduler_pb2 import GetStatusRequest, WatchLeaderRequest
 from psrpc.v1.scheduler_pb2_grpc import SchedulerStub

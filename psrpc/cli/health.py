@@ -24,7 +24,8 @@ def command(address: str, service: str) -> None:
     import grpc
     from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-    from psrpc.transport.grpc.rpc import open_blocking_channel, translate
+    from psrpc.transport.grpc.channels import open_blocking_channel
+    from psrpc.transport.grpc.errors import translate
     from psrpc.transport.security import Security
 
     channel = open_blocking_channel(address, Security.from_environment())

@@ -70,7 +70,7 @@ def metrics_options(command: Command) -> Command:
 def metrics_address(listen: str, host: str | None, port: int | None) -> tuple[str, int] | None:
     if port is None:
         return None
-    from psrpc.transport.grpc.rpc import check_address
+    from psrpc.transport.grpc.serving import check_address
     from psrpc.transport.security import Security
 
     host = host.strip("[]") if host else addresses.split(listen)[0]

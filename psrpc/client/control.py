@@ -16,8 +16,8 @@ from psrpc.protocol.cluster.origin import Origin
 from psrpc.protocol.wire.failures import SessionEndedError
 from psrpc.runtime import loop
 from psrpc.transport import addresses
+from psrpc.transport.grpc.errors import TooOldError
 from psrpc.transport.grpc.refusals import diagnose
-from psrpc.transport.grpc.rpc import TooOldError
 from psrpc.transport.security import Security
 from psrpc.transport.settings import flag
 from psrpc.v1.scheduler_pb2 import GetStatusRequest

@@ -18,7 +18,7 @@ from psrpc.protocol.cluster.origin import Origin
 from psrpc.protocol.cluster.state import MAX_TABLES
 from psrpc.protocol.wire.failures import SessionEndedError, session_ended
 from psrpc.runtime import loop
-from psrpc.transport.grpc.rpc import translate
+from psrpc.transport.grpc.errors import translate
 from psrpc.v1 import common_pb2
 from psrpc.v1 import scheduler_pb2 as pb
 

@@ -16,7 +16,8 @@ import grpc
 from psrpc.errors import InvalidArgumentError
 from psrpc.runtime import loop
 from psrpc.transport import addresses
-from psrpc.transport.grpc.rpc import open_channel, unavailable_if_cancelled
+from psrpc.transport.grpc.channels import open_channel
+from psrpc.transport.grpc.errors import unavailable_if_cancelled
 from psrpc.transport.security import Security
 from psrpc.transport.tokens import Metadata
 from psrpc.v1.scheduler_pb2 import Leadership, WatchLeaderRequest, WatchLeaderResponse

@@ -142,7 +142,7 @@ def run_training(
 
         # Loading these and sampling the files overlap with the cluster's start.
         from psrpc.training.inputs import Inputs
-        from psrpc.training.leader import lead
+        from psrpc.training.opening import open_job
         from psrpc.training.result import Watcher
         from psrpc.training.saved import check_writable
         from psrpc.training.stream import StreamJob
@@ -160,7 +160,7 @@ def run_training(
             watcher.say(line)
         if cluster:
             cluster.wait_until_ready()
-        with lead(
+        with open_job(
             inputs,
             address,
             watcher,
@@ -199,8 +199,8 @@ def _for_stream(options: dict[str, Any], checkpoint_dir: Location | None, resume
         raise InvalidArgumentError("standard input is closed; pipe the rows in, or name a file")
     if checkpoint_dir is None:
         return options
+    from psrpc.training.model_checkpoint import CHECKPOINT
     from psrpc.training.saved import folder_at
-    from psrpc.training.snapshot import CHECKPOINT
 
     checkpoint = folder_at(checkpoint_dir).child(CHECKPOINT)
     if not resume:

@@ -11,7 +11,8 @@ from psrpc.protocol.cluster.origin import Origin
 from psrpc.protocol.cluster.sessions import is_reader
 from psrpc.protocol.cluster.state import Cluster
 from psrpc.protocol.wire.refusals import read_only_error
-from psrpc.transport.grpc.rpc import Context, unary
+from psrpc.transport.grpc.errors import Context
+from psrpc.transport.grpc.serving import unary
 from psrpc.transport.security import Security
 
 MARGIN_S, MARGIN_SHARE = 0.15, 0.02

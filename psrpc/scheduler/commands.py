@@ -12,7 +12,8 @@ from psrpc.protocol.wire import failures
 from psrpc.runtime import handlers
 from psrpc.scheduler.jobs import Jobs
 from psrpc.scheduler.state import State
-from psrpc.transport.grpc.rpc import MAX_MESSAGE_BYTES, translate, unavailable_if_cancelled
+from psrpc.transport.grpc.errors import translate, unavailable_if_cancelled
+from psrpc.transport.grpc.options import MAX_MESSAGE_BYTES
 from psrpc.v1 import command_pb2 as pb
 from psrpc.v1.worker_pb2_grpc import WorkerStub
 

@@ -16,7 +16,7 @@ import grpc
 from psrpc.errors import Error, InvalidArgumentError, PermissionDeniedError, UnavailableError
 from psrpc.protocol.cluster.election import Entry, Transaction
 from psrpc.transport import addresses
-from psrpc.transport.grpc.rpc import CHANNEL_OPTIONS
+from psrpc.transport.grpc.options import CHANNEL_OPTIONS
 from psrpc.transport.secret_file import SecretFile
 
 try:

@@ -12,7 +12,8 @@ from psrpc.client.schedulers import DIRECT
 from psrpc.errors import UnavailableError
 from psrpc.runtime import loop
 from psrpc.scheduler.candidate import Candidate
-from psrpc.transport.grpc.rpc import Context, abort, streaming
+from psrpc.transport.grpc.errors import Context, abort
+from psrpc.transport.grpc.serving import streaming
 from psrpc.v1 import scheduler_pb2 as pb
 
 

@@ -28,7 +28,7 @@ from psrpc.scheduler.servers import Servers, timing_from_environment
 from psrpc.scheduler.state import State
 from psrpc.scheduler.state_file import StateFile
 from psrpc.scheduler.status import Statuses, describe_briefly, describe_cluster
-from psrpc.transport.grpc.rpc import listen, streaming, unary
+from psrpc.transport.grpc.serving import listen, streaming, unary
 from psrpc.transport.security import Security
 from psrpc.v1 import common_pb2
 from psrpc.v1 import scheduler_pb2 as pb

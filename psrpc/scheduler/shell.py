@@ -13,7 +13,7 @@ from psrpc.protocol.shell import Result
 from psrpc.protocol.wire.shard_map import describe
 from psrpc.runtime.shell import AsyncioShell
 from psrpc.scheduler.state import State
-from psrpc.transport.grpc.rpc import translate, unavailable_if_cancelled
+from psrpc.transport.grpc.errors import translate, unavailable_if_cancelled
 from psrpc.v1 import common_pb2 as pb
 
 TIMEOUT_S = 600.0

@@ -25,7 +25,8 @@ from psrpc.scheduler.service import DEFAULT_SHARDS, SERVICE, SchedulerSettings, 
 from psrpc.scheduler.state import TICK_S
 from psrpc.scheduler.state_file import FILE_NAME, MOVED_NAME, StateFile
 from psrpc.transport import addresses
-from psrpc.transport.grpc.rpc import listen, open_channel
+from psrpc.transport.grpc.channels import open_channel
+from psrpc.transport.grpc.serving import listen
 from psrpc.transport.security import Security
 from psrpc.v1 import scheduler_pb2 as pb
 from psrpc.v1.scheduler_pb2_grpc import SchedulerStub, add_SchedulerServicer_to_server

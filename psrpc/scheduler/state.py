@@ -19,8 +19,8 @@ from psrpc.runtime import loop
 from psrpc.scheduler.feeds import Feed
 from psrpc.scheduler.pace import Pace
 from psrpc.transport import addresses
+from psrpc.transport.grpc.channels import open_channel
 from psrpc.transport.grpc.fencing import term_metadata
-from psrpc.transport.grpc.rpc import open_channel
 from psrpc.transport.security import Security
 from psrpc.v1 import common_pb2 as pb
 from psrpc.v1.scheduler_pb2 import ViewChange

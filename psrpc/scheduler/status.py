@@ -14,7 +14,7 @@ from psrpc.protocol.wire.shards import from_bitmap
 from psrpc.scheduler.meter import Meter
 from psrpc.scheduler.pace import Pace
 from psrpc.scheduler.state import State
-from psrpc.transport.grpc.rpc import unavailable_if_cancelled
+from psrpc.transport.grpc.errors import unavailable_if_cancelled
 from psrpc.v1 import common_pb2, server_pb2
 from psrpc.v1 import scheduler_pb2 as pb
 

@@ -12,7 +12,7 @@ from psrpc.client.schedulers import Schedulers
 from psrpc.runtime import loop
 from psrpc.server.host import Host
 from psrpc.server.stalls import StallWatch
-from psrpc.transport.grpc.rpc import open_blocking_channel
+from psrpc.transport.grpc.channels import open_blocking_channel
 from psrpc.transport.security import Security
 from psrpc.v1.scheduler_pb2 import HeartbeatRequest, HeartbeatsRequest
 from psrpc.v1.scheduler_pb2_grpc import SchedulerStub

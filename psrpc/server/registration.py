@@ -14,7 +14,7 @@ from psrpc.runtime import loop, parent
 from psrpc.server.heartbeat import Heartbeat
 from psrpc.server.host import Host, prepare
 from psrpc.server.views import catch_up, in_batches
-from psrpc.transport.grpc.rpc import Listener
+from psrpc.transport.grpc.serving import Listener
 from psrpc.v1 import scheduler_pb2 as pb
 
 RETRY_PAUSE_S = 0.1

@@ -31,8 +31,9 @@ from psrpc.store.disk.cache import Cache
 from psrpc.store.disk.spill import SpillingTables
 from psrpc.transport import addresses, registry
 from psrpc.transport.grpc import lane as grpc_lane
+from psrpc.transport.grpc.errors import Context
 from psrpc.transport.grpc.fencing import TermGate
-from psrpc.transport.grpc.rpc import Context, listen, unary
+from psrpc.transport.grpc.serving import listen, unary
 from psrpc.transport.lane import Lane
 from psrpc.transport.listener import DirectListener
 from psrpc.transport.security import Security

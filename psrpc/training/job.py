@@ -19,12 +19,12 @@ from psrpc.training.journal import Epoch, Journal, epoch_title
 from psrpc.training.losses import loss_for
 from psrpc.training.metrics import Tally, shown_loss
 from psrpc.training.model import model_of
+from psrpc.training.model_checkpoint import CHECKPOINT
 from psrpc.training.passes import Passes
 from psrpc.training.plan import Plan
 from psrpc.training.ranking import Pairs, Ranker, ids_from_arrays, ids_to_arrays
 from psrpc.training.result import Result, Watcher
 from psrpc.training.saved import Arrays, Saved
-from psrpc.training.snapshot import CHECKPOINT
 from psrpc.training.tables import NO_STATE, ModelTables
 from psrpc.training.tasks import Dataset
 from psrpc.v1 import job_pb2 as pb

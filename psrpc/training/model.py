@@ -195,9 +195,9 @@ def load_model(folder: Location) -> Model:
 def read_model(location: Location, *, with_state: bool) -> Saved:
     if found := saved.read(location, with_state=with_state):
         return found
-    from psrpc.training import snapshot  # It loads the client.
+    from psrpc.training import model_checkpoint  # It loads the client.
 
-    if found := snapshot.read(folder := saved.folder_at(location)):
+    if found := model_checkpoint.read(folder := saved.folder_at(location)):
         return found
     raise InvalidArgumentError(
         f"there is no model in {folder.url}; give the folder that `psrpc train --out` wrote"

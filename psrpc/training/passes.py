@@ -16,7 +16,7 @@ from psrpc.protocol.wire.failures import SessionEndedError
 from psrpc.runtime.loop import run
 from psrpc.training.old_workers import refusing_worker, version_1
 from psrpc.training.plan import Plan
-from psrpc.transport.grpc.rpc import translate
+from psrpc.transport.grpc.errors import translate
 from psrpc.transport.security import Security
 from psrpc.v1 import checkpoint_pb2, scheduler_pb2
 from psrpc.v1 import job_pb2 as pb

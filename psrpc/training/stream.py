@@ -12,7 +12,7 @@ import numpy as np
 from psrpc.client.blocking import Client
 from psrpc.data import Examples
 from psrpc.errors import Error, InvalidArgumentError, ResourceExhaustedError
-from psrpc.training import snapshot, warm
+from psrpc.training import model_checkpoint, warm
 from psrpc.training.batches import Batch, in_order
 from psrpc.training.diagnosis import diagnose
 from psrpc.training.implicit import GROUP, scoring_for
@@ -71,7 +71,7 @@ class StreamJob:
         self._examples, self._weight, self._total_loss = 0, 0.0, 0.0
         self._reported, self._report_at = (0, 0.0, 0.0), 0.0
         self._shared, self._saved_examples, self._save_at = shared, 0, 0.0
-        self._checkpoint = snapshot.CHECKPOINT if checkpoints else None
+        self._checkpoint = model_checkpoint.CHECKPOINT if checkpoints else None
         if shared:
             self._checkpoint = time.strftime(f"{name}-%Y%m%dT%H%M%SZ", time.gmtime())
         self.failure: Error | None = None
@@ -196,7 +196,7 @@ class StreamJob:
             return
         started, is_first = time.monotonic(), not self._saved_examples
         try:
-            path = snapshot.save(
+            path = model_checkpoint.save(
                 self._ps, self._checkpoint, self._tables, self._all_but_rows(), alone=self._shared
             )
         except InvalidArgumentError as error:

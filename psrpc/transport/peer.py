@@ -19,8 +19,8 @@ from psrpc.protocol.wire.shard_map import describe
 from psrpc.runtime import loop
 from psrpc.transport import addresses
 from psrpc.transport.grpc import lane as grpc_lane
+from psrpc.transport.grpc.channels import open_channel
 from psrpc.transport.grpc.refusals import diagnose
-from psrpc.transport.grpc.rpc import open_channel
 from psrpc.transport.lane import TICKET_S, Lane, LaneRefusedError
 from psrpc.transport.readers import Readers
 from psrpc.transport.registry import Choice, LaneKind

@@ -15,8 +15,9 @@ from psrpc.client.control import Control, scheduler_address
 from psrpc.errors import InvalidArgumentError, UnavailableError
 from psrpc.runtime import handlers
 from psrpc.runtime.parent import announce_ready
+from psrpc.transport.grpc.errors import abort
 from psrpc.transport.grpc.fencing import TermGate
-from psrpc.transport.grpc.rpc import abort, listen, unary
+from psrpc.transport.grpc.serving import listen, unary
 from psrpc.transport.security import Security
 from psrpc.v1 import command_pb2, job_pb2, worker_pb2, worker_pb2_grpc
 from psrpc.worker.clients import Clients

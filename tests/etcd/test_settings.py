@@ -25,7 +25,7 @@ from psrpc.scheduler.etcd import EtcdSettings
 from psrpc.scheduler.service import SchedulerSettings
 from psrpc.scheduler.standby import _shared_flags
 from psrpc.spec import TableSpec
-from psrpc.transport.grpc.rpc import MAX_MESSAGE_BYTES
+from psrpc.transport.grpc.options import MAX_MESSAGE_BYTES
 from psrpc.v1 import common_pb2
 from psrpc.v1 import scheduler_pb2 as pb
 from psrpc.v1.scheduler_pb2_grpc import SchedulerStub

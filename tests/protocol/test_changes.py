@@ -13,7 +13,7 @@ from psrpc.protocol.cluster.sessions import MAX_SESSIONS
 from psrpc.protocol.cluster.state import MAX_TABLES, Cluster
 from psrpc.scheduler.state_file import StateFile
 from psrpc.server.meter import Meter
-from psrpc.transport.grpc.rpc import MAX_MESSAGE_BYTES
+from psrpc.transport.grpc.options import MAX_MESSAGE_BYTES
 from psrpc.v1 import common_pb2 as pb
 from tests.protocol.rig import TIMEOUT_S, make_cluster, member, open_session
 

@@ -11,7 +11,7 @@ from google.protobuf.message_factory import GetMessageClass
 import psrpc
 from psrpc.client.control import ask
 from psrpc.runtime import loop
-from psrpc.transport.grpc.rpc import open_blocking_channel
+from psrpc.transport.grpc.channels import open_blocking_channel
 from psrpc.transport.security import Security
 from psrpc.v1 import scheduler_pb2, server_pb2, worker_pb2
 

@@ -16,7 +16,7 @@ import pytest
 import psrpc
 from psrpc.protocol.wire.failures import ProtocolError
 from psrpc.transport.grpc import lane as grpc_lane
-from psrpc.transport.grpc.rpc import MAX_MESSAGE_BYTES
+from psrpc.transport.grpc.options import MAX_MESSAGE_BYTES
 from psrpc.transport.socket.lane import MESSAGE, PREFIX, SocketLane
 from psrpc.v1 import server_pb2 as pb
 from tests.protocol.rig import FORMS, pull

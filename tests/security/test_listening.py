@@ -3,7 +3,7 @@
 import pytest
 
 import psrpc
-from psrpc.transport.grpc.rpc import check_address
+from psrpc.transport.grpc.serving import check_address
 from psrpc.transport.security import Security
 from tests.security.guarded import security
 

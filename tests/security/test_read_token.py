@@ -13,7 +13,8 @@ from psrpc.protocol.client.call import Call
 from psrpc.protocol.client.steps import Write
 from psrpc.protocol.wire.operation import PUSH
 from psrpc.runtime import loop
-from psrpc.transport.grpc.rpc import listen, open_blocking_channel
+from psrpc.transport.grpc.channels import open_blocking_channel
+from psrpc.transport.grpc.serving import listen
 from psrpc.transport.security import Security
 from psrpc.transport.settings import Settings
 from psrpc.v1 import scheduler_pb2 as pb

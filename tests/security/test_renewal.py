@@ -14,7 +14,8 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 import psrpc
 from psrpc.transport import tokens
-from psrpc.transport.grpc.rpc import listen, open_blocking_channel, open_channel
+from psrpc.transport.grpc.channels import open_blocking_channel, open_channel
+from psrpc.transport.grpc.serving import listen
 from psrpc.transport.lane import LaneRefusedError
 from psrpc.transport.security import Security
 from psrpc.transport.tokens import GRACE_S, Tokens

@@ -7,7 +7,7 @@ import pytest
 
 from psrpc.kernels.keys import mix64
 from psrpc.protocol.wire.shards import from_bitmap
-from psrpc.transport.grpc.rpc import MAX_MESSAGE_BYTES
+from psrpc.transport.grpc.options import MAX_MESSAGE_BYTES
 from psrpc.v1 import server_pb2 as pb
 
 INVALID, DENIED = grpc.StatusCode.INVALID_ARGUMENT, grpc.StatusCode.PERMISSION_DENIED

@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 import psrpc
-from psrpc.transport.grpc.rpc import open_blocking_channel
+from psrpc.transport.grpc.channels import open_blocking_channel
 from psrpc.transport.listener import DirectListener
 from psrpc.transport.security import Security
 from psrpc.transport.socket import setup

@@ -10,7 +10,7 @@ import pytest
 from sklearn import metrics
 
 import psrpc
-from psrpc.training import leader
+from psrpc.training import opening
 from psrpc.training.feed import feed
 from psrpc.training.inputs import Inputs
 from psrpc.training.journal import Journal
@@ -173,7 +173,7 @@ def test_a_jobs_own_cluster_refuses_other_users(click_log, monkeypatch):
         psrpc.connect(address, token=token).close()
         psrpc.connect(address)
 
-    monkeypatch.setattr(leader, "lead", try_as_another_user)
+    monkeypatch.setattr(opening, "open_job", try_as_another_user)
     with pytest.raises(psrpc.PermissionDeniedError, match="token"):
         psrpc.train(click_log[0], servers=1, workers=1)
 

@@ -8,7 +8,7 @@ import pytest
 
 import psrpc
 from psrpc.transport import addresses
-from psrpc.transport.grpc.rpc import Listener, check_address
+from psrpc.transport.grpc.serving import Listener, check_address
 from psrpc.transport.security import Security
 from tests.failure.network import run_isolated
 

@@ -3,7 +3,7 @@ import pytest
 
 from psrpc.errors import DeadlineError, Error, UnavailableError
 from psrpc.runtime import loop
-from psrpc.transport.grpc.rpc import abort, translate
+from psrpc.transport.grpc.errors import abort, translate
 
 
 @pytest.mark.parametrize("details", ["Deadline Exceeded", "Stream removed (Deadline Exceeded)"])

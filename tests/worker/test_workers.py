@@ -12,7 +12,7 @@ import psrpc
 from psrpc.launch.local import LocalCluster
 from psrpc.launch.training import run_training
 from psrpc.runtime.parent import PARENT_VARIABLE, READY_VARIABLE
-from psrpc.training import leader
+from psrpc.training import opening
 from psrpc.training.clicklog import write_click_log
 from psrpc.training.result import Watcher
 from tests.training.test_train import tables_on
@@ -138,6 +138,6 @@ def test_a_worker_reads_nothing_outside_its_data_root(crew, tmp_path):
 
 def test_losing_every_worker_is_an_error_that_names_it(crew, monkeypatch):
     crew.keep("c")
-    monkeypatch.setattr(leader, "_START_S", 1.0)
+    monkeypatch.setattr(opening, "_START_S", 1.0)
     with pytest.raises(psrpc.UnavailableError, match=r"lost c .*psrpc worker"):
         crew.train(Meddler(crew.processes["c"].kill), epochs=1, batch_size=1)

@@ -1,1 +1,1 @@
-"""gRPC. Start at `rpc.py` for every service's channels and listeners. `lane.py` is the lane that every server has."""
+"""gRPC. Start at `channels.py` to call a service, or `serving.py` to be one. Every server has `lane.py`'s lane."""

@@ -6,7 +6,7 @@ from typing import Any
 import grpc
 
 from psrpc.errors import UnavailableError
-from psrpc.transport.grpc.rpc import Context, abort
+from psrpc.transport.grpc.errors import Context, abort
 from psrpc.transport.tokens import Metadata
 
 _KEY = "psrpc-term"

@@ -10,7 +10,7 @@ import grpc
 
 from psrpc.errors import Error, PermissionDeniedError, UnavailableError
 from psrpc.transport import addresses
-from psrpc.transport.grpc.rpc import translate
+from psrpc.transport.grpc.errors import translate
 from psrpc.transport.security import Security
 
 PROBE_S = 2.0

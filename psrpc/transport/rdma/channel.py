@@ -15,7 +15,7 @@ from psrpc.kernels.keys import copy_into
 from psrpc.protocol.wire.failures import ProtocolError
 from psrpc.protocol.wire.inbox import MAX_UNANSWERED
 from psrpc.protocol.wire.operation import Buffer
-from psrpc.transport.grpc.rpc import MAX_MESSAGE_BYTES
+from psrpc.transport.grpc.options import MAX_MESSAGE_BYTES
 from psrpc.transport.rdma.context import EAGER_BYTES
 from psrpc.transport.rdma.pool import POOL, Registered
 from psrpc.transport.rdma.worker import Announcement, Request, Worker

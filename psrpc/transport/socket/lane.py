@@ -21,7 +21,7 @@ from psrpc.protocol.wire.columns import PADDING
 from psrpc.protocol.wire.failures import ProtocolError
 from psrpc.protocol.wire.operation import Buffer
 from psrpc.runtime import loop
-from psrpc.transport.grpc.rpc import MAX_MESSAGE_BYTES
+from psrpc.transport.grpc.options import MAX_MESSAGE_BYTES
 from psrpc.transport.lane import MAX_UNSENT_BYTES, Receive, parse
 from psrpc.transport.readers import Readers
 from psrpc.transport.shm.ring import Ring

@@ -9,9 +9,9 @@ from psrpc.errors import DeadlineError, Error, InvalidArgumentError, Unavailable
 from psrpc.training.inputs import Inputs, Setup
 from psrpc.training.job import Job
 from psrpc.training.journal import Journal, job_names
+from psrpc.training.model_checkpoint import CHECKPOINT
 from psrpc.training.passes import Passes
 from psrpc.training.result import Watcher
-from psrpc.training.snapshot import CHECKPOINT
 from psrpc.training.stream import StreamJob
 from psrpc.transport.security import Security
 
@@ -22,7 +22,7 @@ _OWN_WAIT_S = 5.0
 
 
 @contextlib.contextmanager
-def lead(
+def open_job(
     inputs: Setup,
     address: str,
     watcher: Watcher,
