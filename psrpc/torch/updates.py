@@ -13,7 +13,7 @@ import numpy as np
 
 from psrpc.client.blocking import Client, Table
 from psrpc.client.handles import set_lr
-from psrpc.errors import InvalidArgumentError
+from psrpc.errors import InvalidArgumentError, UnavailableError
 from psrpc.protocol.client.call import OpenTable
 from psrpc.protocol.wire.operation import NO_KEYS, Array
 from psrpc.torch.gradients import Part, Rows, joined
@@ -132,10 +132,17 @@ class Updater:
         earlier, self._unawaited = self._unawaited, None if wait else sent
 
         def finish() -> None:
-            for outcome in (earlier, *rated, sent if wait else None):
+            for outcome in (earlier, sent if wait else None):
                 if outcome:
                     outcome.result()
-            self.rates.update((table._table.id, rate) for table, rate in rates.items())
+            # A table that is being restored refuses its rate, so the next step sends that again.
+            # If the cluster is out of reach, the push fails too.
+            failures = [error for outcome in rated if (error := outcome.exception())]
+            for error in failures:
+                if not isinstance(error, UnavailableError):
+                    raise error
+            if not failures:
+                self.rates.update((table._table.id, rate) for table, rate in rates.items())
             if dense:
                 for each in parameters:
                     each._load(dense.result()[each.table])

@@ -5,7 +5,7 @@ import re
 import shutil
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
 
@@ -66,6 +66,19 @@ def test_a_stored_checkpoint_still_loads(ps, name):
     rows = Embedding(ps, "stored-rows", 2, optimizer=SGD)
     state = load(ps, "stored")
     assert (state["step"], state["bias"].tolist(), rows(ONE).tolist()) == (7, [0.5], [[-1, -1]])
+
+
+def test_a_rate_that_a_restore_refuses_is_sent_again_by_the_next_step(ps, name):
+    optimizer = Optimizer(rows := Embedding(ps, name, 1, optimizer=SGD))
+    optimizer.param_groups[0]["lr"] = 10
+    (refused := Future()).set_exception(psrpc.UnavailableError("it is being restored"))
+    rows(ONE).backward()
+    with mock.patch.object(rows._updater, "_set_rates", return_value=[refused]):
+        optimizer.step()
+    optimizer.zero_grad()
+    rows(ONE).backward()
+    optimizer.step()
+    assert rows(ONE).item() == -11
 
 
 def test_a_load_undoes_training_in_this_client_s_tables_alone(ps, name):
