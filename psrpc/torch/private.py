@@ -50,9 +50,13 @@ def default_store() -> Any:
 
 
 def is_in_join() -> bool:
-    """Whether the running forward pass is that of a DistributedDataParallel which has been given to a `Join`."""
-    wrapper = DistributedDataParallel._active_ddp_module
-    return wrapper is not None and wrapper._join_config.enable
+    """Whether the running forward pass is that of a DistributedDataParallel which has been given to a `Join`.
+
+    One that throws does not count, since no rank goes on once another has run out of inputs.
+    """
+    if (wrapper := DistributedDataParallel._active_ddp_module) is None:
+        return False
+    return wrapper._join_config.enable and not wrapper._join_config.throw_on_early_termination
 
 
 def uncompiled(module: nn.Module) -> nn.Module:

@@ -114,8 +114,21 @@ def a_join_must_cover_the_optimizer(ps, name):
     assert rows.table.pull([1]).item() == pytest.approx(-1.5 * model.module[1].weight.item())
 
 
+def a_join_that_throws_need_not_cover_it(ps, name):
+    rows = Embedding(ps, name, 1, optimizer=psrpc.optim.SGD(lr=1), consistency="sync")
+    optimizer = Optimizer(rows)
+    model = nn.parallel.DistributedDataParallel(nn.Sequential(rows, nn.Linear(1, 1)))
+    with pytest.raises(RuntimeError, match="exhausted"), model.join(throw_on_early_termination=True):
+        for _ in range(1 + ps.rank):
+            model(torch.tensor([1])).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    assert rows.table.pull([1]).item() == pytest.approx(-model.module[1].weight.item())
+
+
 CHECKS = [
     a_join_must_cover_the_optimizer,
+    a_join_that_throws_need_not_cover_it,
     a_rank_that_uses_no_table_still_clears_and_clips,
     async_rows_move_by_the_mean,
     an_overflow_without_a_scaler_skips_the_step_everywhere,
