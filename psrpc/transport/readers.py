@@ -15,9 +15,8 @@ from psrpc.runtime import signals
 from psrpc.transport.spin import Spin
 
 IS_SUPPORTED = hasattr(select, "epoll")
-_PATIENCE_S = (
-    0.02  # The longest poll. A call may also end with no answer, at its deadline, and no poll sees that.
-)
+_PATIENCE_S = 0.02
+"""The longest poll. A call may also end with no answer, at its deadline, and no poll sees that."""
 
 
 class Readers:
@@ -30,9 +29,8 @@ class Readers:
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
         self._reads: dict[int, Callable[[], None]] = {}
-        self._turn: dict[
-            None, int
-        ] = {}  # The reading thread. Unlike a lock, it tells whose it is after Ctrl-C.
+        # The reading thread. Unlike a lock, it tells whose it is after Ctrl-C.
+        self._turn: dict[None, int] = {}
         self._spin, self._task_spin = Spin(), Spin()
         self._sockets, self._gate = select.epoll(), select.epoll()
         self._gate.register(self._sockets, select.EPOLLIN)
