@@ -89,7 +89,8 @@ def test_small_and_strided_ids_spread_evenly(cluster, ps, name, stride):
 def test_a_script_that_forks_and_never_closes(cluster, ps, name, transport):
     script = python(
         """
-        import os, sys, psrpc
+        import os, sys, warnings, psrpc
+        warnings.filterwarnings("ignore", ".*multi-threaded")  # Python 3.12 warns of any fork beside threads.
         table = psrpc.connect(sys.argv[1], transport=sys.argv[3]).table(sys.argv[2])
         table.push([1], [1])
         if os.fork() == 0:

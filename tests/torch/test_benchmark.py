@@ -1,6 +1,6 @@
 import pytest
 
-from benchmarks import click_model
+from benchmarks.click_model import section as click_model
 from benchmarks.jobs import JobError
 from benchmarks.sections import Settings
 
