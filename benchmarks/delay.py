@@ -63,7 +63,6 @@ def report(data: dict[str, Any]) -> str:
             workload,
             lane,
             f"{DELAYS_MS[name]} ms",
-            number(rate(turns[old])) if old in turns else "",
             number(rate(turns[present])),
             f"{number(paired_ratio(turns, present, old))}x" if old in turns else "",
             number(paired_ratio(turns, present, "present none")),
@@ -75,15 +74,7 @@ def report(data: dict[str, Any]) -> str:
             map(link_row, data["probes"]),
         ),
         table(
-            [
-                "Workload",
-                "Lane",
-                "Delay",
-                "Release, steps per second",
-                "Present",
-                "Over the release",
-                "Rate kept",
-            ],
+            ["Workload", "Lane", "Delay", "Steps per second", "Over the first release", "Rate kept"],
             (
                 step_row(w, lane, name)
                 for w, lanes in data["timings"].items()
@@ -91,6 +82,5 @@ def report(data: dict[str, Any]) -> str:
                 for name in DELAYS_MS
             ),
         ),
-        "The link was two TUN devices and a relay of packets in user space." if data["probes"] else "",
         data["skipped"],
     )

@@ -55,4 +55,4 @@ def report(data: dict[str, Any]) -> str:
         return f"{present}; {ratio}"
 
     rows = ([name, *(cell(name, lane) for lane in LANES)] for name in data["timings"])
-    return paragraphs(table(["Steps per second; over the release", *LANES], rows), data["skipped"])
+    return paragraphs(table(["Steps per second; over the first release", *LANES], rows), data["skipped"])

@@ -338,7 +338,8 @@ def test_a_killed_client_s_lanes_end_at_once(cluster, name):
 
 def test_a_script_keeps_its_signals_forks_and_exits_quietly(cluster, name):
     code = f"""
-import os, signal, sys, numpy, psrpc
+import os, signal, sys, warnings, numpy, psrpc
+warnings.filterwarnings("ignore", ".*multi-threaded")  # Python 3.12 warns of any fork beside threads.
 signal.signal(signal.SIGHUP, lambda *_: print("hung up", flush=True))
 variables = dict(os.environ)
 table = psrpc.connect({str(cluster.address)!r}).table({name!r}, 16)
