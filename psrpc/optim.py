@@ -18,6 +18,9 @@ _LARGEST = 1e38
 _DECAY = (0.0, 1 - 1e-7)
 _RANGES = {"eps": (1e-30, _LARGEST), "alpha": _DECAY, "beta1": _DECAY, "beta2": _DECAY}
 
+State = tuple[tuple[str, int | Literal["dim"]], ...]
+"""The name and the size of each array that an optimizer keeps beside a row, in order."""
+
 
 @dataclass(frozen=True)
 class Optimizer:
@@ -37,6 +40,10 @@ class Optimizer:
     @classmethod
     def _from_parameters(cls, parameters: dict[str, Any]) -> "Optimizer":
         return cls(**parameters)
+
+    def _state(self) -> State:
+        """Checkpoints store these names, so they can never change."""
+        return ()
 
     def _checked(self, parameter: str, value: Any) -> Any:
         return _number(
@@ -61,6 +68,9 @@ class SGD(Optimizer):
     weight_decay: float = 0.0
     nesterov: bool = False
 
+    def _state(self) -> State:
+        return (("momentum", "dim"),) if self.momentum else ()
+
     def _checked(self, parameter: str, value: Any) -> Any:
         if parameter != "nesterov":
             return super()._checked(parameter, value)
@@ -82,6 +92,9 @@ class Adagrad(Optimizer):
     initial_accumulator_value: float = 0.0
     eps: float = 1e-10
 
+    def _state(self) -> State:
+        return (("sum", "dim"),)
+
 
 @dataclass(frozen=True)
 class RowwiseAdagrad(Optimizer):
@@ -93,6 +106,9 @@ class RowwiseAdagrad(Optimizer):
     weight_decay: float = 0.0
     initial_accumulator_value: float = 0.0
     eps: float = 1e-10
+
+    def _state(self) -> State:
+        return (("sum", 1),)
 
 
 @dataclass(frozen=True)
@@ -106,6 +122,9 @@ class RMSProp(Optimizer):
     eps: float = 1e-8
     weight_decay: float = 0.0
     momentum: float = 0.0
+
+    def _state(self) -> State:
+        return (("square_avg", "dim"), ("momentum", "dim")) if self.momentum else (("square_avg", "dim"),)
 
 
 @dataclass(frozen=True)
@@ -134,6 +153,9 @@ class Adam(Optimizer):
         betas = parameters.pop("beta1"), parameters.pop("beta2")
         return cls(betas=betas, **parameters)
 
+    def _state(self) -> State:
+        return ("exp_avg", "dim"), ("exp_avg_sq", "dim"), ("step", 1)
+
     def _checked(self, parameter: str, value: Any) -> Any:
         if parameter != "betas":
             return super()._checked(parameter, value)
@@ -153,23 +175,30 @@ class FTRL(Optimizer):
     _: KW_ONLY
     beta: float = 1.0
 
+    def _state(self) -> State:
+        return ("sum", "dim"), ("z", "dim")
 
-_KINDS = {kind.name: kind for kind in (SGD, Adagrad, RowwiseAdagrad, RMSProp, Adam, FTRL)}
+
+BUILT_IN = {kind.name: kind for kind in Optimizer.__subclasses__()}
+"""The built-in optimizers, which are the classes above this line."""
+
+
+def state_of(optimizer: Optimizer | None) -> State:
+    return optimizer._state() if optimizer else ()
 
 
 def build(name: str, parameters: Mapping[str, float]) -> Optimizer:
     """Make an optimizer from its `name` and `parameters()`. Omitted parameters take their defaults."""
-    if name not in _KINDS:
-        raise InvalidArgumentError(f"there is no optimizer {name!r:.80}; use one of {', '.join(_KINDS)}")
-    defaults = _KINDS[name]().parameters()
+    if name not in BUILT_IN:
+        raise InvalidArgumentError(f"there is no optimizer {name!r:.80}; use one of {', '.join(BUILT_IN)}")
+    defaults = BUILT_IN[name]().parameters()  # type: ignore[call-arg]
     if unknown := sorted(parameters.keys() - defaults.keys()):
         raise InvalidArgumentError(
             f"optimizer {name} has no parameter {unknown[0]!r:.80}; it takes {', '.join(defaults)}"
         )
-    return _KINDS[name]._from_parameters({**defaults, **parameters})
+    return BUILT_IN[name]._from_parameters({**defaults, **parameters})
 
 
-State = tuple[tuple[str, int | Literal["dim"]], ...]
 _WORD = re.compile(r"[A-Za-z_]\w{0,63}", re.ASCII)
 _MAX_STATE_ARRAYS, _MAX_STATE_SIZE, _MAX_PARAMETERS = 8, 4096, 32
 
@@ -207,6 +236,9 @@ class Custom(Optimizer):
 
     def parameters(self) -> dict[str, float]:
         return {"lr": self.lr, **dict(self.others)}
+
+    def _state(self) -> State:
+        return self.state
 
     def definition(self) -> "Definition":
         """This process's code for the optimizer. Raises if there is none, or it does not fit."""
@@ -314,7 +346,7 @@ def _check_definition(name: str, state: State, parameters: list[str]) -> None:
                 f"{word!r:.80} cannot name an optimizer, its state or a parameter; "
                 "use up to 64 ASCII letters, digits and _, with no digit first"
             )
-    if name in _KINDS:
+    if name in BUILT_IN:
         raise InvalidArgumentError(f"{name} is a built-in optimizer; give yours another name")
     if len(state) > _MAX_STATE_ARRAYS or len(parameters) > _MAX_PARAMETERS:
         raise InvalidArgumentError(

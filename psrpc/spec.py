@@ -107,25 +107,10 @@ class TableSpec:
     @cached_property
     def state(self) -> dict[str, tuple[int, ...]]:
         """The shapes of the arrays that the optimizer keeps beside each row, in order."""
-        row, one = (self.dim,), ()
-        match self.optimizer:
-            case optim.SGD(momentum=momentum) if momentum:
-                return {"momentum": row}
-            case optim.Adagrad():
-                return {"sum": row}
-            case optim.RowwiseAdagrad():
-                return {"sum": one}
-            case optim.RMSProp(momentum=momentum):
-                return {"square_avg": row} | ({"momentum": row} if momentum else {})
-            case optim.Adam():
-                return {"exp_avg": row, "exp_avg_sq": row, "step": one}
-            case optim.FTRL():
-                return {"sum": row, "z": row}
-            case optim.Custom(state=arrays):
-                return {
-                    name: row if size == "dim" else one if size == 1 else (size,) for name, size in arrays
-                }
-        return {}
+        return {
+            name: (self.dim,) if size == "dim" else () if size == 1 else (size,)
+            for name, size in optim.state_of(self.optimizer)
+        }
 
     @cached_property
     def state_size(self) -> int:
@@ -157,7 +142,7 @@ class TableSpec:
 
     @cached_property
     def is_finite(self) -> bool:
-        """It refuses NaN and infinity."""
+        """Whether writes to it must hold no NaN and no infinity."""
         return bool(self.optimizer or self.storage)
 
     @property
@@ -326,9 +311,9 @@ def check_name(name: object, what: str = "table") -> None:
 
 def check_count(what: str, value: object, low: int, high: int) -> None:
     if isinstance(value, bool) or not isinstance(value, Integral) or not low <= int(value) <= high:
-        raise InvalidArgumentError(f"{what} must be a whole number from {low} to {high}, not {value!r}")
+        raise InvalidArgumentError(f"{what} must be a whole number from {low} to {high}, not {value!r:.80}")
 
 
 def check_choice(what: str, value: object, choices: tuple[str, ...]) -> None:
     if value not in choices:
-        raise InvalidArgumentError(f"{what} must be one of {', '.join(choices)}, not {value!r}")
+        raise InvalidArgumentError(f"{what} must be one of {', '.join(choices)}, not {value!r:.80}")

@@ -11,14 +11,9 @@ from psrpc.store import limited, table
 
 # One for each kernel: SGD has three.
 OPTIMIZERS = [
-    optim.SGD(),
+    *(kind() for kind in optim.BUILT_IN.values()),
     optim.SGD(weight_decay=0.1),
     optim.SGD(momentum=0.9),
-    optim.Adagrad(),
-    optim.RowwiseAdagrad(),
-    optim.RMSProp(),
-    optim.Adam(),
-    optim.FTRL(),
 ]
 
 

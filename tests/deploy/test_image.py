@@ -1,6 +1,4 @@
-from deploy.image.compile_kernels import OPTIMIZERS
 from deploy.image.psrpc_portable_cpu import portable_cpu
-from psrpc import optim
 
 HASWELL = "flags : fpu sse4_2 avx avx2 bmi1 bmi2 f16c fma abm movbe xsave"
 
@@ -8,7 +6,3 @@ HASWELL = "flags : fpu sse4_2 avx avx2 bmi1 bmi2 f16c fma abm movbe xsave"
 def test_processors_share_a_target_only_if_they_can_run_it():
     assert portable_cpu(HASWELL) == portable_cpu(f"{HASWELL} avx512f") == "x86-64-v3"
     assert portable_cpu(HASWELL.replace(" avx2", "")) == portable_cpu("") == "generic"
-
-
-def test_every_built_in_optimizer_is_compiled():
-    assert {optimizer.name for optimizer in OPTIMIZERS} == optim._KINDS.keys()

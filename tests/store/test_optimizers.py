@@ -75,6 +75,10 @@ def test_matches_numpy(optimizer, dtype, dim):
         np.testing.assert_allclose(last, expected, rtol=0, atol=1e-5 if dtype == "float32" else 1e-12)
 
 
+def test_every_built_in_optimizer_is_listed_here():
+    assert {each.name for each in OPTIMIZERS} == optim.BUILT_IN.keys()
+
+
 def test_matches_torch():
     torch = pytest.importorskip("torch")
     for kind, name in TORCH_NAMES.items():

@@ -1,4 +1,4 @@
-"""Each optimizer, as a plain function that updates one record in place.
+"""Each built-in optimizer's step: a plain function, with the optimizer's `name`, that updates one record in place.
 
 A step takes the row, its state (the other columns of layout.py, end to end), the gradient and the rate,
 then any of the optimizer's parameters by name. Those come as float64; `real` rounds them to the table's
@@ -147,18 +147,10 @@ def ftrl(row: Array, state: Array, grad: Array, lr: float, l1: float, l2: float,
                 row[i], z[i] = zero, new_z
 
 
-_STEPS: dict[str, Step] = {
-    "adagrad": adagrad,
-    "rowwise_adagrad": rowwise_adagrad,
-    "rmsprop": rmsprop,
-    "adam": adam,
-    "ftrl": ftrl,
-}
-
-
 def step_for(optimizer: optim.Optimizer | None) -> Step:
     if optimizer is None:
         return add
     if isinstance(optimizer, optim.SGD):
         return momentum_sgd if optimizer.momentum else decayed_sgd if optimizer.weight_decay else sgd
-    return _STEPS[optimizer.name]
+    step: Step = globals()[optimizer.name]
+    return step
