@@ -157,11 +157,8 @@ def find_repeats(headers: Span, keys: Span, salt: Any, scratch: Span) -> int:
     needed = 2 * selection_bytes + (4 << _slot_bits(longest))
     if needed > scratch.size:
         return -needed
-    inverse, firsts, slots = (
-        scratch.address,
-        scratch.address + selection_bytes,
-        scratch.address + 2 * selection_bytes,
-    )
+    inverse = scratch.address
+    firsts, slots = inverse + selection_bytes, inverse + 2 * selection_bytes
     seen = kept = 0
     for position in range(operations):
         _, kind, _, count, _ = header_of(headers, position)
@@ -317,10 +314,7 @@ def add_repeats(headers: Span, inverse: Span, types: Span, values: Span, totals:
     index, value, total = inverse.address + 4 * count_of(headers), values.address, totals.address
     for position in range(count_of(headers)):
         _, kind, _, distinct, width = header_of(headers, position)
-        count, code = (
-            _word(inverse.address, position),
-            pointer(types.address, np.uint8)[position],
-        )
+        count, code = _word(inverse.address, position), pointer(types.address, np.uint8)[position]
         if kind == PUSH and distinct < count:
             if code == _FLOAT32:
                 _add(value, total, index, count, width // 4, np.float32)

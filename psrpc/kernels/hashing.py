@@ -6,6 +6,9 @@ import numpy as np
 
 from psrpc.kernels.jit import Array, helper
 
+GOLDEN = 0x9E3779B97F4A7C15
+"""splitmix64's increment: `mix` of its multiples gives a stream of random bits."""
+
 
 @helper
 def mix(x: Any) -> Any:

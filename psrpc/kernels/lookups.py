@@ -1,4 +1,4 @@
-"""From a lookup's distinct rows to a row for each id, and back. Positions are those that `distinct` gives."""
+"""For embedding lookups: from distinct rows to a row for each id, and back. `distinct` gives the positions."""
 
 from functools import cache
 from itertools import accumulate, pairwise

@@ -4,6 +4,7 @@ Nothing here checks a bound. All of it is portable LLVM, with no instruction of 
 """
 
 import contextlib
+import ctypes
 import mmap
 from collections.abc import Callable
 from typing import Any
@@ -21,8 +22,10 @@ CACHE_LINE = 64
 HUGE_PAGE = 2**21
 HEADROOM_BYTES = 2**27
 """What tables leave of the system's memory, for messages and all else that cannot be refused."""
-# From here a copy goes in four strands, since the processor prefetches each by itself.
+# A copy of this size or more goes in four strands, since the processor prefetches each strand separately.
 _STRANDS_BYTES = 2**14
+
+LIBC = ctypes.CDLL(None)
 
 intrinsic: Callable[[Callable[..., Any]], Callable[..., Any]] = _numba_intrinsic
 _BYTES = ir.IntType(8).as_pointer()
@@ -54,6 +57,11 @@ class Mapping:
 def check_headroom(size: int, headroom: int = HEADROOM_BYTES) -> None:
     """Raise unless the system would grant `size` bytes and still have `headroom` left."""
     _map(size + headroom).close()
+
+
+def libc_addresses(*names: str) -> list[int]:
+    """Of functions of the C library, for `call`."""
+    return [ctypes.cast(LIBC[name], ctypes.c_void_p).value or 0 for name in names]
 
 
 def _map(size: int) -> mmap.mmap:

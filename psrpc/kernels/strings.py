@@ -4,19 +4,16 @@ A kernel returns how many strings it has hashed. It stops at the first that it c
 """
 
 import sys
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic as _numba_intrinsic
 
 from psrpc.kernels.jit import INT, KEY, Array, called, helper, kernel, reads, writes
-from psrpc.kernels.memory import address_of, load, on_stack, pointer
+from psrpc.kernels.memory import address_of, intrinsic, load, on_stack, pointer
 
-_intrinsic: Callable[[Callable[..., Any]], Callable[..., Any]] = _numba_intrinsic
 _U64 = np.uint64
 _P1, _P2, _P3 = _U64(0x9E3779B185EBCA87), _U64(0xC2B2AE3D27D4EB4F), _U64(0x165667B19E3779F9)
 _P4, _P5 = _U64(0x85EBCA77C2B2AE63), _U64(0x27D4EB2F165667C5)
@@ -129,7 +126,7 @@ def pack_utf8(codes: Array, width: int, data: Array, offsets: Array) -> int:
     return len(offsets) - 1
 
 
-@_intrinsic
+@intrinsic
 def _python(_: Any, name: Any, words: Any) -> Any:
     """Call a function of CPython's stable ABI whose arguments and result are all pointers or sizes."""
     if not isinstance(name, types.StringLiteral):
@@ -144,7 +141,7 @@ def _python(_: Any, name: Any, words: Any) -> Any:
     return types.int64(name, types.UniTuple(types.int64, len(words))), generate
 
 
-@_intrinsic
+@intrinsic
 def _clear_error(_: Any) -> Any:
     def generate(context: Any, builder: Any, _: Any, __: Any) -> Any:
         context.get_python_api(builder).err_clear()

@@ -2,7 +2,7 @@
 
 `tables` is int64: the tables' ids in ascending order, then their descriptors' addresses. `lookup` starts as zeros and
 remembers where the batch's keys are, so a push can reuse that of the pull before it. It has a place (int64) for each
-key, a record for each operation, each key's shard (uint16) and, at its end, room to list each key as unmarked (int64).
+key, a summary of each operation, each key's shard (uint16) and, at its end, room to list each key as unmarked (int64).
 
 `team` is 0, or the address of a `threads.Team`, whose `finish` must follow.
 """
@@ -32,8 +32,9 @@ from psrpc.store.index import buckets, directory, pool
 from psrpc.store.index.directory import BLOCK
 
 AHEAD = 32  # Records between asking for one and using it.
+# An operation's summary in a lookup, as int64.
 _TABLE, _COUNT, _VERSION, _MISSING, _UNMARKED = range(5)
-_RECORD_BYTES = 40
+_SUMMARY_BYTES = 40
 _KEY = np.dtype(np.uint64)
 
 
@@ -47,7 +48,7 @@ class Rows(NamedTuple):
 
 
 def one_operation(kind: int, keys: Array, width: int, tables: Array) -> Rows:
-    """On the table whose id in `tables` is 0."""
+    """A batch of one operation, on the table whose id in `tables` is 0."""
     if keys.dtype != _KEY:
         raise TypeError(f"keys must be uint64, not {keys.dtype}")
     header = HEADER.pack(0, kind, 0, len(keys), width, 0, 0)
@@ -55,14 +56,13 @@ def one_operation(kind: int, keys: Array, width: int, tables: Array) -> Rows:
 
 
 def new_lookup(headers: bytes, key_bytes: int) -> bytearray:
-    return bytearray(2 * key_bytes + key_bytes // 4 + len(headers) + 8)  # A header is as long as a record.
+    return bytearray(2 * key_bytes + key_bytes // 4 + len(headers) + 8)  # A header is as long as a summary.
 
 
 def places_and_shards(lookup: bytearray, count: int) -> tuple[Array, Array]:
     """What the lookup of a single operation holds."""
-    return np.ndarray(count, np.int64, lookup), np.ndarray(
-        count, np.uint16, lookup, 8 * count + _RECORD_BYTES
-    )
+    places = np.ndarray(count, np.int64, lookup)
+    return places, np.ndarray(count, np.uint16, lookup, places.nbytes + _SUMMARY_BYTES)
 
 
 @helper
@@ -73,39 +73,39 @@ def descriptor_of(tables: Span, table: int) -> int:
 
 @called
 def bind(headers: Span, keys: Span, lookup: Span) -> tuple[int, int, int]:
-    """Forget what `lookup` knows of other operations. Returns the addresses of its records, shards and unmarked."""
-    records, is_same = lookup.address + keys.size, True
-    shards = records + _RECORD_BYTES * count_of(headers)
+    """Forget what `lookup` knows of other operations. Returns the addresses of its summaries, shards and unmarked."""
+    summaries, is_same = lookup.address + keys.size, True
+    shards = summaries + _SUMMARY_BYTES * count_of(headers)
     unmarked = lookup.address + lookup.size - keys.size & -8
     if shards + keys.size // 4 > unmarked:
         raise ValueError("a lookup is too small for its batch")
     for position in range(count_of(headers)):
         table, _, _, count, _ = header_of(headers, position)
-        record = pointer(records + _RECORD_BYTES * position, np.int64)
-        is_same = is_same and record[_TABLE] == table and record[_COUNT] == count
+        summary = pointer(summaries + _SUMMARY_BYTES * position, np.int64)
+        is_same = is_same and summary[_TABLE] == table and summary[_COUNT] == count
         if not is_same:
-            record[_TABLE], record[_COUNT], record[_VERSION] = table, count, 0
-    return records, shards, unmarked
+            summary[_TABLE], summary[_COUNT], summary[_VERSION] = table, count, 0
+    return summaries, shards, unmarked
 
 
 @helper
-def _find(table: int, record: Any, keys: int, places: int, shards: int, unmarked: int) -> None:
+def _find(table: int, summary: Any, keys: int, places: int, shards: int, unmarked: int) -> None:
     version = pointer(table, np.int64)[field.VERSION]
-    if record[_VERSION] != version:
-        record[_MISSING], record[_UNMARKED] = directory.find(
-            table, keys, record[_COUNT], places, shards, unmarked
+    if summary[_VERSION] != version:
+        summary[_MISSING], summary[_UNMARKED] = directory.find(
+            table, keys, summary[_COUNT], places, shards, unmarked
         )
-        record[_VERSION] = version
+        summary[_VERSION] = version
 
 
 @helper
 def find_again(
-    table: int, records: int, position: int, keys: int, places: int, shards: int, unmarked: int
+    table: int, summaries: int, position: int, keys: int, places: int, shards: int, unmarked: int
 ) -> Any:
     """Bring one operation's part of a lookup up to date. Returns how many of its keys have no row."""
-    record = pointer(records + _RECORD_BYTES * position, np.int64)
-    _find(table, record, keys, places, shards, unmarked)
-    return record[_MISSING]
+    summary = pointer(summaries + _SUMMARY_BYTES * position, np.int64)
+    _find(table, summary, keys, places, shards, unmarked)
+    return summary[_MISSING]
 
 
 @helper
@@ -167,12 +167,12 @@ def read_rows(
 
 @helper
 def note_found(address: int, unmarked: int, first: int, missing: int, listed: int) -> None:
-    """Add to an operation's record what `read_rows` gave for its keys from the `first` on."""
-    record, payloads = pointer(address, np.int64), pointer(unmarked, np.int64)
+    """Add to an operation's summary what `read_rows` gave for its keys from the `first` on."""
+    summary, payloads = pointer(address, np.int64), pointer(unmarked, np.int64)
     for i in range(listed):
-        payloads[record[_UNMARKED] + i] = payloads[first + i]
-    record[_MISSING] += missing
-    record[_UNMARKED] += listed
+        payloads[summary[_UNMARKED] + i] = payloads[first + i]
+    summary[_MISSING] += missing
+    summary[_UNMARKED] += listed
 
 
 @helper
@@ -193,22 +193,22 @@ def read(
     headers: Span, keys: Span, tables: Span, lookup: Span, out: Span, size_field: int, team: int
 ) -> None:
     """Answer the pulls whose tables exist, with ROW_BYTES or RECORD_BYTES for each key."""
-    (records, all_shards, all_unmarked), seen, row = bind(headers, keys, lookup), 0, out.address
+    (summaries, all_shards, all_unmarked), seen, row = bind(headers, keys, lookup), 0, out.address
     for position in range(count_of(headers)):
         table_id, kind, _, count, _ = header_of(headers, position)
         table = descriptor_of(tables, table_id)
         if table and kind == PULL:
-            fields, address = pointer(table, np.int64), records + _RECORD_BYTES * position
-            record, size = pointer(address, np.int64), count * fields[size_field]
+            fields, address = pointer(table, np.int64), summaries + _SUMMARY_BYTES * position
+            summary, size = pointer(address, np.int64), count * fields[size_field]
             if row + size > out.address + out.size:
                 raise ValueError("an answer does not fit its buffer")
             key, places = keys.address + 8 * seen, lookup.address + 8 * seen
             shards, unmarked = all_shards + 2 * seen, all_unmarked + 8 * seen
-            record[_VERSION], record[_MISSING], record[_UNMARKED] = fields[field.VERSION], 0, 0
+            summary[_VERSION], summary[_MISSING], summary[_UNMARKED] = fields[field.VERSION], 0, 0
             if team:
                 _defer(team, (kind, table, key, places, shards, row, count, address, unmarked))
             else:
-                record[_MISSING], record[_UNMARKED] = read_rows(
+                summary[_MISSING], summary[_UNMARKED] = read_rows(
                     table, key, count, places, shards, unmarked, row, size_field
                 )
             for padding in range(row + size, min(row + padded(size), out.address + out.size)):
@@ -223,29 +223,26 @@ def find(headers: Span, keys: Span, tables: Span, lookup: Span) -> tuple[int, bo
 
     Returns the most that the new ones count against --max-memory, and whether a table must `reserve` for them.
     """
-    (records, shards, unmarked), size, is_short = bind(headers, keys, lookup), 0, False
-    for sign in (
-        1,
-        -1,
-    ):  # A table may have several writes, so their keys are added up, and then taken off again.
+    (summaries, shards, unmarked), size, is_short = bind(headers, keys, lookup), 0, False
+    # A table may have several writes. So the first pass adds up their keys, and the second takes them off again.
+    for sign in (1, -1):
         seen = 0
         for position in range(count_of(headers) if sign > 0 or size else 0):
             table_id, kind, _, count, _ = header_of(headers, position)
             table = descriptor_of(tables, table_id)
             if table and kind in (PUSH, ASSIGN, LOAD):
-                fields, record = (
-                    pointer(table, np.int64),
-                    pointer(records + _RECORD_BYTES * position, np.int64),
+                fields, at = pointer(table, np.int64), 8 * seen
+                summary = pointer(summaries + _SUMMARY_BYTES * position, np.int64)
+                _find(
+                    table, summary, keys.address + at, lookup.address + at, shards + 2 * seen, unmarked + at
                 )
-                at = 8 * seen
-                _find(table, record, keys.address + at, lookup.address + at, shards + 2 * seen, unmarked + at)
-                fields[field.HELD_KEYS] += sign * record[_MISSING]
-                while sign > 0 and record[_MISSING] and table:
+                fields[field.HELD_KEYS] += sign * summary[_MISSING]
+                while sign > 0 and summary[_MISSING] and table:
                     d = directory.at(table)
                     pages, rows = directory.needs(d, fields[field.HELD_KEYS], True)
                     is_short |= pages > d.pages[pool.CAPACITY] or rows > d.records[pool.CAPACITY]
                     table = pointer(table, np.int64)[field.CANDIDATES]
-                size += (sign > 0) * record[_MISSING] * fields[field.KEY_BYTES]
+                size += (sign > 0) * summary[_MISSING] * fields[field.KEY_BYTES]
             seen += count
     return size, is_short
 
@@ -259,7 +256,7 @@ def write(
     Returns that one's position, or -1, and what `directory.insert` lacked if that was the reason.
     With `is_manual`, the caller is a table's own store. It may then load whole records, or assign no values.
     """
-    (records, all_shards, all_unmarked), seen, value = bind(headers, keys, lookup), 0, values.address
+    (summaries, all_shards, all_unmarked), seen, value = bind(headers, keys, lookup), 0, values.address
     for position in range(count_of(headers)):
         table_id, kind, flags, count, width = header_of(headers, position)
         key, places, unmarked = keys.address + 8 * seen, lookup.address + 8 * seen, all_unmarked + 8 * seen
@@ -270,24 +267,22 @@ def write(
         table = descriptor_of(tables, table_id)
         if not table or not (kind in (PUSH, ASSIGN) or is_manual):
             return position, directory.DONE
-        fields, record = pointer(table, np.int64), pointer(records + _RECORD_BYTES * position, np.int64)
+        fields, summary = pointer(table, np.int64), pointer(summaries + _SUMMARY_BYTES * position, np.int64)
         if not is_manual and (fields[field.IS_MANUAL] or flags & fields[field.MANUAL_FLAGS]):
             return position, directory.DONE
         if count and not is_manual and width != fields[field.ROW_BYTES]:
             raise ValueError("a write's rows do not have their table's size")
-        _find(table, record, key, places, shards, unmarked)
-        while record[_MISSING]:  # Once, unless another process rewrites the keys in shared memory.
+        _find(table, summary, key, places, shards, unmarked)
+        while summary[_MISSING]:  # Once, unless another process rewrites the keys in shared memory.
             lack = directory.insert(table, key, count, places, kind == PUSH)
             if lack != directory.DONE:
-                record[_VERSION] = fields[field.VERSION]  # So that the next try goes on from here.
+                summary[_VERSION] = fields[field.VERSION]  # So that the next try goes on from here.
                 return position, lack
-            record[_VERSION] = 0
-            _find(table, record, key, places, shards, unmarked)
-        place, listed = pointer(places, np.int64), record[_UNMARKED]
-        is_inline, steps = (
-            fields[field.RECORD_BYTES] == buckets.PAYLOAD_BYTES,
-            kind == PUSH and fields[field.UPDATE] != 0,
-        )
+            summary[_VERSION] = 0
+            _find(table, summary, key, places, shards, unmarked)
+        place, listed = pointer(places, np.int64), summary[_UNMARKED]
+        is_inline = fields[field.RECORD_BYTES] == buckets.PAYLOAD_BYTES
+        steps = kind == PUSH and fields[field.UPDATE] != 0
         # An inline record moves with its key, and SCRATCH is for one thread.
         is_deferred = team != 0 and (steps or kind == ASSIGN) and not is_inline and not fields[field.SCRATCH]
         if fields[field.TRACKS] and is_inline:
@@ -302,7 +297,7 @@ def write(
             prefetch_first(places, count, fields[field.RECORD_BYTES])
             if steps:
                 call(fields[field.UPDATE], (table, key, places, shards, rows, count, unmarked, listed))
-        if fields[field.TIMES] and kind != LOAD:  # A whole record has its own.
+        if fields[field.TIMES] and kind != LOAD:  # A loaded record has its own time.
             times_ns, offset = pointer(fields[field.TIMES], np.int64), fields[field.RECORD_BYTES] - IDLE_BYTES
             for i in range(count):
                 pointer(place[i] + offset, np.int64)[0] = times_ns[pointer(shards, np.uint16)[i]]

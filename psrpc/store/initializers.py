@@ -12,14 +12,12 @@ from functools import cache
 import numpy as np
 
 from psrpc import init
-from psrpc.kernels.hashing import mix
+from psrpc.kernels.hashing import GOLDEN, mix
 from psrpc.kernels.jit import Array, Kernel, callback, helper
 from psrpc.kernels.memory import on_stack, pointer
 from psrpc.spec import HALVES, TableSpec
 from psrpc.store import descriptor as field
 from psrpc.store.half.convert import converters
-
-_GOLDEN = 0x9E3779B97F4A7C15  # splitmix64's increment.
 
 # Peter Acklam's rational approximation of the normal quantile, good to a relative 1.2e-9.
 _TAIL = 0.02425
@@ -84,7 +82,7 @@ def _draw(quantile: Callable[[float], float], storage: str) -> Kernel:
         offset, scale, single = reals[field.OFFSET], reals[field.SCALE], on_stack(4)
         stream = mix(mix(np.uint64(key)) ^ np.uint64(fields[field.SEED]))
         for column in range(fields[field.DIM]):
-            bits = mix(stream + np.uint64(column + 1) * np.uint64(_GOLDEN))
+            bits = mix(stream + np.uint64(column + 1) * np.uint64(GOLDEN))
             p = (np.int64(bits >> np.uint64(12)) + 0.5) * 2.0**-52
             if nearest is None:
                 row[column] = offset + scale * quantile(p)

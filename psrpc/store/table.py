@@ -173,18 +173,16 @@ class TableStore:
     @property
     def held_bytes(self) -> int:
         """What it counts against this server's --max-memory, beyond an empty table."""
-        cached = self.tier.cached_bytes if self.tier else 0
-        return self.counted_bytes(None, bool(self.tier)) + cached + self.spare_bytes
+        return self._in_use_bytes + self.spare_bytes
 
     @property
     def spare_bytes(self) -> int:
         """The memory held beyond what is counted: that of removed rows, and of an index emptier than most."""
-        held = (
-            self.nbytes
-            - empty_bytes(self.spec, len(self.rates))
-            - (self.tier.cached_bytes if self.tier else 0)
-        )
-        return max(held - self.counted_bytes(None, bool(self.tier)), 0)
+        return max(self.nbytes - empty_bytes(self.spec, len(self.rates)) - self._in_use_bytes, 0)
+
+    @property
+    def _in_use_bytes(self) -> int:
+        return self.counted_bytes(None, bool(self.tier)) + (self.tier.cached_bytes if self.tier else 0)
 
     @property
     def deleted_rows(self) -> int:

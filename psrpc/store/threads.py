@@ -5,7 +5,6 @@ too, then takes tasks until none is left. So a helper that gets no core delays n
 the same row: when a row comes again, the tasks before it are run first.
 """
 
-import ctypes
 import os
 import threading
 import weakref
@@ -16,30 +15,29 @@ import numpy as np
 from psrpc.kernels import jit
 from psrpc.kernels.columns import PULL, PUSH
 from psrpc.kernels.jit import INT, callback, called, helper, kernel
-from psrpc.kernels.memory import atomic_add, atomic_exchange, call, on_stack, pointer
+from psrpc.kernels.memory import atomic_add, atomic_exchange, call, libc_addresses, on_stack, pointer
 from psrpc.kernels.span import OUT, Span
 from psrpc.store import batches
 from psrpc.store import descriptor as field
 
 LEAST_BYTES = 2**19
-"""Of a batch's values, or of its answer. With less, waking a helper takes longer than it saves."""
+"""Helpers work on values or an answer of at least this size. With less, waking one costs more than it saves."""
 _TASK_BYTES, _BYTES_PER_HELPER = 2**17, 2**18
 _MOST_TASKS = 1024
 _SEEN_BITS = 16
 _TAG = 2**48  # Above any address.
 
-# The state, as int64. batches.py calls the first. The next three are the C library's.
+# The state, as int64. The first four are functions: one that batches.py calls, and three of the C library.
 _DEFER, _READ, _WRITE, _YIELD, _PIPE, _HELPERS, _COUNT, _WORK_BYTES, _ROWS, _TAG_NOW = range(10)
 _LEFT, _UNFINISHED = 16, 24  # Each has a cache line to itself.
 _TASKS = 32
 # A task.
-_KIND, _TABLE, _KEYS, _PLACES, _SHARDS, _VALUES, _LENGTH, _RECORD, _UNMARKED, _FIRST, _MISSING, _LISTED = (
+_KIND, _TABLE, _KEYS, _PLACES, _SHARDS, _VALUES, _LENGTH, _SUMMARY, _UNMARKED, _FIRST, _MISSING, _LISTED = (
     range(12)
 )
 _TASK_WORDS = 16
-_SEEN = (
-    _TASKS + _TASK_WORDS * _MOST_TASKS
-)  # A hash table of the places that the tasks write, each with the tag.
+# A hash table of the places that the tasks write. Each has its run's tag added, so a new tag empties the table.
+_SEEN = _TASKS + _TASK_WORDS * _MOST_TASKS
 
 
 class Team:
@@ -49,12 +47,9 @@ class Team:
         jit.prepare(_defer, _finish, _help)
         self._state = state = np.zeros(_SEEN + 2**_SEEN_BITS, np.int64)
         self.address = state.ctypes.data
-        libc, (reader, writer) = ctypes.CDLL(None), os.pipe()
+        reader, writer = os.pipe()
         os.set_blocking(writer, False)
-        state[[_READ, _WRITE, _YIELD]] = [
-            ctypes.cast(each, ctypes.c_void_p).value or 0
-            for each in (libc.read, libc.write, libc.sched_yield)
-        ]
+        state[[_READ, _WRITE, _YIELD]] = libc_addresses("read", "write", "sched_yield")
         state[[_DEFER, _PIPE, _HELPERS, _TAG_NOW]] = _defer.address, writer, threads - 1, _TAG
         weakref.finalize(self, os.close, writer).atexit = False
         for _ in range(threads - 1):
@@ -114,7 +109,7 @@ def _run(team: int) -> None:
     for number in range(state[_COUNT]):
         task = _task(team, number)
         if task[_KIND] == PULL:
-            batches.note_found(task[_RECORD], task[_UNMARKED], task[_FIRST], task[_MISSING], task[_LISTED])
+            batches.note_found(task[_SUMMARY], task[_UNMARKED], task[_FIRST], task[_MISSING], task[_LISTED])
     state[_COUNT] = state[_WORK_BYTES] = state[_ROWS] = 0
     state[_TAG_NOW] += _TAG
     if state[_TAG_NOW] == 2**62:
@@ -148,7 +143,7 @@ def _defer(
     shards: int,
     values: int,
     count: int,
-    record: int,
+    summary: int,
     unmarked: int,
 ) -> None:
     """Cut one operation into tasks."""
@@ -161,7 +156,7 @@ def _defer(
         task = _task(team, state[_COUNT])
         task[_KIND], task[_TABLE], task[_LENGTH], task[_FIRST] = kind, table, length, first
         task[_KEYS], task[_PLACES], task[_SHARDS] = keys + 8 * first, places + 8 * first, shards + 2 * first
-        task[_VALUES], task[_RECORD], task[_UNMARKED] = values + row_bytes * first, record, unmarked
+        task[_VALUES], task[_SUMMARY], task[_UNMARKED] = values + row_bytes * first, summary, unmarked
         state[_COUNT] += 1
         state[_WORK_BYTES] += length * cost
         state[_ROWS] += length * (kind != PULL)

@@ -24,10 +24,12 @@ from psrpc.store.index.pool import COLD
 from psrpc.store.layout import blank_record
 from psrpc.store.table import Fetch, TableStore
 
-# Slots for each row. With fewer holes, a write would carry more entries that it does not change.
-_FULL, _LEAST, _GROWN, _MOST = 1.5, 1.6, 1.7, 1.8
+# Slots for each row. A file with fewer than _LEAST grows to _GROWN, and one with more than _MOST shrinks to _LEAST.
+# With fewer holes, a write would carry more entries that it does not change.
+_LEAST, _GROWN, _MOST = 1.6, 1.7, 1.8
+_REFUSING = 1.5  # Below this, a file that cannot grow takes no new rows.
 SPARE_BYTES = 2**16
-"""What a file may have beyond that."""
+"""What a file may have beyond _MOST."""
 SWEEP_PAGES = 128
 _NEW_WEIGHT = frames.WEIGHT - frames.TRAILER_BYTES
 
@@ -54,7 +56,7 @@ class Cache:
     """The `Tier` of a table's store. It has one write in progress at most.
 
     Attributes:
-        refusal: Why the file could last not grow or be written, until it can.
+        refusal: Why the file cannot grow or be written. It is empty while the file can.
         writing_bytes: Of the frames that the write in progress will free.
     """
 
@@ -99,9 +101,9 @@ class Cache:
 
     @property
     def is_full(self) -> bool:
-        """It then still has holes for the writes that are on their way, and for swapping its own rows."""
+        """Whether new rows must be refused. The file still has holes for writes on their way, and for swaps."""
         return bool(self.refusal) and (
-            self._is_unwritable or self._slots.capacity < _FULL * (self.cold_rows + 1)
+            self._is_unwritable or self._slots.capacity < _REFUSING * (self.cold_rows + 1)
         )
 
     @property
@@ -124,9 +126,8 @@ class Cache:
     @contextmanager
     def loading(self, keys: Array) -> Iterator[None]:
         rows = self._rows(PUSH, keys)
-        if frames.visit.run(*rows, frames.WRITE, bytearray())[
-            0
-        ]:  # They are replaced whole, so they are not read.
+        cold, *_ = frames.visit.run(*rows, frames.WRITE, bytearray())
+        if cold:  # These rows are replaced whole, so they need not be read.
             self.index.remove(keys[batches.places_and_shards(rows.lookup, len(keys))[0] < 0])
         self._blank[_NEW_WEIGHT] = 0
         try:
@@ -139,7 +140,7 @@ class Cache:
         frames.visit.run(*self._rows(PULL, keys), frames.KEEP, bytearray())
 
     def evict(self, keys: Array) -> bool:
-        """Those that have no weight. Returns whether any has gone, or is being written."""
+        """Evict those of the keys that have no weight. Returns whether any has gone, or is being written."""
         dirty = np.empty_like(keys)
         evicted, count = frames.evict.run(self.address, keys, False, dirty)
         return bool((count and self._write(dirty[:count])) or evicted)

@@ -1,13 +1,13 @@
 """What lies in a slot of a table's file, and the list that names some slots for a read or a write.
 
-An entry is a key (8 bytes), a checksum (4) and a record. The files never outlive their process, so this has no version.
+An entry is a key (8 bytes), a checksum (4) and a record. The files end with their process, so this may change.
 """
 
 from typing import Any
 
 import numpy as np
 
-from psrpc.kernels.hashing import mix
+from psrpc.kernels.hashing import GOLDEN, mix
 from psrpc.kernels.jit import Array, helper, kernel
 from psrpc.kernels.memory import pointer
 from psrpc.kernels.span import IN, OUT, Span
@@ -22,7 +22,6 @@ COLUMNS = 4
     KEY,
     COPY,  # The address of the entry in memory. After a read, 0 if it was damaged.
 ) = range(COLUMNS)
-_GOLDEN = 0x9E3779B97F4A7C15
 
 
 def new_list(count: int) -> Array:
@@ -51,13 +50,16 @@ def size_of(entry: Any) -> Any:
 
 @helper
 def _checksum(entry: Any) -> Any:
-    """It covers the slot too, so an entry that was written to the wrong place fails."""
+    """It covers the slot too, so an entry that was written to the wrong place fails.
+
+    Nothing counts a row's writes. So if the disk loses a write, the same key's older record in that slot passes.
+    """
     record, size = entry[COPY] + HEAD_BYTES, size_of(entry) - HEAD_BYTES
-    total = mix(mix(np.uint64(entry[WHERE]) + np.uint64(_GOLDEN)) ^ np.uint64(entry[KEY]))
+    total = mix(mix(np.uint64(entry[WHERE]) + np.uint64(GOLDEN)) ^ np.uint64(entry[KEY]))
     total += mix(np.uint64(pointer(record + size - 4, np.uint32)[0]))
     words, salt = pointer(record, np.uint32), np.uint64(0)
     for i in range(size // 8):
-        salt += np.uint64(_GOLDEN)
+        salt += np.uint64(GOLDEN)
         total += mix((np.uint64(words[2 * i]) | np.uint64(words[2 * i + 1]) << np.uint64(32)) + salt)
     return np.uint32(total >> np.uint64(32))
 

@@ -4,7 +4,7 @@ A key's payload is the number of its *frame* in memory or, from COLD on, its slo
 negative. A frame is a record and a trailer, which holds the slot of its copy, its state and its weight.
 
 Eviction is CLOCK with counts. A pull adds to a row's weight, and a sweep through the index takes from it. A row with
-no weight left goes.
+no weight left goes. It keeps its frame until its write has ended, so a refused write loses nothing.
 """
 
 from typing import Any
@@ -25,9 +25,8 @@ from psrpc.store.index.pool import COLD
 
 TRAILER_BYTES = 8
 WEIGHT, _STATE, _PURPOSE = 4, 5, 6  # Bytes of the trailer, after the slot.
-_DIRTY, _WRITING, _CLEAN = range(
-    3
-)  # It has no slot; one that is being written; one that has the same record.
+_DIRTY, _WRITING, _CLEAN = range(3)
+"""A frame's state: it has no slot; its slot is being written; its slot has the same record."""
 USED, FETCHED, BORROWED, MOVING = range(4)
 """Why a row is in memory: it has served a request; it is about to; it is to be exported; its slot is to go."""
 MOST_WEIGHT = 7
@@ -74,7 +73,7 @@ def visit(
 
     Returns how many are cold, the bytes of their entries and of their values, and how many rows it may add.
     """
-    (records, shards, unmarked), seen = batches.bind(headers, keys, lookup), 0
+    (summaries, shards, unmarked), seen = batches.bind(headers, keys, lookup), 0
     total = size = asked = new = 0
     for position in range(count_of(headers)):
         table_id, kind, _, count, _ = header_of(headers, position)
@@ -83,25 +82,18 @@ def visit(
         new += count * (kind == LOAD)
         if not table or not ((is_write and action != READ) or (kind == PULL and action != WRITE)):
             continue
-        fields, place = pointer(table, np.int64), pointer(lookup.address + 8 * first, np.int64)
-        key = keys.address + 8 * first
+        key, places = keys.address + 8 * first, lookup.address + 8 * first
+        fields, place = pointer(table, np.int64), pointer(places, np.int64)
         missing = batches.find_again(
-            table,
-            records,
-            position,
-            key,
-            lookup.address + 8 * first,
-            shards + 2 * first,
-            unmarked + 8 * first,
+            table, summaries, position, key, places, shards + 2 * first, unmarked + 8 * first
         )
         new += missing * is_write
         for i in range(count if fields[field.SLOTS] else 0):
             if place[i] < 0:
                 if total < entries.length(cold):
                     entry = entries.item(cold, total)
-                    entry[WHERE] = fields[field.FILE] << 32 | pool.slot_at(
-                        directory.at(table).records, place[i]
-                    )
+                    slot = pool.slot_at(directory.at(table).records, place[i])
+                    entry[WHERE] = fields[field.FILE] << 32 | slot
                     entry[TABLE], entry[KEY], entry[COPY] = table, pointer(key, np.int64)[i], size
                 total, asked = total + 1, asked + fields[field.ROW_BYTES]
                 size += HEAD_BYTES + fields[field.RECORD_BYTES]
@@ -259,15 +251,13 @@ def release(table: int, payloads: Span) -> None:
 
 @kernel(IN, OUT)
 def measure(descriptors: Span, holes: Span) -> tuple[int, int, int]:
-    """The bytes that must stay in memory, those of frames, and those of holes between frames, by table too."""
+    """The bytes that must stay in memory, of frames, and of holes between frames. `holes` gets each table's."""
     fixed = frames = unused = 0
     for position in range(descriptors.size // 8):
         table = pointer(descriptors.address, np.int64)[position]
         d, is_spilling = directory.at(table), pointer(table, np.int64)[field.SLOTS] != 0
-        touched, live = (
-            d.records[pool.TOUCHED] * d.records[pool.ITEM_BYTES],
-            d.records[pool.LIVE] * d.records[pool.ITEM_BYTES],
-        )
+        touched = d.records[pool.TOUCHED] * d.records[pool.ITEM_BYTES]
+        live = d.records[pool.LIVE] * d.records[pool.ITEM_BYTES]
         fixed += d.pages[pool.TOUCHED] * buckets.PAGE_BYTES + 4 * (len(d.entries) + len(d.fills))
         fixed += slots.of(table)[slots.NBYTES] if is_spilling else touched
         pointer(holes.address, np.int64)[position] = (touched - live) * is_spilling

@@ -27,7 +27,7 @@ from psrpc.store.threads import Team
 RETRY_S = 0.5
 """Between tries at a full disk, and between looks at a busy one."""
 HUNG_S = 60.0
-"""A disk that takes this long for one job has failed. It is counted in looks, so a pause of the process is no harm."""
+"""A disk that takes this long for one job has failed. Only looks count, so a paused process is not fooled."""
 MOST_ASKED_BYTES = 2**26
 """A batch that names more cold rows than this is too large to be admitted, so they are not read."""
 _STEPS_AT_ONCE = 4
@@ -75,13 +75,12 @@ class SpillingTables(Tables):
         self.step_bytes = max(min(self._slack_bytes // 2, 2**21), 1)
         self._queue: deque[_Request] = deque()
         self._reading: deque[_Request] = deque()
-        self._borrowed = WeakKeyDictionary[
-            Fetch, tuple[Rows, object]
-        ]()  # Kept for as long as their `Fetch` is.
+        # These rows stay in memory for as long as the caller keeps their `Fetch`.
+        self._borrowed = WeakKeyDictionary[Fetch, tuple[Rows, object]]()
         self._reading_bytes = self._waiting_bytes = 0
         self._active: dict[int, Cache] = {}  # Those that have work of their own.
         self._victims: deque[tuple[Cache, Array]] = deque()
-        self._victim_bytes = self._idle_rounds = 0
+        self._victim_bytes = self._idle_laps = 0
         self._is_due = self._has_fetched = False
         self._retry_s = math.inf
         self._watched: tuple[int | None, float] = None, 0
@@ -142,7 +141,7 @@ class SpillingTables(Tables):
     def tend(self, now_s: float) -> float:
         self._finish(self.jobs.end_writes)
         if now_s >= self._retry_s:
-            self._retry_s, self._idle_rounds, self._is_due = math.inf, 0, True
+            self._retry_s, self._idle_laps, self._is_due = math.inf, 0, True
             self._finish(self._check_progress)
             for cache in [cache for cache in self._active.values() if cache.refusal]:
                 cache.retry()
@@ -158,9 +157,8 @@ class SpillingTables(Tables):
 
     def request(self, cache: Cache, rows: Rows, purpose: int) -> Fetch | None:
         """Have the cold rows read, if there are any."""
-        return (
-            self._enqueue(cache, rows, purpose) if frames.visit.run(*rows, frames.LOOK, _NOTHING)[0] else None
-        )
+        cold, *_ = frames.visit.run(*rows, frames.LOOK, _NOTHING)
+        return self._enqueue(cache, rows, purpose) if cold else None
 
     def bring(self, cache: Cache | None, rows: Rows, action: int) -> None:
         """Count the rows' use. If some are cold, wait for them."""
@@ -198,10 +196,10 @@ class SpillingTables(Tables):
     @property
     def _is_stuck(self) -> bool:
         """All that is in memory is about to be used, or has no room on disk. Nothing waits for room then."""
-        return self._idle_rounds > frames.MOST_WEIGHT + 1
+        return self._idle_laps > frames.MOST_WEIGHT + 1
 
     def _note_growth(self) -> None:
-        self._idle_rounds = 0
+        self._idle_laps = 0
         self.schedule()
 
     def _rows(self, batch: Batch) -> Rows:
@@ -297,7 +295,7 @@ class SpillingTables(Tables):
             elif self._victims[0][0].is_writing:
                 return
             elif Cache.evict(*self._take_victims()):
-                self._idle_rounds = 0
+                self._idle_laps = 0
         self.schedule()
 
     def _add_victims(self, cache: Cache, keys: Array) -> None:
@@ -314,16 +312,14 @@ class SpillingTables(Tables):
         self._victim_bytes -= size
         return cache, np.concatenate(found)
 
-    def _begin_round(self) -> None:
-        """A round takes one weight from each row. So a row that is given one before each round stays."""
+    def _begin_lap(self) -> None:
+        """A lap of the CLOCK takes one weight from each row. So a row that is given one before each lap stays."""
         self._hand.extend(
             cache for cache in self.caches.values() if cache.may_evict and cache.index.records.live
         )
-        self._idle_rounds += 1
-        for rows in [
-            *(request.rows for request in self._reading),
-            *(rows for rows, _ in self._borrowed.values()),
-        ]:
+        self._idle_laps += 1
+        borrowed = [rows for rows, _ in self._borrowed.values()]
+        for rows in [request.rows for request in self._reading] + borrowed:
             frames.visit.run(*rows, frames.KEEP, _NOTHING)
         for table_id, keys in self.waiting_keys() if self._hand else ():
             if (store := self._stores.get(table_id)) and isinstance(store.tier, Cache):
@@ -331,7 +327,7 @@ class SpillingTables(Tables):
 
     def _sweep(self) -> None:
         if not self._hand:
-            self._begin_round()
+            self._begin_lap()
         if self._hand:
             keys, self._page = self._hand[0].sweep(self._page)
             self._add_victims(self._hand[0] if self._page else self._hand.popleft(), keys)

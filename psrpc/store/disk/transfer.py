@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from psrpc.kernels.jit import INT, Array, called, helper, kernel
-from psrpc.kernels.memory import call, copy, on_stack, pointer
+from psrpc.kernels.memory import LIBC, call, copy, libc_addresses, on_stack, pointer
 from psrpc.kernels.span import IN, OUT, Span
 from psrpc.store.disk import entries
 from psrpc.store.disk.entries import COPY, WHERE
@@ -26,7 +26,6 @@ PAGE = 4096
 _DEPTH, _EXTENTS = 256, 1024
 _READ_GAP, _WRITE_GAP = PAGE, 8 * PAGE  # One request more takes about as long as these bytes.
 _SYSCALLS = {"x86_64": (206, 207, 209, 208), "aarch64": (0, 1, 2, 4)}  # Set up, destroy, submit, get events.
-_LIBC = ctypes.CDLL(None)
 
 # A channel's state, as int64. The last three are addresses of functions.
 _CONTEXT, _SUBMIT, _GET_EVENTS, _ERRNO, _SYSCALL, _PREAD, _PWRITE = range(7)
@@ -42,14 +41,11 @@ class Channel:
     def __init__(self, buffer_bytes: int, may_queue: bool = True) -> None:
         self._buffer = mmap.mmap(-1, buffer_bytes, flags=mmap.MAP_PRIVATE)
         self._state = state = np.zeros(_PWRITE + 1, np.int64)
-        state[_SYSCALL:] = [
-            ctypes.cast(each, ctypes.c_void_p).value or 0
-            for each in (_LIBC.syscall, _LIBC.pread, _LIBC.pwrite)
-        ]
+        state[_SYSCALL:] = libc_addresses("syscall", "pread", "pwrite")
         if may_queue and sys.platform == "linux" and (numbers := _SYSCALLS.get(platform.machine())):
             set_up, destroy, state[_SUBMIT], state[_GET_EVENTS] = numbers
-            if not _LIBC.syscall(set_up, ctypes.c_long(_DEPTH), ctypes.c_void_p(state.ctypes.data)):
-                weakref.finalize(self, _LIBC.syscall, destroy, ctypes.c_long(state[_CONTEXT])).atexit = False
+            if not LIBC.syscall(set_up, ctypes.c_long(_DEPTH), ctypes.c_void_p(state.ctypes.data)):
+                weakref.finalize(self, LIBC.syscall, destroy, ctypes.c_long(state[_CONTEXT])).atexit = False
 
     @property
     def is_queued(self) -> bool:
@@ -59,7 +55,7 @@ class Channel:
         """`listed` is in order. After an error a write stops, and a read goes on with zeros for what it lacks."""
         if len(self._buffer) < (largest := entries.largest.run(listed)) + 2 * PAGE:
             self._buffer = mmap.mmap(-1, largest + 2 * PAGE, flags=mmap.MAP_PRIVATE)
-        locate = _LIBC["__error" if sys.platform == "darwin" else "__errno_location"]
+        locate = LIBC["__error" if sys.platform == "darwin" else "__errno_location"]
         locate.restype = ctypes.c_void_p
         self._state[_ERRNO] = locate()
         number = transfer.run(self._state, listed, self._buffer, is_write, alignment)

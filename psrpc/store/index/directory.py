@@ -2,8 +2,8 @@
 
 The directory lists each shard's entries in turn, and a page serves a run of consecutive entries. So a
 small table is one page, a shard's keys are found without reading the others', and growth splits one page
-at a time. A record of four bytes is its key's payload; for a longer one the payload is its number in a pool.
-A record's address is called its place, and 0 is no place.
+at a time. A record of four bytes is *inline*: it is its key's payload. For a longer one, the payload is its number
+in a pool. A record's address is called its place, and 0 is no place.
 """
 
 from typing import Any, NamedTuple
@@ -79,7 +79,8 @@ def at(table: int) -> Directory:
 def needs(d: Directory, count: int, is_ahead: bool) -> tuple[Any, Any]:
     """The pages and the records that `count` new keys may bring the pools to. It works outside kernels too.
 
-    Ahead, it is a quarter more. Pages fill up together, but one key in 32 splitting a page is beyond chance.
+    With `is_ahead`, it gives a quarter more. Pages fill up together, but it is safe to assume that at most one key in
+    32 splits a page.
     """
     pages, records = d.pages[pool.LIVE], d.records[pool.LIVE] + count
     pages += min(count // 32, pages + 3 * count // PAGE_KEYS) + 16
@@ -139,14 +140,11 @@ def find(table: int, keys: int, total: int, places: int, shards: int, unmarked: 
     are in the cache now, so a write must come back to a bucket only once between two saves.
     """
     d, missing = at(table), 0
-    tracks = pointer(table, np.int64)[field.TRACKS] and not _is_inline(
-        d
-    )  # Else a write is in the bucket anyway.
+    # An inline record is not listed, since its write goes to the bucket anyway.
+    tracks = pointer(table, np.int64)[field.TRACKS] and not _is_inline(d)
     to_mark, listed = pointer(unmarked, np.int64), 0
-    words, strays = (
-        pointer(on_stack(_BLOCK_WORDS_BYTES), np.uint32),
-        pointer(on_stack(_BLOCK_WORDS_BYTES), np.uint32),
-    )
+    words = pointer(on_stack(_BLOCK_WORDS_BYTES), np.uint32)
+    strays = pointer(on_stack(_BLOCK_WORDS_BYTES), np.uint32)
     for start in range(0, total, BLOCK):
         key, place = pointer(keys + 8 * start, np.uint64), pointer(places + 8 * start, np.int64)
         shard, length, count = pointer(shards + 2 * start, np.uint16), min(BLOCK, total - start), 0

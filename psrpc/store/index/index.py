@@ -9,7 +9,7 @@ from psrpc.kernels.jit import Array
 from psrpc.kernels.memory import HEADROOM_BYTES
 from psrpc.store import descriptor as field
 from psrpc.store.index import directory, pool
-from psrpc.store.index.buckets import PAGE_BYTES, PAGE_KEYS, PAYLOAD_BYTES
+from psrpc.store.index.buckets import PAGE_BYTES, PAGE_KEYS
 
 _TIDY_KEYS, _TIDY_BYTES = 2**17, 2**24  # A few milliseconds' work.
 
@@ -18,9 +18,8 @@ class Index:
     """Maps keys to the places of their records.
 
     Attributes:
-        inline: Whether records are so short that they are the payloads.
         abandoned: bool[shards]. Shards whose keys `tidy` has yet to remove.
-        peak: The most keys that the memory now held had before a removal.
+        peak: The most keys that it has had before a removal, since it last gave memory back.
     """
 
     def __init__(
@@ -33,7 +32,6 @@ class Index:
         """It keeps its own fields of `descriptor` up to date. If the table spills, `release` gets removed payloads."""
         self._release = release
         self.sizes = np.zeros(shards, np.int64)
-        self.inline = record_bytes == PAYLOAD_BYTES
         self._record_bytes = record_bytes
         self._descriptor = descriptor
         descriptor[field.VERSION] = 1

@@ -1,1 +1,1 @@
-"""The optimizers as kernels: the built-in ones in `steps.py`, and plugins in `custom.py`."""
+"""The optimizers as kernels. Start at `steps.py`, which `update.py` runs. `custom.py` runs plugins."""

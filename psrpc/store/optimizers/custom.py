@@ -128,10 +128,12 @@ def _compile(definition: optim.Definition, storage: str, fixed_dim: int) -> tupl
         reads(dtype, 2),
         reads(np.float64),
         reads(dtype),
+        writes(dtype),
+        writes(dtype),
+        writes(np.int64),
+        INT,
     )
-    return numba.njit((*types, writes(dtype), writes(dtype), writes(np.int64), INT), nogil=True)(
-        update
-    ), scratch_rows
+    return numba.njit(types, nogil=True)(update), scratch_rows
 
 
 def _compile_step(definition: optim.Definition, function: Function, scratch_rows: int, dtype: str) -> Any:
