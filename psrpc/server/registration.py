@@ -67,7 +67,8 @@ class Registration:
         except DataLostError:  # The last checkpoint failed, so the rows end with this process.
             raise
         except Error as error:
-            if self._host.node.replica.tables and self._host.node.duties.held:
+            node = self._host.node
+            if node.replica.tables and node.duties.held and not node.view.following:
                 log.warning("stopping without handing over any shards: %s", error)
 
     async def _follow_one_stream(self) -> bool:

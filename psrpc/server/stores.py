@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 def open_stores(
     max_memory_bytes: int, spill_dir: str | None, max_disk_bytes: int, threads: int = 1
 ) -> Tables:
-    """It may compile kernels."""
+    log.info("loading kernels, or compiling them if this is a first start")
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or threads
     if threads > cores:
         log.warning(

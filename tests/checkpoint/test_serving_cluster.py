@@ -44,6 +44,23 @@ def test_a_follower_serves_automatic_increments_through_its_own_failures_and_a_r
             reader.checkpoint("x")
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("follows", [False, True])
+def test_only_a_server_whose_rows_are_not_copies_warns_that_it_stops_with_them(tmp_path, capfd, follows):
+    with psrpc.LocalCluster(1, checkpoint_dir=tmp_path) as trainers, psrpc.connect(trainers.address) as ps:
+        ps.table("t").push([1], [1])
+        ps.checkpoint("a")
+    flags = [f"--follow={tmp_path}" if follows else f"--restore={tmp_path}/a"]
+    with psrpc.LocalCluster(1, scheduler_args=flags, server_args=["--log-level=warning"]) as cluster:
+        with psrpc.connect(cluster.address, read_only=True) as reader:
+            assert reader.open_table("t").pull([1]) == 1
+        cluster.scheduler.kill()
+        (server,) = cluster.servers.values()
+        server.terminate()
+        assert server.wait(60) == 0
+    assert ("without handing over" in capfd.readouterr().err) != follows
+
+
 @pytest.mark.parametrize(
     "other", [{"directory": "a"}, {"restore": "a"}, {"every_s": 1}, {"incremental": True}]
 )
