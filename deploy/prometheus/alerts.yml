@@ -73,7 +73,7 @@ groups:
         annotations:
           summary: "The last checkpoint is {{ $value | humanizeDuration }} old"
 
-      # A follower does not know how often the trainers save. Set this to the age that your model can bear.
+      # A follower does not know how often the training cluster saves. Set this to the age that your model can bear.
       - alert: PsrpcFollowerStale
         expr: psrpc_follower_age_seconds > 900
         for: 1m

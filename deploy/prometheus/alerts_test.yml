@@ -158,7 +158,7 @@ tests:
           - exp_labels: {severity: warning, instance: a}
             exp_annotations: {summary: The last checkpoint is 30m 0s old}
 
-  - name: one follower's trainers stop, and another's save every five minutes
+  - name: one follower's training cluster stops, and another's saves every five minutes
     interval: 1m
     input_series:
       - {series: 'psrpc_follower_age_seconds{instance="a"}', values: 0+60x20}

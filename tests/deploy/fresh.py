@@ -1,6 +1,6 @@
 """Runs in a container. Every number of a row is the version that last wrote it.
 
-fresh.py write VERSION   on the trainers: rewrites some rows, or all if the version is 1
+fresh.py write VERSION   on the training cluster: rewrites some rows, or all if the version is 1
 fresh.py read            on a follower, with the read token: pulls until it is ended, and prints what it has seen
 """
 

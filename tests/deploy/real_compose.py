@@ -69,7 +69,7 @@ def test_a_cluster_trains_scales_and_keeps_its_rows(compose):
     compose.settles(servers=2)
     compose.check_sums(rounds)
     the_host_connects_with_the_token_only(compose, rounds)
-    the_serving_tier_follows_and_outlives_the_trainers(compose)
+    a_follower_serves_and_outlives_the_training_cluster(compose)
 
 
 def scale(compose, servers, workers):
@@ -137,7 +137,7 @@ def the_host_connects_with_the_token_only(compose, rounds):
         run(sys.executable, LOAD, "check", str(rounds), env=env)
 
 
-def the_serving_tier_follows_and_outlives_the_trainers(compose):
+def a_follower_serves_and_outlives_the_training_cluster(compose):
     def write(version):
         compose.python("client", "-c", FRESH.read_text(), "write", str(version))
 
@@ -176,7 +176,7 @@ def the_serving_tier_follows_and_outlives_the_trainers(compose):
     run("docker", "start", victim)
     follower_settles(status)
 
-    print("stop the trainers")
+    print("stop the training cluster")
     compose("stop", "worker", "server", "scheduler")
     follower_ages(status)
     reader.goes_on()

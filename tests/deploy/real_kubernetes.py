@@ -55,7 +55,7 @@ def test_a_cluster_trains_and_keeps_exact_sums_through_every_change(kubectl):
     for role, metric in METRIC_OF.items():
         assert f"\n{metric}" in kubectl("exec", min(kubectl.pods(role)), "--", *READ_METRICS)
     stopping_every_server_loses_nothing(kubectl, rounds)
-    the_serving_tier_follows_and_outlives_the_trainers(kubectl)
+    a_follower_serves_and_outlives_the_training_cluster(kubectl)
 
 
 def delete_a_server(kubectl, *options):
@@ -130,7 +130,7 @@ def stopping_every_server_loses_nothing(kubectl, rounds):
     assert kubectl.run_script("check", LOAD, "check", str(rounds)) == "exact\n"
 
 
-def the_serving_tier_follows_and_outlives_the_trainers(kubectl):
+def a_follower_serves_and_outlives_the_training_cluster(kubectl):
     scheduler, servers = "statefulset/psrpc-follower", "statefulset/psrpc-follower-server"
 
     def write(version):
@@ -165,7 +165,7 @@ def the_serving_tier_follows_and_outlives_the_trainers(kubectl):
         settles()
         reader.sees(version)
 
-    print("stop the trainers")
+    print("stop the training cluster")
     kubectl("scale", SERVERS, "--replicas=0")
     until("the servers to stop", lambda: not kubectl.pods("server"))
     kubectl("scale", SCHEDULERS, "--replicas=0")

@@ -120,7 +120,7 @@ def test_compose_starts_and_stops_in_order_with_etcd_and_needs_none_by_default()
     assert set(listed.split(",")) == {f"{member}:2379" for member in members}
 
 
-def test_the_serving_tier_shares_only_the_checkpoints_and_cannot_write_them():
+def test_the_follower_shares_only_the_checkpoints_and_cannot_write_them():
     tier = {"follower", "follower-server", "reader"}
     assert {name for name, service in SERVICES.items() if service.get("networks") == ["serving"]} == tier
     assert all(SERVICES[name]["profiles"] for name in tier)

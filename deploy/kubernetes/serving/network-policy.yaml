@@ -1,4 +1,5 @@
-# Admits readers, and not the trainers or their clients. Pods may still call out, as they must for checkpoints in a bucket.
+# Admits readers, and not the training cluster or its clients.
+# Pods may still call out, as they must for checkpoints in a bucket.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:
