@@ -192,9 +192,10 @@ def replace_a_member_s_volume(kubectl, load):
         return {member.get("name"): f"{member['ID']:x}" for member in members}
 
     def is_added():
-        # etcd refuses until the others have been connected for 5 s.
+        # etcd refuses for some seconds after a change. A call that timed out may still have added it.
         with contextlib.suppress(AssertionError):
-            return etcdctl("member", "add", lost, f"--peer-urls=http://{lost}.psrpc-etcd:2380")
+            etcdctl("member", "add", lost, f"--peer-urls=http://{lost}.psrpc-etcd:2380")
+        return len(ids()) == len(MEMBERS)
 
     old = ids()[lost]
     kubectl("create", "configmap", "psrpc-etcd", "--from-literal=state=existing")
