@@ -11,13 +11,14 @@ from psrpc.v1.scheduler_pb2_grpc import SchedulerStub
 KEYS = np.arange(2000, dtype=np.uint64) * np.uint64(2**53 + 1)
 
 
-def save(cluster, name):
-    return ask(cluster.address, "SaveCheckpoint", checkpoint_pb2.SaveCheckpointRequest(name=name), 90).path
+def save(cluster, name, timeout_s=90):
+    request = checkpoint_pb2.SaveCheckpointRequest(name=name)
+    return ask(cluster.address, "SaveCheckpoint", request, timeout_s).path
 
 
-def restore(cluster, path):
+def restore(cluster, path, timeout_s=90):
     request = checkpoint_pb2.RestoreCheckpointRequest(path=str(path))
-    return ask(cluster.address, "RestoreCheckpoint", request, 90).path
+    return ask(cluster.address, "RestoreCheckpoint", request, timeout_s).path
 
 
 def ask_once(cluster, method, **fields):

@@ -44,7 +44,8 @@ def shake(cluster):
     healed(cluster)
     kill(cluster.servers["server-0"])
     healed(cluster)
-    restore(cluster, save(cluster, "all"))
+    # Thousands of tables are thousands of files, and a busy disk takes minutes to sync them.
+    restore(cluster, save(cluster, "all", 900), 900)
 
 
 def test_the_widest_rows_the_longest_values_and_the_longest_names(cluster):
