@@ -92,7 +92,7 @@ def test_lost_shards_fail_a_save_and_come_back_with_a_restore(start, directory):
         before = files_under(directory)
         fill(cluster, 2)
         kill(cluster.servers["server-0"])
-        with pytest.raises(psrpc.DataLostError, match=r"one was not saved: server server-0"):
+        with pytest.raises(psrpc.DataLostError, match=r"one was not saved: .* server server-0"):
             save(cluster, "one")
         assert files_under(directory) == before
 

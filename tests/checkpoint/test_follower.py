@@ -183,7 +183,7 @@ async def test_it_loads_lost_shards_again(trainer):
     follower = Following(trainer.path, "xy")
     await follow(trainer, follower, "a")
     follower.kill("x")
-    assert "server x (x:1) has gone; every table is loaded again" in (await follower.poll())[1]
+    assert "gone with server x (x:1); every table is loaded again" in (await follower.poll())[1]
     follower.rig.now_s += following.RETURN_S + 1
     assert await follower.poll() == ("a", "") and follower.values() == trainer.values()
 

@@ -4,7 +4,6 @@ import ctypes
 import mmap
 import os
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 
 import grpc
 import numpy as np
@@ -23,7 +22,7 @@ from psrpc.v1.scheduler_pb2_grpc import SchedulerStub
 from tests.checkpoint.clusters import restore, save
 from tests.checkpoint.wiring import Wiring
 from tests.failure.tools import KEYS, ONES, counts, healed, kill, values_of
-from tests.protocol.rig import Rig, make_cluster, push
+from tests.protocol.rig import Rig, push
 from tests.protocol.test_moves import finish_moves
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
@@ -127,10 +126,9 @@ def repeated(array, times):
     return whole
 
 
-async def test_the_most_servers(tmp_path, monkeypatch):
+async def test_the_most_servers(tmp_path):
     """In one process, since no test machine holds 1,024 servers."""
-    monkeypatch.setattr("tests.protocol.rig.make_cluster", partial(make_cluster, shards=4096))
-    rig = Rig([f"s{number}" for number in range(MAX_SERVERS)], replicas=2)
+    rig = Rig([f"s{number}" for number in range(MAX_SERVERS)], replicas=2, shards=4096)
     keys = list(range(50_000))
     session, table = rig.connect(TableSpec("t"))
     rig.call(session, push(table, keys))

@@ -105,8 +105,8 @@ class SessionRequest(Request):
             keys = operation.keys
             if is_lost[shards_of(keys, view.shards)].any() if len(keys) else operation.kind != PUSH:
                 error = DataLostError(
-                    f"{last_holders(view, shards)} has gone, and with it the last copy of {shards.bit_count()} "
-                    "shards; restore a checkpoint or drop every table, "
+                    f"the last copy of {shards.bit_count()} shards has gone with {last_holders(view, shards)}; "
+                    "restore a checkpoint or drop every table, "
                     f"and raise --replicas (now {view.replicas}) to survive this"
                 )
                 error.applied = "unknown" if self.was_sent and not self.is_pull else "none"

@@ -95,7 +95,8 @@ class Follower:
             self._served, self._held, self._started_at = None, {}, self._shell.unix_time()
             clear(self._shell)
         elif self._view.tables and (lost := lost_shards(self._view)):
-            return f"{last_holders(self._view, lost)} has gone; every table is loaded again once servers are there"
+            holders = last_holders(self._view, lost)
+            return f"shards have gone with {holders}; every table is loaded again once servers are there"
         later = [e for e in entries if not self._served or e.saved_at > self._served.saved_at]
         # After a restart, it cannot tell whether an earlier one is older than its rows.
         is_unsure = bool(self._view.tables and not self._served and entries[-1].problem)

@@ -41,7 +41,7 @@ async def cover(shell: SchedulerShell, left: Shards, ask: Ask, patience_s: float
     while before := left:
         if lost := left & lost_shards(view):
             raise DataLostError(
-                f"{last_holders(view, lost)} has gone, and with it the last copy of some shards; "
+                f"the last copy of some shards has gone with {last_holders(view, lost)}; "
                 "restore a checkpoint or drop every table"
             )
         if shell.now_s() > give_up_s:
