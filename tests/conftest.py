@@ -1,6 +1,7 @@
 import gc
 import os
 import secrets
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -13,6 +14,9 @@ import psrpc
 for variable in list(os.environ):
     if variable.startswith(("PSRPC_", "PS_", "DMLC_", "SLURM_", "OMPI_", "PMI_")) or variable == "WORLD_SIZE":
         del os.environ[variable]
+
+# A shell's background job ignores Ctrl-C, and so would every process that a test interrupts.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # The tests start hundreds of processes. Compiling psrpc's source would be two fifths of each one's start.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)

@@ -165,9 +165,7 @@ def test_an_interrupted_run_leaves_nothing_even_in_a_freeze(number, tmp_path):
         "stderr": subprocess.PIPE,
         "start_new_session": True,
     }
-    # A shell's background jobs inherit an ignored SIGINT.
-    start = "import signal, psrpc.cli.main as m; signal.signal(2, signal.default_int_handler); m.main()"
-    with python("-c", start, "chaos", "--seed", seed_that_begins_with("freeze"), **options) as run:
+    with python("-m", "psrpc", "chaos", "--seed", seed_that_begins_with("freeze"), **options) as run:
         children = psutil.Process(run.pid).children
         eventually(lambda: any(child.status() == psutil.STATUS_STOPPED for child in children()))
         started = children()
