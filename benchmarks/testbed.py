@@ -27,6 +27,7 @@ class Testbed:
         if address:
             flags += [f"--scheduler={address}", f"--listen={address.rpartition(':')[0]}:0", "--tcp-port=0"]
         cluster = psrpc.LocalCluster(servers, replicas, scheduler_args=listen, server_args=flags)
+        self._cluster = cluster  # One that nothing refers to would end.
         self._server_pids = [server.pid for server in cluster.servers.values()]
         self.use(address or cluster.address)
 

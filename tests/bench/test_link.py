@@ -22,3 +22,11 @@ def test_a_link_delays_both_ways_and_leaves_nothing_behind():
 def test_the_section_is_skipped_without_root(monkeypatch):
     monkeypatch.setattr(os, "geteuid", lambda: 1000)
     assert "needs root" in delay.report(delay.measure(Settings()))
+
+
+@pytest.mark.slow
+def test_the_section_runs():
+    if obstacle := link.obstacle():
+        pytest.skip(obstacle)
+    data = delay.measure(Settings(("tables",), ("tcp",), rounds=1, seconds=0.05, shrink=50))
+    assert delay.report(data).count("| tables ") == len(delay.DELAYS_MS)
