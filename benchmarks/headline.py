@@ -9,6 +9,7 @@ STEPS = {
     "embedding": "8,192 rows of 16 floats",
     "small": "82 rows of 16 floats",
     "tables": "315 rows from each of 26 tables",
+    "tables_spread": "The same, on 8 servers",
 }
 
 
@@ -27,8 +28,6 @@ def with_headline(readme: str, page: str) -> str:
     rows = [
         [title, *(cell(page, "peers", [name], step) for name in systems)] for step, title in STEPS.items()
     ]
-    spread = [cell(page, "steps", ["tables_spread", lane], "Present") for lane in LANES]
-    rows.append(["The same, on 8 servers (a separate run)", *spread, *["not measured"] * len(PEERS)])
     pause = cell(page, "failover", ["`kill -9` of a server"], "Longest step")
     figures = paragraphs(
         table(["Pull, then push", *LANES.values(), *PEERS], rows),
