@@ -12,6 +12,7 @@ import numpy as np
 from psrpc.data import Examples, Schema
 from psrpc.data.files import container
 from psrpc.errors import ResourceExhaustedError
+from psrpc.kernels.hashing import GOLDEN
 from psrpc.kernels.jit import Array
 from psrpc.training.parsed import ParsedSplits
 from psrpc.training.tasks import BUFFER_ENTRIES, Piece
@@ -141,7 +142,7 @@ def _grown(used: Array, room: int) -> Array:
 def _uniform(places: Array, number: int, seed: int) -> Array:
     """In [0, 1). It lacks the last step of `mix64`, and must stay so: workers of all releases must draw alike."""
     salt = np.random.SeedSequence([seed, number]).generate_state(1, np.uint64)
-    mixed = places * np.uint64(0x9E3779B97F4A7C15) + salt
+    mixed = places * np.uint64(GOLDEN) + salt
     mixed = (mixed ^ (mixed >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     mixed = (mixed ^ (mixed >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return (mixed >> np.uint64(11)) / 2.0**53  # type: ignore[no-any-return]

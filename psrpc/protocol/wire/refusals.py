@@ -3,6 +3,7 @@
 import math
 
 from psrpc.errors import Error, InvalidArgumentError, PermissionDeniedError
+from psrpc.spec import LARGEST_FLOAT16
 
 NO_TABLE = 2**62
 """No table has an id from here on."""
@@ -18,7 +19,7 @@ def not_finite_error(name: str) -> InvalidArgumentError:
 
 def too_large_error(name: str) -> InvalidArgumentError:
     return InvalidArgumentError(
-        f"table {name!r} is stored as float16, which ends at 65504; "
+        f"table {name!r} is stored as float16, which ends at {LARGEST_FLOAT16:g}; "
         'assign smaller values, or use storage="bfloat16"'
     )
 
